@@ -1,0 +1,31 @@
+"""Distributed, out-of-core Neural Low-Degree Filtering."""
+
+from importlib import import_module
+from typing import Any
+
+from lofistream.version import VERSION as __version__
+
+# Imported on first use, so that `lofistream --help` does not wait for Dask and Zarr.
+_HOMES = {
+    "directions": "api",
+    "moments": "api",
+    "plan": "pipeline.running",
+    "run": "pipeline.running",
+    "load": "pipeline.folder",
+    "Pipeline": "pipeline.settings",
+    "Model": "lofi.model",
+    "Execution": "engine.execution",
+    "InputError": "errors",
+    "LofiWarning": "errors",
+}
+__all__ = ["__version__", *_HOMES]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'lofistream' has no attribute {name!r}")
+    return getattr(import_module(f"lofistream.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -1,0 +1,159 @@
+"""Moments and directions of data exactly as given: nothing is centred or scaled unless asked."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import fields
+from typing import Any, Literal
+
+import numpy as np
+import xarray
+
+from lofistream.engine.execution import Execution
+from lofistream.engine.inputs import open_data
+from lofistream.engine.passes import Features, Pass
+from lofistream.engine.runner import Runner
+from lofistream.engine.stream import Stream, run_once
+from lofistream.errors import InputError, LofiWarning, suggest
+from lofistream.features.affine import Cast, working_dtype
+from lofistream.features.user_code import named_function
+from lofistream.lofi.filter import find_filter
+from lofistream.lofi.labelling import fit_weights
+from lofistream.lofi.layer import LayerTask
+from lofistream.lofi.routes import check_rank, choose_route
+from lofistream.lofi.settings import LayerSettings, SolverSettings, WeightsName
+from lofistream.naming import split_seed
+from lofistream.settings import Natural, Settings
+from lofistream.sums.moments import Linear, Quadratic
+
+_WHERE = [field.name for field in fields(Execution)]
+
+
+class _Options(Settings):
+    """The keywords of `moments`, apart from those of `Execution`."""
+
+    x: str = "x"
+    y: str = "y"
+    absent: Literal["error", "fill"] = "error"
+    precision: Literal["auto", "float32", "float64"] = "auto"
+    weights: WeightsName = "raw"
+    center: bool = False
+    lift: dict[str, Any] | None = None
+    seed: Natural = 0
+
+
+def moments(data: Any, **options: Any) -> xarray.Dataset:
+    """linear[feature] = Ê[y x] and quadratic[feature, feature2] = Ê[y x xᵀ], in one pass.
+
+    `data` is a store's path, an xarray Dataset, or a pair (x, y) of NumPy, CuPy or Dask arrays.
+    Rows are flattened. With y[sample, label], both gain a leading axis `label`.
+
+    x, y: the arrays' names in a store or Dataset.
+    weights, center: put "tanh" of y, or "module:function" of it, in its place; subtract the mean.
+    lift, seed: first lift x at random, with a layer's keys, as lift={"width": 2000}.
+    precision: of the products; float32 by default, unless x needs float64.
+    absent: "fill" reads a store's absent chunks as its fill value.
+    client, cluster, memory, ...: where to run; see `Execution`.
+    """
+    with _weighted(data, options, "moments") as (features, runner, _):
+        labels = features.fields["w"].width
+        work = Pass((Linear(), *map(Quadratic, range(labels))))
+        linear, *quadratic = run_once(features, work, runner, "summing the moments")
+    axes: tuple[str, ...] = ("label",) if features.fields["y"].shape else ()
+    matrices = np.stack(quadratic) if labels > 1 else quadratic[0][None]
+    return xarray.Dataset(
+        {
+            "linear": ((*axes, "feature"), linear if axes else linear[0]),
+            "quadratic": ((*axes, "feature", "feature2"), matrices if axes else matrices[0]),
+        },
+        attrs={"rows": features.rows},
+    )
+
+
+def directions(
+    data: Any,
+    rank: int,
+    *,
+    order: str = "magnitude",
+    route: str = "auto",
+    tolerance: float | None = None,
+    max_passes: int = 200,
+    block: int | None = None,
+    **options: Any,
+) -> xarray.Dataset:
+    """The leading eigenpairs of C = Ê[y x xᵀ], by "magnitude" or the "largest" algebraic value.
+
+    Returns vectors[feature, direction], eigenvalues and residuals ‖C v − λ v‖, with the attributes
+    converged, resolved, numerical_rank, passes and route. By default directions inside the noise
+    bulk are not resolved from each other; a `tolerance` resolves every one to that share of its
+    eigenvalue. `route` is "dense", "matrix-free" or "auto". Other keywords are as for `moments`.
+    """
+    layer = LayerSettings.parse({"rank": rank, "order": order, "linear": False}, "directions")
+    solver = SolverSettings.parse(
+        {"route": route, "tolerance": tolerance, "max_passes": max_passes, "block": block},
+        "directions",
+    )
+    with _weighted(data, options, "directions", one_label=True) as (features, runner, seed):
+        check_rank(layer.rank or 0, features.fields["x"].width, features.rows, "rank")
+        chosen = choose_route(
+            features, layer, solver, split_seed(seed, "solver", 0), runner.resources
+        )
+        runner.progress.expect(chosen.plan.estimate.seconds)
+        with Stream(features, chosen.plan, runner) as stream:
+            found = find_filter(stream, chosen, layer, runner.progress, "directions")
+    if doubt := found.doubt("The solver", "max_passes"):
+        warnings.warn(doubt, LofiWarning, stacklevel=2)
+    pairs = found.pairs
+    return xarray.Dataset(
+        {
+            "vectors": (("feature", "direction"), pairs.vectors),
+            "eigenvalues": ("direction", pairs.values),
+            "residuals": ("direction", pairs.residuals),
+        },
+        attrs={
+            "rows": features.rows,
+            "converged": pairs.converged,
+            "resolved": pairs.resolved,
+            "numerical_rank": pairs.numerical_rank,
+            "passes": found.passes,
+            "route": found.route,
+        },
+    )
+
+
+@contextmanager
+def _weighted(
+    data: Any, options: dict[str, Any], caller: str, *, one_label: bool = False
+) -> Iterator[tuple[Features, Runner, int]]:
+    """The features with their weights, a runner, and the seed."""
+    execution = Execution(**{key: options.pop(key) for key in _WHERE if key in options})
+    for key in options.keys() - _Options.model_fields.keys():
+        known = [*_Options.model_fields, *_WHERE, *SolverSettings.model_fields, "order"]
+        raise InputError(f"{caller} has no keyword {key!r}. {suggest(key, set(known) - {key})}")
+    asked = _Options.parse(options, caller)
+    source = open_data(data, asked.x, asked.y, absent=asked.absent)
+    y = source.fields["y"]
+    if y.dtype.kind not in "biuf":
+        raise InputError(f"{caller} multiplies by y, but y holds text. Give numbers, such as ±1.")
+    if asked.weights == "auto":
+        raise InputError(f'{caller} does not guess the task. Give weights="raw" or "tanh".')
+    if y.width > 1 and (one_label or asked.center or asked.weights != "raw"):
+        raise InputError(f"This call of {caller} needs one label a row, but y has {y.width}.")
+    features = Features(
+        source, (Cast(working_dtype(source.fields["x"].dtype, asked.precision).name),)
+    )
+    with execution.runner(source.device) as runner:
+        if asked.lift is not None:
+            settings = LayerSettings.parse({**asked.lift, "rank": None}, f"{caller}: lift")
+            activation, seed = (
+                named_function(settings.activation),
+                split_seed(asked.seed, "lift", 0),
+            )
+            task = LayerTask(0, settings, SolverSettings(), "raw", activation, seed, 0)
+            features = features.then(*task.fit(features, runner).maps)
+        transform = named_function(asked.weights)
+        yield (
+            features.then(fit_weights(source, transform, asked.center, runner)),
+            runner,
+            asked.seed,
+        )

@@ -1,0 +1,70 @@
+"""Where an array lives. CuPy is imported only when something is sent to a GPU."""
+
+import dataclasses
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any, Literal, TypeAlias, TypeVar
+
+import numpy as np
+from array_api_compat import is_cupy_array
+
+Array: TypeAlias = Any  # numpy.ndarray or cupy.ndarray
+Device: TypeAlias = Literal["cpu", "cuda"]
+T = TypeVar("T")
+
+
+def device_of(array: Array) -> Device:
+    return "cuda" if is_cupy_array(array) else "cpu"
+
+
+def namespace(array: Array) -> Any:
+    return import_module("cupy") if is_cupy_array(array) else np
+
+
+def scipy_module(name: str, array: Array) -> Any:
+    """`scipy.<name>`, or its CuPy counterpart for an array on a GPU."""
+    return import_module(f"cupyx.scipy.{name}" if is_cupy_array(array) else f"scipy.{name}")
+
+
+def map_arrays(function: Callable[[Array], Array], value: Any) -> Any:
+    """Rebuild nested dataclasses, tuples, lists and dicts with `function` applied to each array."""
+    if isinstance(value, np.ndarray) or is_cupy_array(value):
+        return function(value)
+    if isinstance(value, tuple | list):
+        return type(value)(map_arrays(function, item) for item in value)
+    if isinstance(value, dict):
+        return {key: map_arrays(function, item) for key, item in value.items()}
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        parts = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        return dataclasses.replace(value, **map_arrays(function, parts))
+    return value
+
+
+def array_bytes(value: object) -> int:
+    """The bytes of all the arrays inside `value`."""
+    sizes: list[int] = []
+
+    def count(array: Array) -> Array:
+        sizes.append(array.nbytes)
+        return array
+
+    map_arrays(count, value)
+    return sum(sizes)
+
+
+def to_host(value: T) -> T:
+    return map_arrays(lambda array: array.get() if is_cupy_array(array) else array, value)
+
+
+def to_device(value: T, device: Device) -> T:
+    """Move the numeric arrays in `value`. Text stays on the host."""
+    if device == "cpu":
+        return value
+    cupy = import_module("cupy")
+    return map_arrays(lambda a: cupy.asarray(a) if a.dtype.kind in "biuf" else a, value)
+
+
+def free_device_memory() -> int:
+    """Bytes that CuPy could still allocate on this process's GPU. Creates a CUDA context."""
+    cupy = import_module("cupy")
+    return cupy.cuda.runtime.memGetInfo()[0] + cupy.get_default_memory_pool().free_bytes()

@@ -1,0 +1,146 @@
+"""The commands. Each imports what it needs only when it runs."""
+
+import logging
+import re
+import sys
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from lofistream.errors import ClusterError, InputError, LofiWarning, some_of
+from lofistream.version import VERSION
+
+Command = Callable[..., None]
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        """Errors that are the user's to fix get one message and no traceback."""
+        logger, handler = logging.getLogger("lofistream"), logging.StreamHandler()
+        handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
+        logger.addHandler(handler)
+        logger.setLevel(logging.INFO)
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", LofiWarning)  # the summary prints them
+                return super().invoke(ctx)
+        except BrokenPipeError:
+            raise
+        except (InputError, ClusterError, OSError, MemoryError) as error:
+            click.echo(f"Error: {error}", err=True)
+            sys.exit(2 if isinstance(error, InputError | PermissionError) else 1)
+        finally:
+            logger.removeHandler(handler)
+
+
+def _execution_options(command: Command) -> Command:
+    options = {
+        "--cluster": (
+            "WHERE",
+            "local, cuda, a scheduler's address or a scheduler file. [default: threads]",
+        ),
+        "--memory": (
+            "SIZE",
+            "Budget of a whole local run, or of each worker of a cluster, as 2GB.",
+        ),
+        "--device-memory": ("SIZE", "Budget of each GPU."),
+        "--scratch": ("DIR", "Folder for features that are not kept. All workers must see it."),
+    }
+    for name, (metavar, text) in reversed(options.items()):
+        command = click.option(name, metavar=metavar, help=text)(command)
+    return command
+
+
+def _pipeline_options(command: Command) -> Command:
+    text = "Override a setting, as layers.1.rank=10. Lists count from 0; no value unsets."
+    command = click.option("--set", "assignments", multiple=True, metavar="KEY=VALUE", help=text)(
+        command
+    )
+    return click.argument("pipeline", metavar="PIPELINE.toml")(command)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(VERSION, prog_name="lofistream")
+def main() -> None:
+    """Neural Low-Degree Filtering, out of core, on threads or a Dask cluster."""
+
+
+@main.command()
+@_pipeline_options
+@click.option("--out", required=True, metavar="DIR", help="Folder for the model and result.json.")
+@_execution_options
+def run(pipeline: str, assignments: tuple[str, ...], out: str, **where: Any) -> None:
+    """Fit and evaluate a pipeline. Run again, it resumes."""
+    from lofistream.cli.summaries import summarize_result
+    from lofistream.pipeline import running
+    from lofistream.pipeline.files import parse_assignment
+
+    model = running.run(pipeline, out, set=dict(map(parse_assignment, assignments)), **where)
+    click.echo(summarize_result(model.result, out))
+    for text in model.result["warnings"]:
+        click.echo(f"Warning: {text}", err=True)
+
+
+@main.command()
+@_pipeline_options
+@click.option("--out", metavar="DIR", help="Ignored, so that a run's own options can be given.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, in bytes and seconds.")
+@_execution_options
+def plan(
+    pipeline: str, assignments: tuple[str, ...], out: str, as_json: bool, **where: Any
+) -> None:
+    """Show a run's passes, memory, disk and time, without reading x."""
+    from lofistream.cli.summaries import forecast_json, summarize_forecast
+    from lofistream.pipeline import running
+    from lofistream.pipeline.files import parse_assignment
+
+    forecast = running.plan(pipeline, set=dict(map(parse_assignment, assignments)), **where)
+    click.echo(forecast_json(forecast) if as_json else summarize_forecast(forecast))
+
+
+@main.command()
+@click.argument("folder", metavar="DIR")
+@click.argument("data")
+@click.option("--out", required=True, metavar="STORE", help="Store for the array `prediction`.")
+@click.option("--x", metavar="NAME", help="The array of rows in DATA. [default: as in training]")
+@click.option(
+    "--absent",
+    type=click.Choice(["error", "fill"]),
+    default="error",
+    help="What an absent chunk means.",
+)
+@click.option("--allow-code", is_flag=True, help="Import the model's own activation function.")
+@_execution_options
+def predict(folder: str, data: str, out: str, allow_code: bool, **options: Any) -> None:
+    """Predict the rows of the store DATA with the model in DIR."""
+    from lofistream.pipeline.folder import load
+
+    rows = load(folder, allow_code=allow_code).write_predictions(data, out, **options)
+    click.echo(f"Wrote {rows:,} predictions to {out}.")
+
+
+@main.command()
+@click.argument("source", type=click.Path(path_type=Path))
+@click.argument("store")
+@click.option("--resize", metavar="HxW", help="Scale and centre-crop every image, as 64x64.")
+@_execution_options
+def ingest(source: Path, store: str, resize: str | None, **where: Any) -> None:
+    """Turn a folder of images, one subfolder a class, into a data set."""
+    from lofistream.engine.execution import Execution
+    from lofistream.pipeline.ingest import ingest_images
+
+    sides = re.fullmatch(r"([1-9]\d{0,3})(?:\s*[x×,]\s*([1-9]\d{0,3}))?", (resize or "").lower())
+    if resize and not sides:
+        raise InputError(
+            f"--resize needs height x width, each under 10000, as 64x64, not {resize!r}."
+        )
+    size = (int(sides[1]), int(sides[2] or sides[1])) if sides else None
+    images = ingest_images(source, store, size, Execution(**where))
+    shape = "x".join(map(str, images.fields["x"].shape))
+    click.echo(f"Wrote {images.rows:,} images of {shape} to {store}.")
+    click.echo(f"{len(images.classes):,} classes: {some_of(images.classes, 12)}.")
+    if images.skipped:
+        click.echo(f"Skipped {images.skipped:,} files that are not images in a class's folder.")

@@ -1,0 +1,98 @@
+"""Results and plans as text."""
+
+import json
+from dataclasses import asdict
+from typing import Any
+
+from lofistream.engine import rates
+from lofistream.engine.plan import Estimate
+from lofistream.engine.progress import format_seconds
+from lofistream.errors import format_bytes
+from lofistream.pipeline.forecast import Forecast
+
+_SHOWN_EIGENVALUES = 6
+
+
+def summarize_result(result: dict[str, Any], out: str) -> str:
+    lines = [f"Layer {index}: {_layer(layer)}" for index, layer in enumerate(result["layers"])]
+    lines += [
+        f"Dropped {count:,} {role} rows with NaN or infinity."
+        for role, count in result["dropped_rows"].items()
+        if count
+    ]
+    if readout := result.get("readout"):
+        unexplained = f"training MSE {result['train']['mse']:.3g} of the label's variance"
+        lines.append(f"Readout: ridge, penalty {readout['penalty']:.3g}; {unexplained}")
+    if test := result.get("test"):
+        error = f"error {test['error']:.2%}, " if "error" in test else ""
+        lines.append(
+            f"Test: {error}MSE {test['mse']:.3g} of the label's variance, on {test['rows']:,} rows"
+        )
+    return "\n".join(
+        [*lines, f"Done in {result['seconds']:.1f} s. The model and result.json are in {out}"]
+    )
+
+
+def _layer(layer: dict[str, Any]) -> str:
+    parts = []
+    if "rank" in layer:
+        kept = [f"rank {layer['rank']}"] * bool(layer["rank"]) + ["linear"] * layer["linear"]
+        passes = f"{layer['passes']} pass" + "es" * (layer["passes"] > 1)
+        parts.append(
+            f"{' + '.join(kept)} in {passes}" + ", NOT CONVERGED" * (not layer["converged"])
+        )
+    if values := layer.get("eigenvalues"):
+        shown = " ".join(f"{value:+.3g}" for value in values[:_SHOWN_EIGENVALUES])
+        parts.append(f"eigenvalues {shown}" + " ..." * (len(values) > _SHOWN_EIGENVALUES))
+    if layer["width"]:
+        parts.append(f"lifted to {layer['width']:,}")
+    return "; ".join(parts)
+
+
+def summarize_forecast(forecast: Forecast) -> str:
+    resources = forecast.resources
+    budgets = {
+        "memory": resources.memory,
+        "worker_memory": resources.worker_memory,
+        "device_memory": resources.device_memory,
+    }
+    pools = [pool for pool, budget in budgets.items() if budget]
+
+    def cells(estimate: Estimate) -> list[str]:
+        sizes = [format_bytes(getattr(estimate, name)) for name in (*pools, "disk")]
+        counts = [str(estimate.passes), f"{estimate.operations:.2e}"]
+        return [*counts, *sizes, f"{estimate.files:,}", format_seconds(estimate.seconds)]
+
+    memory = [pool.replace("_", " ") for pool in pools]
+    table = [["step", "route", "lanes", "passes", "operations", *memory, "disk", "files", "time"]]
+    for name, (route, plan) in forecast.steps.items():
+        table.append([name, route, str(len(plan.lanes)), *cells(plan.estimate)])
+    table.append(["total", "", "", *cells(forecast.total)])
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    lines = [
+        "  ".join(
+            c.ljust(w) if i < 2 else c.rjust(w)
+            for i, (c, w) in enumerate(zip(row, widths, strict=True))
+        )
+        for row in table
+    ]
+    limits = ", ".join(
+        f"{name} {format_bytes(budgets[p] or 0)}" for name, p in zip(memory, pools, strict=True)
+    )
+    speed = f"{rates.FLOPS[resources.device] / 1e9:,.0f} GFLOP/s a {'GPU' if resources.device == 'cuda' else 'core'}"
+    return "\n".join(
+        [
+            *lines,
+            "",
+            f"{resources.workers} worker(s) with {resources.threads} thread(s). Budget: {limits}.",
+            f"Times assume {speed}. Matrix-free passes are typical counts, not limits.",
+        ]
+    )
+
+
+def forecast_json(forecast: Forecast) -> str:
+    steps = {
+        name: {"route": route or None, "lanes": len(plan.lanes), **asdict(plan.estimate)}
+        for name, (route, plan) in forecast.steps.items()
+    }
+    return json.dumps({"steps": steps, "total": asdict(forecast.total)}, indent=2)

@@ -1,0 +1,122 @@
+"""What labels mean, and their encoding as numbers."""
+
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from lofistream.arrays.device import Array, namespace, to_host
+from lofistream.arrays.tile import Field
+from lofistream.data.source import ReadCost, Reader, Source
+from lofistream.naming import digest
+
+Label: TypeAlias = str | bool | int | float
+
+
+@dataclass(frozen=True)
+class Labels:
+    """Regression on labels of `shape` if there are no `classes`.
+
+    Two classes, or `positive` ones against the rest, are encoded as ±1; more by their index.
+    """
+
+    shape: tuple[int, ...]
+    classes: tuple[Label, ...] = ()
+    positive: tuple[Label, ...] = ()
+
+    @property
+    def task(self) -> str:
+        return "classification" if self.classes else "regression"
+
+    @property
+    def binary(self) -> bool:
+        return bool(self.positive) or len(self.classes) == 2
+
+    @property
+    def outputs(self) -> int:
+        if self.classes:
+            return 1 if self.binary else len(self.classes)
+        return int(np.prod(self.shape))
+
+    @property
+    def encoded(self) -> Field:
+        vector = not self.classes and self.outputs > 1
+        return Field((self.outputs,) if vector else (), np.dtype(np.float64))
+
+    @property
+    def predicted(self) -> Field:
+        if self.classes:
+            return Field((), self._answers().dtype)
+        return Field(self.shape, np.dtype(np.float64))
+
+    def encode(self, y: Array) -> Array:
+        if not self.classes:
+            return y.astype(np.float64).reshape(-1, *self.encoded.shape)
+        codes: dict[Label, int] = {name: index for index, name in enumerate(self.classes)}
+        if self.binary:
+            codes = {c: 1 if c in (self.positive or self.classes[1:]) else -1 for c in self.classes}
+        values, inverse = np.unique(to_host(y).ravel(), return_inverse=True)
+        return np.array([codes[value] for value in python_values(values)], np.float64)[inverse]
+
+    def targets(self, encoded: Array) -> Array:
+        """What a readout fits, as [row, output]: one-hot for more than two classes."""
+        if self.classes and not self.binary:
+            return (encoded[:, None] == namespace(encoded).arange(self.outputs)).astype(np.float64)
+        return encoded.reshape(len(encoded), -1)
+
+    def decide(self, scores: Array) -> Array:
+        """Scores [row, output] -> encoded classes, by sign or arg max."""
+        return 2 * (scores[:, 0] > 0) - 1 if self.binary else scores.argmax(axis=1)
+
+    def decode(self, scores: Array) -> np.ndarray:
+        """Scores [row, output] -> the caller's own label values, on the host."""
+        if not self.classes:
+            return to_host(scores).reshape(-1, *self.shape)
+        return self._answers()[to_host(self.decide(scores)).clip(0)]
+
+    def _answers(self) -> np.ndarray:
+        answers: Any = self.classes
+        if self.positive:
+            rest = [name for name in self.classes if name not in self.positive]
+            # A side made of several classes has no value of its own.
+            answers = [*rest, *self.positive] if len(self.classes) == 2 else [False, True]
+        return np.array(answers, np.dtypes.StringDType() if isinstance(answers[0], str) else None)
+
+
+def python_values(values: np.ndarray) -> list[Label]:
+    return [v.decode() if isinstance(v, bytes) else v for v in values.tolist()]
+
+
+class Encoded(Source):
+    """A source whose "y" has been encoded, so that it can go to a device."""
+
+    def __init__(self, base: Source, labels: Labels) -> None:
+        self._base, self._labels = base, labels
+        self.rows, self.chunk_rows, self.device = base.rows, base.chunk_rows, base.device
+        self.fields = {**base.fields, "y": labels.encoded}
+
+    def reader(self) -> Reader:
+        read_base = self._base.reader()
+
+        def read(start: int, stop: int) -> dict[str, Array]:
+            arrays = read_base(start, stop)
+            return {**arrays, "y": self._labels.encode(arrays["y"])}
+
+        return read
+
+    def read_cost(self, rows: int) -> ReadCost:
+        base, size = self._base.read_cost(rows), self._base.fields["y"].nbytes
+        return ReadCost(base.seconds + 2e-8, base.memory + rows * (3 * size + 32))
+
+    def fingerprint(self) -> str:
+        return digest(self._base.fingerprint(), self._labels.classes, self._labels.positive)
+
+    def only(self, name: str) -> Source:
+        base = self._base.only(name)
+        return Encoded(base, self._labels) if name == "y" else base
+
+    def part(self, start: int, stop: int) -> Source:
+        return Encoded(self._base.part(start, stop), self._labels)
+
+    def locate(self, name: str, row: int) -> str:
+        return self._base.locate(name, row)

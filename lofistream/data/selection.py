@@ -1,0 +1,122 @@
+"""Some of a source's rows, numbered afresh from zero."""
+
+import copy
+import math
+from abc import abstractmethod
+
+import numpy as np
+
+from lofistream.arrays.counter import random_bits
+from lofistream.arrays.device import Array, namespace
+from lofistream.arrays.tile import aligned_ranges, row_bytes
+from lofistream.data.source import ReadCost, Reader, Source
+from lofistream.naming import digest
+
+_SPAN = 2**16
+_PIECE_BYTES = 2**23
+
+
+class Selection(Source):
+    def __init__(self, base: Source, rows: int) -> None:
+        self._base, self.rows, self.fields, self.device = base, rows, base.fields, base.device
+
+    @abstractmethod
+    def origins(self, start: int, stop: int) -> np.ndarray:
+        """The ascending rows of the base that [start, stop) stand for."""
+
+    def reader(self) -> Reader:
+        read_base, piece_rows = self._base.reader(), self._piece_rows()
+
+        def read(start: int, stop: int) -> dict[str, Array]:
+            origins = self.origins(start, stop)
+            pieces: dict[str, list[Array]] = {}
+            for wanted in np.split(origins, np.flatnonzero(np.diff(origins // piece_rows)) + 1):
+                for name, array in read_base(int(wanted[0]), int(wanted[-1]) + 1).items():
+                    index = namespace(array).asarray(wanted - wanted[0])
+                    pieces.setdefault(name, []).append(array[index])
+            return {name: namespace(p[0]).concatenate(p) for name, p in pieces.items()}
+
+        return read
+
+    def read_cost(self, rows: int) -> ReadCost:
+        piece_rows, size = self._piece_rows(), row_bytes(self.fields)
+        base = self._base.read_cost(piece_rows)
+        skipped = min(self._base.rows / max(self.rows, 1), piece_rows)
+        return ReadCost(base.seconds * skipped + size / 2e9, base.memory + rows * (2 * size + 32))
+
+    def only(self, name: str) -> Source:
+        return self._over(self._base.only(name))
+
+    def part(self, start: int, stop: int) -> Source:
+        first, last = self.origins(start, start + 1)[0], self.origins(stop - 1, stop)[0]
+        return self._over(self._base.part(int(first), int(last) + 1))
+
+    def locate(self, name: str, row: int) -> str:
+        return self._base.locate(name, int(self.origins(row, row + 1)[0]))
+
+    def _piece_rows(self) -> int:
+        chunk, fitting = self._base.chunk_rows, max(1, _PIECE_BYTES // row_bytes(self.fields))
+        return chunk * max(1, fitting // chunk) if chunk <= 8 * fitting else fitting
+
+    def _over(self, base: Source) -> Source:
+        other = copy.copy(self)
+        other._base, other.fields = base, base.fields
+        return other
+
+
+class Without(Selection):
+    """All rows but the ascending `dropped`."""
+
+    def __init__(self, base: Source, dropped: np.ndarray) -> None:
+        super().__init__(base, base.rows - len(dropped))
+        self._kept_before = dropped - np.arange(len(dropped))
+
+    def origins(self, start: int, stop: int) -> np.ndarray:
+        rows = np.arange(start, stop)
+        return rows + np.searchsorted(self._kept_before, rows, side="right")
+
+    def fingerprint(self) -> str:
+        return digest(self._base.fingerprint(), self._kept_before.tolist())
+
+
+class Subset(Selection):
+    """A uniform random subset: the `rows` rows with the smallest random keys.
+
+    It holds one count for each span of 65,536 rows rather than an index of the rows, and subsets
+    of one seed are nested.
+    """
+
+    def __init__(self, base: Source, rows: int, seed: int) -> None:
+        super().__init__(base, rows)
+        self._seed, self._base_rows = seed, base.rows
+        # The last key kept is within a few deviations of its expected place: sort only those.
+        margin = 10 * math.sqrt(rows) + 50
+        low, high = (
+            np.uint64(min(max(int((rows + side * margin) / base.rows * 2**64), 0), 2**64 - 1))
+            for side in (-1, 1)
+        )
+        spans = range(len(aligned_ranges(0, base.rows, _SPAN)))
+        below, near = [], []
+        for keys in map(self._keys, spans):
+            below.append(np.count_nonzero(keys < low))
+            near.append(keys[(keys >= low) & (keys <= high)])
+        self._last_key = np.sort(np.concatenate(near))[rows - sum(below) - 1]
+        counts = np.add(below, [np.count_nonzero(keys <= self._last_key) for keys in near])
+        self._span_starts = np.append(0, np.cumsum(counts))
+
+    def origins(self, start: int, stop: int) -> np.ndarray:
+        first, last = np.searchsorted(self._span_starts, [start, stop - 1], side="right") - 1
+        chosen = np.concatenate(
+            [
+                span * _SPAN + np.flatnonzero(self._keys(span) <= self._last_key)
+                for span in range(first, last + 1)
+            ]
+        )
+        return chosen[start - self._span_starts[first] : stop - self._span_starts[first]]
+
+    def fingerprint(self) -> str:
+        return digest(self._base.fingerprint(), self.rows, self._seed)
+
+    def _keys(self, span: int) -> np.ndarray:
+        stop = min((span + 1) * _SPAN, self._base_rows)
+        return random_bits(self._seed, np.arange(span * _SPAN, stop, dtype=np.uint64))

@@ -1,0 +1,83 @@
+"""The Source abstraction: rows by range."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from lofistream.arrays.device import Array, Device
+from lofistream.arrays.tile import Fields
+from lofistream.naming import digest
+
+# (start, stop) -> C-ordered arrays by name. A reader serves one thread, and may remember things.
+Reader: TypeAlias = Callable[[int, int], dict[str, Array]]
+
+
+@dataclass(frozen=True)
+class ReadCost:
+    seconds: float  # for each row, on one nominal core
+    memory: int  # bytes alive during one read, the rows returned included
+
+
+class Source(ABC):
+    """Named arrays that share a first axis. A source is pickled to reach the workers."""
+
+    rows: int
+    fields: Fields
+    chunk_rows: int = 1  # reads are cheapest when they start and stop at multiples of this
+    device: Device = "cpu"  # where the rows that it returns live
+
+    @abstractmethod
+    def reader(self) -> Reader: ...
+
+    @abstractmethod
+    def read_cost(self, rows: int) -> ReadCost:
+        """The cost of reading `rows` rows at a time."""
+
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """A name that changes when the rows do."""
+
+    def only(self, name: str) -> "Source":
+        """A source that need not read the other arrays."""
+        return self
+
+    def part(self, start: int, stop: int) -> "Source":
+        """What a worker needs to read [start, stop), under the same row numbers."""
+        return self
+
+    def locate(self, name: str, row: int) -> str:
+        """Where the user would look for a row of an array."""
+        return f"{name}, row {row}"
+
+
+class Zip(Source):
+    """Sources of equal length, side by side. The first one sets the pace of reading."""
+
+    def __init__(self, *sources: Source) -> None:
+        self._sources = sources
+        self.rows, self.chunk_rows = sources[0].rows, sources[0].chunk_rows
+        self.device = sources[0].device
+        self.fields = {name: field for s in sources for name, field in s.fields.items()}
+
+    def reader(self) -> Reader:
+        readers = [source.reader() for source in self._sources]
+        return lambda start, stop: {
+            name: array for read in readers for name, array in read(start, stop).items()
+        }
+
+    def read_cost(self, rows: int) -> ReadCost:
+        costs = [source.read_cost(rows) for source in self._sources]
+        return ReadCost(sum(c.seconds for c in costs), sum(c.memory for c in costs))
+
+    def fingerprint(self) -> str:
+        return digest(*(source.fingerprint() for source in self._sources))
+
+    def only(self, name: str) -> Source:
+        return next(source for source in self._sources if name in source.fields).only(name)
+
+    def part(self, start: int, stop: int) -> Source:
+        return Zip(*(source.part(start, stop) for source in self._sources))
+
+    def locate(self, name: str, row: int) -> str:
+        return self.only(name).locate(name, row)

@@ -1,0 +1,165 @@
+"""One Zarr array as a source."""
+
+import itertools
+import math
+import uuid
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import zarr
+
+from lofistream.arrays.tile import Field, aligned_ranges
+from lofistream.data.chunks import AbsentChunk, PlainChunks, codec_names, strict
+from lofistream.data.memory import native
+from lofistream.data.source import ReadCost, Reader, Source
+from lofistream.errors import InputError, some_of
+from lofistream.naming import digest
+
+# What the codecs raise on damaged bytes. Failures of the store itself are OSError.
+_DAMAGE = (ValueError, RuntimeError, EOFError, IndexError)
+
+
+class ZarrArray(Source):
+    """`location` names the array in messages. With `fill`, absent chunks are fill values."""
+
+    def __init__(
+        self, name: str, array: zarr.Array, location: str, *, fill: bool = False, ours: bool = False
+    ) -> None:
+        self._name, self._array, self._location = name, array, location
+        self._fill, self._ours = fill and not ours, ours
+        self.rows, self.chunk_rows = array.shape[0], array.chunks[0]
+        self.fields = {name: Field(array.shape[1:], native(array.dtype))}
+        self._whole_rows = all(
+            c >= s for c, s in zip(array.chunks[1:], array.shape[1:], strict=True)
+        )
+
+    def reader(self) -> Reader:
+        plain = PlainChunks.of(self._array)
+        array = self._array if self._fill else strict(self._array)
+        held: dict[int, np.ndarray] = {}
+
+        def fetch(start: int, stop: int) -> np.ndarray:
+            try:
+                return self._decode(plain, start, stop) if plain else self._ask(array, start, stop)
+            except AbsentChunk as error:
+                raise self._absent(error.args[0]) from None
+
+        def read(start: int, stop: int) -> dict[str, np.ndarray]:
+            first = start - start % self.chunk_rows
+            last = min(first + self.chunk_rows, self.rows)
+            if not self._whole_rows or stop > last or (start, stop) == (first, last):
+                held.clear()
+                return {self._name: fetch(start, stop)}
+            # Part of one chunk: keep it decoded, as the next read will want more of it.
+            if first not in held:
+                held.clear()
+                held[first] = fetch(first, last)
+            return {self._name: held[first][start - first : stop - first].copy()}
+
+        return read
+
+    def read_cost(self, rows: int) -> ReadCost:
+        array, field = self._array, self.fields[self._name]
+        chunk = math.prod(array.chunks) * Field((), field.dtype).nbytes
+        across = math.prod(array.cdata_shape[1:])
+        repeats = 1 if self._whole_rows else max(1, self.chunk_rows / rows)
+        plain = PlainChunks.of(array) is not None or isinstance(
+            array.store, zarr.storage.MemoryStore
+        )
+        rate = 3e9 if set(codec_names(array)) <= {"bytes", "crc32c"} else 1.2e9
+        seconds = field.nbytes / rate + across * 5e-5 / self.chunk_rows
+        if plain and not array.shards:
+            # Encoded, decoded where it is not wanted whole, and kept for the next read.
+            copies = 2 if self._whole_rows and rows % self.chunk_rows == 0 else 3
+            return ReadCost(seconds * repeats, rows * field.nbytes + copies * chunk)
+        # Zarr decodes ten chunks at a time, or all that it needs of a shard.
+        touched = across * (math.ceil(rows / self.chunk_rows) + (rows % self.chunk_rows > 0))
+        in_flight = touched if array.shards else min(touched, 10)
+        return ReadCost(
+            3 * seconds * repeats, 2 * rows * field.nbytes + (3 * in_flight + 1) * chunk
+        )
+
+    def fingerprint(self) -> str:
+        """From the metadata, and each object's size and time of writing. No chunk is read."""
+        stamps = ("size", "mtime", "ETag", "etag", "LastModified", "updated", "last_modified")
+        listing = {
+            key: [str(info.get(stamp)) for stamp in stamps] for key, info in self._listing().items()
+        }
+        # A store that cannot be listed is never taken to be unchanged.
+        return digest(str(self._array.metadata.to_dict()), listing or uuid.uuid4().hex, self._fill)
+
+    def locate(self, name: str, row: int) -> str:
+        return f"{self._location}, row {row}"
+
+    def absent_keys(self) -> list[str]:
+        """The chunks, or shards, that are missing or empty; the search stops at a thousand."""
+        present = {key for key, info in self._listing().items() if info["size"]}
+        missing = (key for key in self._keys(0, self.rows) if key not in present)
+        return list(itertools.islice(missing, 1000))
+
+    def _decode(self, plain: PlainChunks, start: int, stop: int) -> np.ndarray:
+        field, chunks = self.fields[self._name], self._array.chunks
+        out = np.empty((stop - start, *field.shape), field.dtype)
+        bounds = [(start, stop), *((0, size) for size in field.shape)]
+        axes = [aligned_ranges(*bound, size) for bound, size in zip(bounds, chunks, strict=True)]
+        for box in itertools.product(*axes):
+            lows, highs = np.array(box).T
+            index, inside = np.divmod(lows, chunks)
+            place = out[box[0][0] - start : box[0][1] - start, *(slice(*axis) for axis in box[1:])]
+            whole = place.shape == chunks and place.flags.c_contiguous
+            chunk = place if whole else np.empty(chunks, field.dtype)
+            try:
+                plain.decode(tuple(index.tolist()), chunk)
+            except AbsentChunk:
+                if not self._fill:
+                    raise
+                chunk[...] = self._array.fill_value or 0
+            except _DAMAGE as error:
+                key = self._array.metadata.encode_chunk_key(tuple(index.tolist()))
+                raise self._damaged([key], error) from None
+            if not whole:
+                place[...] = chunk[*map(slice, inside, inside + highs - lows)]
+        return out
+
+    def _ask(self, array: zarr.Array, start: int, stop: int) -> np.ndarray:
+        try:
+            return np.ascontiguousarray(array[start:stop], self.fields[self._name].dtype)
+        except _DAMAGE as error:
+            step = (array.shards or array.chunks)[0]
+            if len(pieces := aligned_ranges(start, stop, step)) > 1:
+                for piece in pieces:  # the one at fault raises, with its own name
+                    self._ask(array, *piece)
+            raise self._damaged(list(self._keys(start, stop)), error) from None
+
+    def _keys(self, start: int, stop: int) -> Iterator[str]:
+        unit = self._array.shards or self._array.chunks
+        grid = [
+            range(math.ceil(s / u)) for s, u in zip(self._array.shape[1:], unit[1:], strict=True)
+        ]
+        for band in range(start // unit[0], math.ceil(stop / unit[0])):
+            for index in itertools.product(*grid):
+                yield self._array.metadata.encode_chunk_key((band, *index))
+
+    def _listing(self) -> dict[str, dict[str, Any]]:
+        from fsspec.core import url_to_fs
+
+        system, folder = url_to_fs(self._location)
+        found = system.find(folder, detail=True)
+        return {path.removeprefix(folder).lstrip("/"): info for path, info in found.items()}
+
+    def _absent(self, key: str) -> InputError:
+        names = some_of(self.absent_keys() or [key])
+        fix = "Restore the store from a copy, or make it again."
+        if not self._ours:
+            fix += (
+                " If its writer left out chunks that hold only the fill value, set"
+                ' data.absent = "fill" (absent="fill" in Python).'
+            )
+        return InputError(f"{self._location} has absent or empty chunks: {names}. {fix}")
+
+    def _damaged(self, keys: list[str], error: Exception) -> InputError:
+        return InputError(
+            f"{self._location} has a damaged chunk, {some_of(keys)}: {error}. "
+            "Restore the store from a copy, or make it again."
+        )

@@ -1,0 +1,1 @@
+"""The pass: its plan, its graph and the runners that execute it."""

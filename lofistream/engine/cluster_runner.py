@@ -1,0 +1,71 @@
+"""The runner on a `distributed` cluster."""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import CancelledError
+from contextlib import contextmanager
+from typing import Any
+
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+from distributed import Client, KilledWorker
+
+from lofistream.engine.progress import Progress
+from lofistream.engine.resources import Resources
+from lofistream.engine.runner import Graph, Runner, Stop, WorkerLost, trim_heap
+from lofistream.errors import ClusterError
+
+WAIT_SECONDS = 120
+
+
+class ClusterRunner(Runner):
+    def __init__(self, client: Client, resources: Resources, progress: Progress) -> None:
+        super().__init__(resources, progress)
+        self._client = client
+        self._addresses = sorted(client.nthreads())
+
+    def place(self, values: Sequence[Any]) -> list[Any]:
+        with self._noticing_losses():
+            return [self._scatter(value, [self._address(i)]) for i, value in enumerate(values)]
+
+    def compute(self, graph: Graph, root: Any, lanes: Mapping[Any, int], stop: Stop) -> Any:
+        preferred = {key: [self._address(lane)] for key, lane in lanes.items()}
+        annotations = {"workers": preferred.get, "allow_other_workers": True}
+        layer = MaterializedLayer(graph, annotations=annotations)
+        with self._noticing_losses():
+            return self._client.get(HighLevelGraph({"round": layer}, {"round": set()}), root)
+
+    def release(self) -> None:
+        self._client.run(trim_heap, on_error="ignore")
+        trim_heap()
+
+    def _address(self, lane: int) -> str:
+        return self._addresses[lane % len(self._addresses)]
+
+    def _scatter(self, value: Any, workers: list[str]) -> Any:
+        return self._client.scatter([value], workers=workers, hash=False, timeout=5)[0]
+
+    @contextmanager
+    def _noticing_losses(self) -> Iterator[None]:
+        try:
+            yield
+        except (CancelledError, KilledWorker, OSError) as error:
+            # An OSError is the task's own, a full disk say, unless a worker has gone.
+            if isinstance(error, OSError) and set(self._addresses) <= set(self._client.nthreads()):
+                raise
+            self._addresses = wait_for_workers(self._client, self.progress)
+            raise WorkerLost(type(error).__name__) from error
+
+
+def wait_for_workers(client: Client, progress: Progress) -> list[str]:
+    """The workers' addresses, once there is at least one."""
+    deadline = time.monotonic() + WAIT_SECONDS
+    if not client.nthreads():
+        progress.note(f"The cluster has no workers; waiting up to {WAIT_SECONDS} s for one.")
+    while not (workers := client.nthreads()):
+        if time.monotonic() > deadline:
+            raise ClusterError(
+                f"No worker joined within {WAIT_SECONDS} s. Start workers and run the command "
+                "again; finished layers are kept."
+            )
+        time.sleep(0.2)
+    return sorted(workers)

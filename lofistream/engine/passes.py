@@ -1,0 +1,83 @@
+"""What a pass is: features to stream, statistics to sum over them, and output to write."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+from lofistream.arrays.cost import Cost
+from lofistream.arrays.tile import Fields, Tile
+from lofistream.data.source import Source
+from lofistream.data.writing import Sink
+from lofistream.features.base import FeatureMap, trace_maps
+
+Result = TypeVar("Result")
+
+
+class Statistic(ABC, Generic[Result]):
+    """A sum over rows. Subclasses are frozen dataclasses, and their arrays are parameters.
+
+    A lane folds its tiles into an accumulator with `add`, on its device, and `seal`s it into a
+    partial sum. Partial sums are moved to the host, `merge`d in a fixed tree and `finish`ed.
+    """
+
+    @abstractmethod
+    def add(self, accumulator: Any, tile: Tile) -> Any:
+        """The accumulator, which is None at first and may be changed in place, plus a tile."""
+
+    def seal(self, accumulator: Any) -> Any:
+        return accumulator
+
+    def merge(self, first: Any, second: Any) -> Any:
+        """The partial sum of both, changing neither: a task may be run again."""
+        return first + second
+
+    @abstractmethod
+    def finish(self, total: Any, rows: int) -> Result: ...
+
+    @abstractmethod
+    def cost(self, fields: Fields) -> Cost: ...
+
+
+@dataclass(frozen=True)
+class Features:
+    """A source seen through maps. Nothing is computed until a pass streams it."""
+
+    source: Source
+    maps: tuple[FeatureMap, ...] = ()
+
+    @property
+    def rows(self) -> int:
+        return self.source.rows
+
+    @property
+    def fields(self) -> Fields:
+        return trace_maps(self.maps, self.source.fields)[0]
+
+    def then(self, *maps: FeatureMap) -> "Features":
+        return Features(self.source, self.maps + maps)
+
+
+@dataclass(frozen=True)
+class Pass:
+    """Apply `maps` to each tile of the features, add it to `statistics`, and write some arrays."""
+
+    statistics: tuple[Statistic[Any], ...] = ()
+    maps: tuple[FeatureMap, ...] = ()
+    writes: tuple[str, ...] = ()
+    check_values: bool = True  # stop at NaN or infinity in the source
+    sink: Sink | None = field(default=None, repr=False)  # where `writes` go; set by the stream
+
+    def cost(self, fields: Fields) -> Cost:
+        fields, cost = trace_maps(self.maps, fields)
+        return sum((statistic.cost(fields) for statistic in self.statistics), cost)
+
+    def written(self, fields: Fields) -> Fields:
+        fields = trace_maps(self.maps, fields)[0]
+        return {name: fields[name] for name in self.writes}
+
+    def merge(self, *partials: list[Any]) -> list[Any]:
+        """Merge, in order, the partial sums of several row ranges."""
+        total = partials[0]
+        for other in partials[1:]:
+            total = [s.merge(a, b) for s, a, b in zip(self.statistics, total, other, strict=True)]
+        return total

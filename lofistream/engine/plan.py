@@ -1,0 +1,64 @@
+"""A plan: everything about how a series of passes runs that could change a bit of its results."""
+
+import math
+from dataclasses import dataclass
+
+from lofistream.arrays.device import Device
+from lofistream.data.writing import Layout
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """What some passes will use. Memory is a peak; the rest adds up."""
+
+    passes: int = 0
+    operations: float = 0
+    seconds: float = 0
+    disk: int = 0
+    files: int = 0
+    memory: int = 0  # the client and the workers on its machine
+    worker_memory: int = 0  # each worker with a budget of its own
+    device_memory: int = 0
+
+    def __add__(self, other: "Estimate") -> "Estimate":
+        return Estimate(
+            **{
+                name: max(mine, theirs) if name.endswith("memory") else mine + theirs
+                for (name, mine), theirs in zip(
+                    vars(self).items(), vars(other).values(), strict=True
+                )
+            }
+        )
+
+
+@dataclass(frozen=True)
+class Plan:
+    rows: int
+    lane_rows: int
+    round_rows: int  # of each lane
+    read_rows: int
+    tile_rows: int
+    layout: Layout | None  # of what is written; lanes and rounds hold whole objects
+    blas_threads: int
+    device: Device
+    decoded_cache: int  # bytes in each lane, for the source's rows
+    mapped_cache: int  # and for their features
+    estimate: Estimate
+
+    @property
+    def lanes(self) -> list[tuple[int, int]]:
+        starts = range(0, self.rows, self.lane_rows)
+        return [(start, min(start + self.lane_rows, self.rows)) for start in starts]
+
+    @property
+    def rounds(self) -> int:
+        return math.ceil(self.lane_rows / self.round_rows)
+
+    def ranges(self, round_index: int) -> list[tuple[int, int]]:
+        """The rows of each lane in one round. The last lane may have ended already."""
+        offset = round_index * self.round_rows
+        return [
+            (start + offset, min(start + offset + self.round_rows, stop))
+            for start, stop in self.lanes
+            if start + offset < stop
+        ]

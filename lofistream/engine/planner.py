@@ -1,0 +1,206 @@
+"""The planner: from the stated costs of a series of passes, the fastest plan that fits."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from lofistream.arrays.cost import Cost
+from lofistream.arrays.device import array_bytes
+from lofistream.arrays.tile import row_bytes
+from lofistream.data.writing import Layout, file_count
+from lofistream.engine import rates
+from lofistream.engine.footprint import Demand, Footprint, footprint
+from lofistream.engine.passes import Features, Pass
+from lofistream.engine.plan import Estimate, Plan
+from lofistream.engine.resources import Resources
+from lofistream.errors import BudgetError, format_bytes
+from lofistream.features.base import trace_maps
+
+ROUND_SECONDS = 30.0
+READ_BYTES = 2**23
+TILE_BYTES = {"cpu": 2**22, "cuda": 2**28}
+CHUNK_BYTES = 2**23
+SHARD_BYTES = 2**28
+
+
+@dataclass(frozen=True)
+class Client:
+    """The client's part in a series of passes."""
+
+    held: int = 0  # bytes held from the first pass to the last, such as a Lanczos basis
+    between: int = 0  # more bytes, used only while no pass is running
+    seconds: float = 0
+
+
+def plan_passes(
+    features: Features,
+    passes: Sequence[tuple[Pass, int]],
+    resources: Resources,
+    client: Client = Client(),
+) -> Plan:
+    """Plan each of `passes`, with the number of times that it is expected to run.
+
+    Raises BudgetError if nothing fits. No row is read.
+    """
+    job = _Job(features, passes, resources.holding(client.held), client)
+    best: Plan | None = None
+    for lanes in job.lane_counts():
+        # Smaller reads, tiles and shards are tried only while the larger ones do not fit.
+        for shrink in (1, 4, 16, 64, 256):
+            plan, needs = job.shape(lanes, shrink)
+            if needs.fits:
+                plan = job.complete(plan, needs)
+                if best is None or plan.estimate.seconds < best.estimate.seconds:
+                    best = plan
+                break
+    if best is None:
+        pool = min(needs.pools, key=lambda pool: pool.spare)
+        raise BudgetError(
+            "This job",
+            f"needs at least {format_bytes(pool.used * 1.005)} of {pool.name}, but the budget is "
+            f"{format_bytes(pool.budget)}. Raise {pool.option}, or lower the width or the rank.",
+            pool.used,
+        )
+    return best
+
+
+class _Job:
+    def __init__(
+        self,
+        features: Features,
+        passes: Sequence[tuple[Pass, int]],
+        resources: Resources,
+        client: Client,
+    ) -> None:
+        self.source, self.resources, self.client = features.source, resources, client
+        self.fields, self.mapping = trace_maps(features.maps, self.source.fields)
+        self.costs = [(work.cost(self.fields), repeats) for work, repeats in passes]
+        self.passes = sum(repeats for _, repeats in passes)
+        self.written = next((w.written(self.fields) for w, _ in passes if w.writes), {})
+        self.parameters = array_bytes(features.maps) + max(array_bytes(w) for w, _ in passes)
+        self.largest = Cost(*map(max, zip(*(vars(c).values() for c, _ in self.costs), strict=True)))
+
+    def lane_counts(self) -> Iterator[int]:
+        """One lane for each thread, then fewer, down to one."""
+        resources = self.resources
+        lanes = resources.workers * (resources.threads if resources.device == "cpu" else 1)
+        lanes = min(lanes, self.source.rows)
+        while lanes:
+            yield lanes
+            lanes = resources.workers if lanes // 2 < resources.workers < lanes else lanes // 2
+
+    def shape(self, lanes: int, shrink: int) -> tuple[Plan, Footprint]:
+        """The ranges of rows for a number of lanes, and the memory they need without caches."""
+        resources, rows = self.resources, self.source.rows
+        lane_rows = math.ceil(rows / lanes)
+        widest = max(
+            row_bytes(self.fields), row_bytes(self.source.fields), self.largest.scratch // 2
+        )
+        tile_rows = min(max(TILE_BYTES[resources.device] // widest, 512), 2**14) // shrink or 1
+        read_rows = self._read_rows(tile_rows, shrink)
+        tile_rows = min(tile_rows, read_rows, lane_rows)
+        read = self.source.read_cost(min(read_rows, rows))
+
+        slowest = read.seconds + self._seconds(self.mapping + self.largest)
+        # A round must also be long beside the time it takes to gather its sum.
+        round_seconds = max(ROUND_SECONDS, 10 * self._gather_seconds(self.largest, lanes))
+        rounds = math.ceil(lane_rows * slowest / round_seconds) or 1
+        round_rows = math.ceil(lane_rows / rounds)
+        layout = self._layout(round_rows, shrink) if self.written else None
+        if layout:
+            round_rows = _round_up(round_rows, layout.object_rows)
+            lane_rows = _round_up(lane_rows, layout.object_rows)
+        lanes = math.ceil(rows / lane_rows)
+        threads = max(1, resources.threads // math.ceil(lanes / resources.workers))
+        plan = Plan(
+            rows, lane_rows, round_rows, read_rows, tile_rows, layout, threads, resources.device,
+            decoded_cache=0, mapped_cache=0, estimate=Estimate(),
+        )  # fmt: skip
+        demand = Demand(
+            reading=read.memory
+            + (5 * layout.object_rows * row_bytes(self.written) if layout else 0),
+            decoded=min(read_rows, lane_rows) * row_bytes(self.source.fields),
+            tiles=tile_rows * (self.mapping.scratch + self.largest.scratch),
+            parameters=self.parameters,
+            sums=self.largest,
+            client=self.client.between,
+        )
+        return plan, footprint(demand, lanes, plan.rounds, resources)
+
+    def complete(self, plan: Plan, needs: Footprint) -> Plan:
+        """Spend the spare memory on caches, and estimate the time."""
+        lanes, rows = len(plan.lanes), plan.lane_rows
+        # Only products use a lane's extra BLAS threads, and not perfectly.
+        speedup = 1 + 0.8 * (plan.blas_threads - 1) if plan.device == "cpu" else 1
+        reading = self.source.read_cost(min(plan.read_rows, plan.rows)).seconds
+        mapping = self._seconds(self.mapping, speedup)
+        decoded, mapped, saved = self._cached_rows(rows, needs.cache_room, reading, mapping)
+        writing = row_bytes(self.written) / rates.WRITING
+        seconds = rows * (self.passes * (reading + mapping) + writing) - saved
+        for cost, repeats in self.costs:
+            gathering = plan.rounds * self._gather_seconds(cost, lanes)
+            seconds += repeats * (rows * self._seconds(cost, speedup) + gathering)
+        mapped_passes = self.passes - (self.passes - 1) * mapped / rows
+        operations = mapped_passes * self.mapping.operations
+        operations += sum(repeats * cost.operations for cost, repeats in self.costs)
+        caches = (decoded * row_bytes(self.source.fields), mapped * row_bytes(self.fields))
+        estimate = Estimate(
+            passes=self.passes,
+            operations=operations * plan.rows,
+            seconds=seconds + self.client.seconds,
+            disk=plan.rows * row_bytes(self.written),
+            files=file_count(self.written, plan.rows, plan.layout) if plan.layout else 0,
+            **needs.peaks(sum(caches)),
+        )
+        return replace(plan, decoded_cache=caches[0], mapped_cache=caches[1], estimate=estimate)
+
+    def _cached_rows(
+        self, rows: int, room: int, reading: float, mapping: float
+    ) -> tuple[int, int, float]:
+        """How many of a lane's rows to keep decoded and mapped, and the seconds that saves."""
+        small, large = row_bytes(self.source.fields), row_bytes(self.fields)
+        options = [(0, 0), (min(rows, room // small), 0), (0, min(rows, room // large))]
+        if large > small and room > rows * small:  # all decoded, and as many as fit mapped
+            mapped = min(rows, (room - rows * small) // (large - small))
+            options.append((rows - mapped, mapped))
+
+        def saved(option: tuple[int, int]) -> float:
+            decoded, mapped = option
+            each_pass = decoded * reading + mapped * (reading + mapping)
+            return (self.passes - 1) * each_pass - (
+                decoded * small + mapped * large
+            ) / rates.FRESH_MEMORY
+
+        best = max(options, key=saved)
+        return *best, saved(best)
+
+    def _read_rows(self, tile_rows: int, shrink: int) -> int:
+        """Whole stored chunks where memory allows, and enough of them to fill a tile."""
+        size, chunk = row_bytes(self.source.fields), self.source.chunk_rows
+        wanted = max(min(READ_BYTES // size, 2**18) // shrink, tile_rows)
+        if chunk * size * shrink <= 32 * READ_BYTES or chunk <= wanted:
+            return chunk * max(1, round(wanted / chunk))
+        return max(32 * READ_BYTES // (size * shrink), 1)
+
+    def _layout(self, round_rows: int, shrink: int) -> Layout:
+        """Objects that divide a round: single chunks, or shards past a thousand files."""
+        size = row_bytes(self.written)
+        target = min(max(self.source.rows * size // 1000, CHUNK_BYTES), SHARD_BYTES) // shrink
+        object_rows = math.ceil(round_rows / math.ceil(round_rows * size / target))
+        chunks = max(1, object_rows * size // CHUNK_BYTES)
+        chunk_rows = math.ceil(object_rows / chunks)
+        return Layout(chunk_rows, _round_up(object_rows, chunk_rows))
+
+    def _seconds(self, cost: Cost, speedup: float = 1) -> float:
+        return rates.row_seconds(replace(cost, work=cost.work / speedup), self.resources.device)
+
+    def _gather_seconds(self, cost: Cost, lanes: int) -> float:
+        """Scheduling one round, and carrying its sums up the tree."""
+        local = self.resources.in_process
+        task = rates.TASK_SECONDS["threads" if local else "cluster"]
+        hop = cost.partial / (rates.FRESH_MEMORY if local else rates.NETWORK)
+        return (math.ceil(math.log2(lanes)) + 1) * (task + hop) + lanes * task / 8
+
+
+def _round_up(count: int, multiple: int) -> int:
+    return math.ceil(count / multiple) * multiple

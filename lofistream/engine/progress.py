@@ -1,0 +1,94 @@
+"""Progress: a bar with the time left on a terminal, plain lines through `logging` elsewhere."""
+
+import logging
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+logger = logging.getLogger("lofistream")
+LINE_SECONDS = 10.0
+
+
+class Progress:
+    """Work is counted in the plan's estimated seconds; the time left is scaled by the pace so far."""
+
+    def __init__(self, bar: Any = None) -> None:
+        self._bar, self._lock = bar, threading.Lock()
+        self._task = bar.add_task("starting", total=None, left="") if bar is not None else None
+        self._label, self._total, self._done = "", 0.0, 0.0
+        self._started = self._last_line = time.monotonic()
+
+    def expect(self, seconds: float) -> None:
+        """Start counting towards `seconds` of work."""
+        self._total, self._done, self._started = seconds, 0.0, time.monotonic()
+
+    def step(self, label: str, seconds: float = 0) -> None:
+        """Say what is being done now. Its `seconds` count if no larger job is under way."""
+        if seconds and self._done >= self._total - 1e-9:
+            self.expect(seconds)
+        self._label = label
+        self._show(line=True)
+
+    def note(self, text: str) -> None:
+        """Say something that should stay on the screen."""
+        if self._bar is not None:
+            self._bar.console.print(text, markup=False, highlight=False, soft_wrap=True)
+        else:
+            logger.info("%s", text)
+
+    def skip(self, seconds: float) -> None:
+        """Work that was expected, but turned out to be done already."""
+        self._total -= seconds
+
+    def advance(self, seconds: float) -> None:
+        with self._lock:
+            self._done += seconds
+            self._show(line=time.monotonic() - self._last_line > LINE_SECONDS)
+
+    def _show(self, *, line: bool) -> None:
+        share = min(self._done / self._total, 0.99) if self._total else 0.0
+        elapsed = time.monotonic() - self._started
+        known = share > 0 and (share > 0.02 or elapsed > LINE_SECONDS)
+        left = f"about {format_seconds(elapsed * (1 - share) / share)} left" if known else ""
+        if self._bar is not None:
+            total = 1 if self._total else None
+            self._bar.update(
+                self._task, description=self._label, completed=share, total=total, left=left
+            )
+        elif line:
+            self._last_line = time.monotonic()
+            logger.info("%s", self._label + (f" ({share:.0%}, {left})" if known else ""))
+
+
+@contextmanager
+def show_progress(bar: bool = True) -> Iterator[Progress]:
+    if not (bar and sys.stderr and sys.stderr.isatty()):
+        yield Progress()
+        return
+    from rich import progress
+    from rich.console import Console
+
+    columns = (
+        progress.BarColumn(bar_width=24),
+        progress.TaskProgressColumn(),
+        progress.TextColumn("{task.fields[left]:<18}"),
+        progress.TextColumn("{task.description}", markup=False),
+    )
+    with progress.Progress(
+        *columns,
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+        refresh_per_second=4,
+    ) as shown:
+        yield Progress(shown)
+
+
+def format_seconds(seconds: float) -> str:
+    for unit, size in (("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.1f} {unit}"
+    return f"{max(seconds, 1):.0f} s"

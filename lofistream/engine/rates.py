@@ -1,0 +1,18 @@
+"""Nominal speeds. They are fixed, not measured, so that the same job always gets the same plan."""
+
+from lofistream.arrays.cost import Cost
+from lofistream.arrays.device import Device
+
+CORE_FLOPS = 120e9  # float32
+FLOPS = {"cpu": CORE_FLOPS, "cuda": 30e12}
+_BANDWIDTH = {"cpu": 16e9, "cuda": 1e12}
+
+FRESH_MEMORY = 4e9  # bytes a second that a core can touch for the first time
+NETWORK = 5e8
+WRITING = 8e8
+TASK_SECONDS = {"threads": 1e-3, "cluster": 2e-2}
+
+
+def row_seconds(cost: Cost, device: Device = "cpu") -> float:
+    """The time for one row, on one core or one GPU."""
+    return cost.work / FLOPS[device] + cost.traffic / _BANDWIDTH[device]

@@ -1,0 +1,77 @@
+"""The cores and memory that a run may use."""
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import psutil
+from dask.system import CPU_COUNT
+from dask.utils import parse_bytes
+
+from lofistream.arrays.device import Device
+from lofistream.errors import InputError
+
+
+@dataclass(frozen=True)
+class Resources:
+    """Equal workers and a client. On threads, the one worker is the client's own process."""
+
+    workers: int
+    threads: int  # of each worker
+    memory: int  # for the client and all the workers, unless these have a budget of their own
+    worker_memory: int | None = None
+    in_process: bool = True
+    device: Device = "cpu"
+    device_memory: int = 0  # of each worker
+    held: int = 0  # bytes that the client holds throughout, such as the model so far
+
+    def holding(self, count: int) -> "Resources":
+        return replace(self, held=self.held + count)
+
+
+def parse_size(size: str | int | None, option: str) -> int | None:
+    if size is None:
+        return None
+    try:
+        count = parse_bytes(size) if str(size).strip()[:1] in tuple("0123456789.") else 0
+    except (ValueError, OverflowError):
+        count = 0
+    if count < 10**6:
+        raise InputError(f"{option} needs a size with a unit, such as 2GB or 1.5GiB, not {size!r}.")
+    return count
+
+
+def allocated_cores() -> int:
+    """The least of the affinity mask, the cgroup's quota and the scheduler's allocation."""
+    names = ("SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE", "NCPUS", "NSLOTS", "LSB_DJOB_NUMPROC")
+    return min([CPU_COUNT, *filter(None, map(_number_in, names))])
+
+
+def default_memory() -> int:
+    """Three quarters of a cgroup's or scheduler's limit, and at most half of the machine."""
+    megabytes = (
+        _number_in("SLURM_MEM_PER_NODE") or _number_in("SLURM_MEM_PER_CPU") * allocated_cores()
+    )
+    limits = filter(None, [megabytes * 2**20, *_cgroup_limits()])
+    return min([psutil.virtual_memory().total // 2, *(limit * 3 // 4 for limit in limits)])
+
+
+def _number_in(variable: str) -> int:
+    value = os.environ.get(variable, "")
+    return int(value) if value.isdigit() else 0
+
+
+def _cgroup_limits(
+    membership: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")
+) -> list[int]:
+    """The memory limits of this process's cgroup and its ancestors, in version 1 or 2."""
+    limits = []
+    for line in membership.read_text().splitlines() if membership.exists() else []:
+        _, controllers, name = line.split(":", 2)
+        if controllers in ("", "memory"):
+            file = "memory.limit_in_bytes" if controllers else "memory.max"
+            for group in (Path(name.lstrip("/")), *Path(name.lstrip("/")).parents):
+                path = root / controllers / group / file
+                if os.access(path, os.R_OK) and (text := path.read_text().strip()).isdigit():
+                    limits.append(int(text))
+    return limits

@@ -1,0 +1,73 @@
+"""The Runner abstraction, and the runner on in-process threads."""
+
+import ctypes
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeAlias
+
+from dask.local import get_sync
+from dask.task_spec import DataNode
+from dask.threaded import get as get_threaded
+
+from lofistream.engine.progress import Progress
+from lofistream.engine.resources import Resources
+
+Graph: TypeAlias = Mapping[Any, Any]
+Stop: TypeAlias = Callable[[], None]
+
+
+class WorkerLost(RuntimeError):
+    """A worker went away with something that a graph needed. Place it again, and retry."""
+
+
+class Runner(ABC):
+    """Executes Dask graphs. Values are placed on the workers first, and graphs refer to them."""
+
+    def __init__(self, resources: Resources, progress: Progress) -> None:
+        self.resources, self.progress = resources, progress
+
+    @abstractmethod
+    def place(self, values: Sequence[Any]) -> list[Any]:
+        """References to `values`, the i-th held by the worker of lane i for as long as it lives."""
+
+    def share(self, value: Any) -> Any:
+        """A reference to a value that any worker may fetch."""
+        return self.place([value])[0]
+
+    @abstractmethod
+    def compute(self, graph: Graph, root: Any, lanes: Mapping[Any, int], stop: Stop) -> Any:
+        """The value of the task `root`.
+
+        Each task prefers the worker of its lane in `lanes`. `stop` asks running tasks to give up.
+        """
+
+    @abstractmethod
+    def release(self) -> None:
+        """Give back to the system the memory of values that are no longer referred to."""
+
+
+class ThreadRunner(Runner):
+    """Nothing to start, and no port open."""
+
+    def place(self, values: Sequence[Any]) -> list[Any]:
+        return [DataNode(None, value) for value in values]
+
+    def compute(self, graph: Graph, root: Any, lanes: Mapping[Any, int], stop: Stop) -> Any:
+        if len(graph) == 1:
+            return get_sync(graph, root)
+        with ThreadPoolExecutor(self.resources.threads, "lofistream") as pool:
+            try:
+                return get_threaded(graph, root, pool=pool)
+            finally:
+                stop()
+
+    def release(self) -> None:
+        trim_heap()
+
+
+def trim_heap() -> None:
+    """glibc keeps freed blocks of up to 32 MB, where the next stage's large arrays cannot use them."""
+    if sys.platform == "linux" and hasattr(library := ctypes.CDLL(None), "malloc_trim"):
+        library.malloc_trim(0)

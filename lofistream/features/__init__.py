@@ -1,0 +1,1 @@
+"""Feature maps: pure array code from tile to tile."""

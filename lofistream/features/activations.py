@@ -1,0 +1,70 @@
+"""Activations. Each may overwrite its argument, and works on NumPy or CuPy."""
+
+import math
+from collections.abc import Callable
+
+from lofistream.arrays.device import Array, namespace, scipy_module
+
+
+def relu(t: Array) -> Array:
+    return namespace(t).maximum(t, 0, out=t)
+
+
+def relu01(t: Array) -> Array:
+    """ReLU without its Hermite degrees 0 and 1: |t|/2 − 1/√(2π)."""
+    namespace(t).abs(t, out=t)
+    t *= 0.5
+    t -= 1 / math.sqrt(2 * math.pi)
+    return t
+
+
+def tanh(t: Array) -> Array:
+    return namespace(t).tanh(t, out=t)
+
+
+def erf(t: Array) -> Array:
+    return scipy_module("special", t).erf(t, out=t)
+
+
+def sigmoid(t: Array) -> Array:
+    # Through tanh, which has a vectorised loop and cannot overflow.
+    t *= 0.5
+    tanh(t)
+    t += 1
+    t *= 0.5
+    return t
+
+
+def gelu(t: Array) -> Array:
+    t *= scipy_module("special", t).ndtr(t)
+    return t
+
+
+def step(t: Array) -> Array:
+    return (t > 0).astype(t.dtype)
+
+
+def square(t: Array) -> Array:
+    t *= t
+    return t
+
+
+def identity(t: Array) -> Array:
+    return t
+
+
+def sine(t: Array) -> Array:
+    """√2·sin(√2 t + π/4): random features of the Gaussian kernel."""
+    t *= math.sqrt(2)
+    t += math.pi / 4
+    namespace(t).sin(t, out=t)
+    t *= math.sqrt(2)
+    return t
+
+
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    function.__name__: function
+    for function in (relu, relu01, tanh, erf, sigmoid, gelu, step, square, identity, sine)
+}
+# σ(a·t) = a·σ(t) for a > 0, so a lift's 1/√p can move into its matrix.
+HOMOGENEOUS = ("relu", "identity")

@@ -1,0 +1,70 @@
+"""The random lift."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from lofistream.arrays.cost import Cost
+from lofistream.arrays.device import Array
+from lofistream.arrays.tile import Fields, Tile
+from lofistream.features.activations import ACTIVATIONS, HOMOGENEOUS
+from lofistream.features.affine import Project
+from lofistream.features.base import FeatureMap
+from lofistream.features.user_code import UserFunction
+
+
+@dataclass(frozen=True)
+class RandomLift(FeatureMap):
+    """z = gain·σ(x @ matrix + bias), which `draw` makes equal to σ(R x / c + b)/√p."""
+
+    matrix: Array  # [input, p]
+    bias: Array | None
+    activation: str | UserFunction
+    gain: float
+
+    @classmethod
+    def draw(
+        cls,
+        inputs: int,
+        width: int,
+        *,
+        scale: float,
+        activation: str | UserFunction,
+        bias: float,
+        sphere: bool,
+        seed: int,
+        dtype: np.dtype,
+    ) -> "RandomLift":
+        """R has N(0, 1) entries, or rows of norm √inputs on the `sphere`; b is N(0, bias²)."""
+        rng = np.random.default_rng(seed)
+        # Drawn in float32 for either precision, so that both give the same model.
+        matrix = rng.standard_normal((inputs, width), np.float32).astype(dtype, copy=False)
+        if sphere:
+            matrix *= np.sqrt(inputs / np.einsum("ij,ij->j", matrix, matrix))
+        inner, gain = 1.0, 1 / math.sqrt(width)
+        if activation in HOMOGENEOUS:
+            inner, gain = gain, 1.0
+        matrix *= inner / scale
+        offsets = (rng.standard_normal(width) * bias * inner).astype(dtype) if bias else None
+        return cls(matrix, offsets, activation, gain)
+
+    def __call__(self, tile: Tile) -> Tile:
+        z = tile.flat() @ self.matrix
+        if self.bias is not None:
+            z += self.bias
+        named = self.activation
+        z = ACTIVATIONS[named](z) if isinstance(named, str) else named(z)
+        if self.gain != 1:
+            z *= self.gain
+        return tile.updated(x=z)
+
+    def fields(self, before: Fields) -> Fields:
+        return Project(self.matrix).fields(before)
+
+    def cost(self, before: Fields) -> Cost:
+        size = self.fields(before)["x"].nbytes
+        if self.activation in HOMOGENEOUS:
+            return Project(self.matrix).cost(before) + Cost(traffic=size)
+        # Transcendental functions take about as long as this much traffic, and may copy.
+        return Project(self.matrix).cost(before) + Cost(traffic=8 * size, scratch=3 * size)

@@ -1,0 +1,1 @@
+"""Solvers. They see products and matrices, never rows."""

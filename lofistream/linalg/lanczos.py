@@ -1,0 +1,191 @@
+"""Randomized block Lanczos for the leading eigenpairs of a symmetric operator.
+
+The basis is [multiplied | queued]. A step multiplies a block from the head of the queue,
+orthogonalises the products against the whole basis and queues what is new, so that
+
+    M @ multiplied = basis @ coupling
+
+always holds, and gives every residual without another product.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from lofistream.arrays.device import Array, namespace, to_host
+from lofistream.linalg.convergence import Goal, Ritz, Verdict
+from lofistream.linalg.operator import SymmetricOperator
+from lofistream.linalg.orthogonal import extend_basis, fix_signs, gaussian_like
+
+# Products are nudged at random by this share before they are orthogonalised. When the Krylov
+# space is invariant (a breakdown) only the nudge is left, and the search goes on from it.
+_NUDGE = 1e-14
+_CALM_STEPS = 2
+
+
+@dataclass(frozen=True)
+class Eigenpairs:
+    values: np.ndarray  # signed, strongest first
+    vectors: np.ndarray  # [feature, direction]
+    residuals: np.ndarray  # ‖M v − λ v‖
+    resolved: int
+    converged: bool
+    numerical_rank: int  # how many values stand above rounding error
+    steps: int
+
+
+@dataclass(frozen=True)
+class State:
+    basis: Array  # [feature, multiplied + queued]
+    coupling: Array  # [multiplied + queued, multiplied]
+    rotation: Array  # multiplied vectors -> Ritz vectors
+    ritz: Ritz
+    steps: int = 0
+    calm_steps: int = 0
+    earliest_stop: int = 0
+
+    @property
+    def multiplied(self) -> int:
+        return self.coupling.shape[1]
+
+    @property
+    def queued(self) -> int:
+        return self.basis.shape[1] - self.multiplied
+
+
+@dataclass(frozen=True)
+class Lanczos:
+    goal: Goal
+    dimension: int
+    block: int
+    capacity: int  # most basis vectors held; beyond it the basis is restarted
+    seed: int
+
+    @staticmethod
+    def least_capacity(dimension: int, rank: int, block: int) -> int:
+        """Room for the wanted vectors, as many to spare, and a queue widened for a cluster."""
+        return min(dimension, 2 * rank + max(rank, block) + 3 * block + 8)
+
+    @property
+    def nbytes(self) -> int:
+        """Two copies of the basis, the block's work space and the projected problem."""
+        vectors = 2 * self.capacity + 6 * self.block
+        return 8 * (self.dimension * vectors + 7 * self.capacity**2)
+
+    def start(self, like: Array) -> State:
+        """A random block, on the device of `like`."""
+        xp = namespace(like)
+        empty = xp.zeros((self.dimension, 0))
+        ritz = Ritz(np.zeros(0), np.zeros(0), np.zeros(0))
+        if self.block == self.dimension:  # one step solves it exactly
+            return State(xp.eye(self.dimension), empty, empty[:0], ritz)
+        return self._queue_fresh(State(empty, empty[:0], empty[:0], ritz), self.block)
+
+    def next_block(self, state: State) -> Array:
+        return state.basis[:, state.multiplied : state.multiplied + self.block]
+
+    def advance(self, state: State, product: Array) -> State:
+        """The state after `product` = M @ next_block(state)."""
+        xp = namespace(product)
+        held, columns = state.basis.shape[1], product.shape[1]
+        basis = state.basis
+        if room := min(columns, self.dimension - held):
+            fresh = gaussian_like(product, (self.dimension, room), self.seed, 1, state.steps)
+            if room == columns:  # otherwise any basis of what is left of the space will do
+                size = float(xp.abs(product).max()) or 1.0
+                fresh = product / size + _NUDGE * fresh
+            basis = xp.concatenate([basis, extend_basis(basis, fresh)], axis=1)
+        coupling = xp.pad(state.coupling, ((0, room), (0, 0)))
+        coupling = xp.concatenate([coupling, basis.T @ product], axis=1)
+
+        projected = coupling[: coupling.shape[1]]
+        values, rotation = xp.linalg.eigh((projected + projected.T) / 2)
+        residuals = xp.linalg.norm(coupling[len(projected) :] @ rotation, axis=0)
+        ritz = Ritz(to_host(values), to_host(residuals), earlier=state.ritz.values)
+        return State(
+            basis, coupling, rotation, ritz, state.steps + 1, state.calm_steps, state.earliest_stop
+        )
+
+    def solve(
+        self,
+        operator: SymmetricOperator,
+        state: State,
+        max_steps: int,
+        on_step: Callable[[State, Verdict], None] = lambda *_: None,
+    ) -> Eigenpairs:
+        """Step from `state` until the goal is met or `max_steps` have been taken in all."""
+        while True:
+            if state.steps:
+                state, verdict, converged = self._review(state)
+                on_step(state, verdict)
+                if converged or state.steps >= max_steps:
+                    return self._eigenpairs(state, verdict, converged)
+            if min(state.basis.shape[1] + self.block, self.dimension) > self.capacity:
+                state = self._restart(state, spare=self.block)
+            state = self.advance(state, operator @ self.next_block(state))
+
+    def _review(self, state: State) -> tuple[State, Verdict, bool]:
+        verdict = self.goal.judge(state.ritz)
+        state = replace(state, calm_steps=state.calm_steps + 1 if verdict.calm else 0)
+        if not state.queued:  # the basis is the whole space
+            return state, verdict, True
+        settled = verdict.complete or state.calm_steps >= _CALM_STEPS
+        if not settled or state.steps < state.earliest_stop:
+            return state, verdict, False
+        if verdict.cluster < state.queued or state.basis.shape[1] == self.dimension:
+            return state, verdict, verdict.cluster < state.queued
+        # A queue of q vectors can find only q copies of one eigenvalue. Widen it, and give the
+        # fresh vectors as many products as the first ones have had.
+        depth = math.ceil(state.steps * self.block / state.queued)
+        count = min(state.queued, self.goal.rank - state.queued)
+        if min(state.basis.shape[1] + count, self.dimension) > self.capacity:
+            state = self._restart(state, spare=count + self.block)
+        state = self._queue_fresh(state, count)
+        stop = state.steps + math.ceil(depth * state.queued / self.block)
+        return replace(state, earliest_stop=stop), self.goal.judge(state.ritz), False
+
+    def _queue_fresh(self, state: State, count: int) -> State:
+        xp, held = namespace(state.basis), state.basis.shape[1]
+        count = min(count, self.dimension - held)
+        fresh = gaussian_like(state.basis, (self.dimension, count), self.seed, 0, state.steps)
+        basis = xp.concatenate([state.basis, extend_basis(state.basis, fresh)], axis=1)
+        return replace(state, basis=basis, coupling=xp.pad(state.coupling, ((0, count), (0, 0))))
+
+    def _restart(self, state: State, spare: int) -> State:
+        """Thick restart. Converged vectors are locked: kept, and never multiplied again."""
+        xp, values, rank = namespace(state.basis), state.ritz.values, self.goal.rank
+        room = self.capacity - state.queued - spare
+        # Both ends of the spectrum stay, so that an outlier still rising at either is not damped.
+        ends = np.r_[:2, len(values) - 2 : len(values)] % len(values)
+        leading = self.goal.leading(values)[: rank + (room - rank - 4) // 2]
+        kept = np.union1d(leading, ends)
+        rotation = state.rotation[:, xp.asarray(kept)]
+        done = state.multiplied
+        return replace(
+            state,
+            basis=xp.concatenate([state.basis[:, :done] @ rotation, state.basis[:, done:]], axis=1),
+            coupling=xp.concatenate(
+                [rotation.T @ state.coupling[:done] @ rotation, state.coupling[done:] @ rotation]
+            ),
+            rotation=xp.eye(len(kept)),
+            ritz=Ritz(values[kept], state.ritz.residuals[kept], values[kept]),
+        )
+
+    def _eigenpairs(self, state: State, verdict: Verdict, converged: bool) -> Eigenpairs:
+        xp = namespace(state.basis)
+        wanted = self.goal.leading(state.ritz.values)[: self.goal.rank]
+        values, rotation = state.ritz.values[wanted], state.rotation[:, xp.asarray(wanted)]
+        # In the basis's coordinates. Unlike the Ritz residuals, this shows the products' rounding.
+        defect = state.coupling @ rotation
+        defect[: state.multiplied] -= rotation * xp.asarray(values)
+        return Eigenpairs(
+            values=values,
+            vectors=to_host(fix_signs(state.basis[:, : state.multiplied] @ rotation)),
+            residuals=to_host(xp.linalg.norm(defect, axis=0)),
+            resolved=verdict.resolved,
+            converged=converged,
+            numerical_rank=int((np.abs(values) > self.goal.noise(state.ritz.values)).sum()),
+            steps=state.steps,
+        )

@@ -1,0 +1,26 @@
+"""The SymmetricOperator abstraction: all that block Lanczos sees."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from lofistream.arrays.device import Array
+
+
+class SymmetricOperator(Protocol):
+    """V -> M V for a symmetric M and a float64 block V [feature, column]. A matrix is one."""
+
+    def __matmul__(self, block: Array, /) -> Array: ...
+
+
+@dataclass(frozen=True)
+class Deflated:
+    """P M P, where P projects away the orthonormal columns of `removed`."""
+
+    operator: SymmetricOperator
+    removed: Array
+
+    def __matmul__(self, block: Array) -> Array:
+        return self._project(self.operator @ self._project(block))
+
+    def _project(self, block: Array) -> Array:
+        return block - self.removed @ (self.removed.T @ block)

@@ -1,0 +1,1 @@
+"""Neural Low-Degree Filtering: filters, lifts, the readout and the fitted model."""

@@ -1,0 +1,97 @@
+"""The filter: the direction of u = Ê[w z], and the leading eigenvectors of C = Ê[w z zᵀ]."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from lofistream.engine.passes import Pass
+from lofistream.engine.progress import Progress
+from lofistream.engine.stream import Stream
+from lofistream.linalg.convergence import Verdict
+from lofistream.linalg.lanczos import Eigenpairs, State
+from lofistream.linalg.operator import Deflated, SymmetricOperator
+from lofistream.linalg.orthogonal import orthonormalize_in_order
+from lofistream.lofi.routes import FIRST_ORDER, Route
+from lofistream.lofi.settings import LayerSettings
+from lofistream.sums.moments import Quadratic
+from lofistream.sums.operators import StreamedMoment
+
+# u counts as zero below this share of its bound, √(Ê w² · Ê‖z‖²).
+_VANISHING = 1e-7
+
+
+@dataclass(frozen=True)
+class Filter:
+    linear: np.ndarray  # u/‖u‖ as [feature, 1], or [feature, 0] without one
+    pairs: Eigenpairs
+    route: str
+    passes: int
+
+    def basis(self, dtype: np.dtype) -> np.ndarray:
+        """V: the linear direction and then the eigenvectors, made orthonormal in that order."""
+        cutoff = math.sqrt(np.finfo(dtype).eps)
+        basis = orthonormalize_in_order(self.linear, self.pairs.vectors, cutoff)
+        return np.ascontiguousarray(basis, dtype)
+
+    def doubt(self, subject: str, setting: str) -> str | None:
+        """A warning, if the directions are less than what was asked for."""
+        pairs, rank = self.pairs, len(self.pairs.values)
+        if not pairs.converged:
+            return (
+                f"{subject} did not converge in {self.passes} passes: {pairs.resolved} of {rank} "
+                f"directions are resolved, and the largest residual is {pairs.residuals.max():.3g} "
+                f"beside a leading eigenvalue of {pairs.values[0]:.3g}. Raise {setting}."
+            )
+        if pairs.numerical_rank < rank:
+            return (
+                f"{subject} found only {pairs.numerical_rank} of {rank} eigenvalues above rounding "
+                "error; the other directions are arbitrary. Lower the rank."
+            )
+        return None
+
+
+def find_filter(
+    stream: Stream, route: Route, layer: LayerSettings, progress: Progress, subject: str
+) -> Filter:
+    lanczos, streamed = route.lanczos, StreamedMoment(stream)
+    state = lanczos.start(np.empty(0))
+    operator: SymmetricOperator = streamed
+
+    # The first pass finds u together with C, or with C's first product unless that must wait for u.
+    statistics = FIRST_ORDER if layer.linear else ()
+    together = route.name != "dense" and bool(layer.rank) and not (layer.linear and layer.deflate)
+    progress.step(f"{subject}: pass 1, {route.name} route")
+    if route.name == "dense":
+        *first_order, operator = stream.run(Pass((*statistics, Quadratic())))
+    elif together:
+        work = Pass((*statistics, streamed.statistic(lanczos.next_block(state))))
+        *first_order, product = stream.run(work)
+        state = lanczos.advance(state, product)
+    else:
+        first_order = stream.run(Pass(statistics))
+
+    linear = _direction(*first_order) if layer.linear else np.zeros((lanczos.dimension, 0))
+    rank = min(lanczos.goal.rank + (layer.linear and not linear.size), lanczos.dimension)
+    if not rank:
+        nothing = Eigenpairs(np.zeros(0), linear[:, :0], np.zeros(0), 0, True, 0, 0)
+        return Filter(linear, nothing, route.name, stream.passes)
+    if layer.deflate and linear.size:
+        operator = Deflated(operator, linear)
+
+    def report(state: State, verdict: Verdict) -> None:
+        if route.name != "dense":
+            progress.step(
+                f"{subject}: {verdict.resolved} of {rank} resolved after pass {stream.passes}"
+            )
+
+    lanczos = replace(lanczos, goal=replace(lanczos.goal, rank=rank))
+    pairs = lanczos.solve(operator, state, route.max_steps, report)
+    return Filter(linear, pairs, route.name, stream.passes)
+
+
+def _direction(u: np.ndarray, feature_square: np.ndarray, weight_square: np.ndarray) -> np.ndarray:
+    length = float(np.linalg.norm(u))
+    if length <= _VANISHING * math.sqrt(feature_square[0] * weight_square[0]):
+        return u.T[:, :0]
+    return u.T / length

@@ -1,0 +1,149 @@
+"""A fitted network, and what can be computed through it."""
+
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lofistream.data.labels import Labels
+from lofistream.data.source import Source
+from lofistream.data.writing import claim_output
+from lofistream.engine.execution import Execution
+from lofistream.engine.inputs import open_data
+from lofistream.engine.passes import Features, Pass
+from lofistream.engine.runner import Runner
+from lofistream.engine.stream import run_once, write_once
+from lofistream.errors import InputError, suggest
+from lofistream.features.base import FeatureMap
+from lofistream.lofi.layer import Layer
+from lofistream.lofi.outputs import Losses, Predictions, Targets
+from lofistream.lofi.readout import Readout
+from lofistream.sums.rows import Collect
+from lofistream.sums.spread import Spread
+
+
+@dataclass(frozen=True)
+class Intake:
+    """What a model expects of its data, and the map that x goes through first."""
+
+    name: str  # of x in a store
+    shape: tuple[int, ...]
+    first_map: FeatureMap
+    labels: Labels
+    label_variance: float  # of the training targets, averaged over outputs
+
+
+def check_row_shape(shape: tuple[int, ...], expected: tuple[int, ...], subject: str) -> None:
+    """Rows may be flattened, but not laid out in another way."""
+    width, expected_width = math.prod(shape), math.prod(expected)
+    if width != expected_width or (len(shape) > 1 and shape != expected):
+        raise InputError(
+            f"{subject} has {width} features a row (shape {shape}), but the training data has "
+            f"{expected_width} (shape {expected}). Give rows of the same shape."
+        )
+
+
+@dataclass(frozen=True, repr=False)
+class Model:
+    """`data` below is an array of rows, a store's path or an xarray Dataset.
+
+    Further keywords (`client=`, `cluster=`, `memory=`) say where to run; see `Execution`.
+    """
+
+    intake: Intake
+    layers: tuple[Layer, ...]
+    readout: Readout | None
+    result: dict[str, Any] = field(default_factory=dict)  # the contents of result.json
+
+    def __repr__(self) -> str:
+        return f"<lofistream.Model: {self.intake.labels.task}, {len(self.layers)} layers>"
+
+    def predict(
+        self, data: Any, *, x: str | None = None, absent: str = "error", **where: Any
+    ) -> np.ndarray:
+        """A prediction for each row, in the training labels' own values."""
+        maps = (*self.scoring_maps(), Predictions(self.intake.labels))
+        return self._collect(self._open(data, x, absent), maps, "prediction", Execution(**where))
+
+    def write_predictions(
+        self,
+        data: Any,
+        out: str | Path,
+        *,
+        x: str | None = None,
+        absent: str = "error",
+        **where: Any,
+    ) -> int:
+        """Write the array `prediction` to the store `out`, out of core. Returns the row count."""
+        work = Pass(maps=(Predictions(self.intake.labels),), writes=("prediction",))
+        source, path = self._open(data, x, absent), claim_output(out, replaces="prediction")
+        features = Features(source, self.scoring_maps())
+        with Execution(**where).runner(source.device) as runner:
+            write_once(features, work, runner, path, "prediction", "predicting", compress=True)
+        return source.rows
+
+    def transform(
+        self,
+        data: Any,
+        layer: int = -1,
+        stage: str = "lifted",
+        *,
+        x: str | None = None,
+        absent: str = "error",
+        **where: Any,
+    ) -> np.ndarray:
+        """A layer's features: "projected" (Vᵀz), "filtered" (also whitened) or "lifted"."""
+        count = len(self.layers)
+        if not -count <= layer < count:
+            raise InputError(f"There is no layer {layer}: the model has {count}, counted from 0.")
+        if stage not in (stages := self.layers[layer].stages()):
+            raise InputError(f"There is no stage {stage!r}. {suggest(stage, stages)}")
+        maps = self._maps_before(layer % count)
+        for name in list(stages)[: list(stages).index(stage) + 1]:
+            maps += stages[name]
+        return self._collect(self._open(data, x, absent), maps, "x", Execution(**where))
+
+    def scoring_maps(self) -> tuple[FeatureMap, ...]:
+        if self.readout is None:
+            raise InputError(
+                'This model has no readout (readout.kind = "none"), so it cannot predict. '
+                "Use transform, or run it again with a readout."
+            )
+        return (*self._maps_before(len(self.layers)), self.readout.scores)
+
+    def evaluate(self, encoded: Source, runner: Runner) -> dict[str, float]:
+        """Scores on rows with encoded labels. A class's target is ±1, or one-hot."""
+        labels = self.intake.labels
+        features = Features(encoded, self.scoring_maps())
+        losses, targets = run_once(features, scoring(labels), runner, "scoring the test rows")
+        squared, wrong = losses.mean.tolist()
+        variance = float(targets.variance.mean()) or self.intake.label_variance
+        scores = {"rows": encoded.rows, "mse": squared / variance, "mse_raw": squared}
+        return (
+            {**scores, "error": round(wrong * encoded.rows) / encoded.rows}
+            if labels.classes
+            else scores
+        )
+
+    def _maps_before(self, layer: int) -> tuple[FeatureMap, ...]:
+        return sum((earlier.maps for earlier in self.layers[:layer]), (self.intake.first_map,))
+
+    def _open(self, data: Any, x: str | None, absent: str) -> Source:
+        source = open_data(data, x or self.intake.name, None, absent=absent)
+        check_row_shape(source.fields["x"].shape, self.intake.shape, "The data")
+        return source
+
+    def _collect(
+        self, source: Source, maps: tuple[FeatureMap, ...], name: str, execution: Execution
+    ) -> np.ndarray:
+        with execution.runner(source.device) as runner:
+            return run_once(
+                Features(source, maps), Pass((Collect(name),)), runner, step="predicting"
+            )[0]
+
+
+def scoring(labels: Labels) -> Pass:
+    """The pass that evaluates scores."""
+    return Pass((Spread("loss"), Spread("target")), (Targets(labels), Losses(labels)))

@@ -1,0 +1,84 @@
+"""The maps at the end of a network: targets, scores and predictions."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from lofistream.arrays.cost import Cost, product_cost
+from lofistream.arrays.device import Array, namespace
+from lofistream.arrays.tile import Field, Fields, Tile
+from lofistream.data.labels import Labels
+from lofistream.features.base import FeatureMap
+
+_DOUBLE = np.dtype(np.float64)
+
+
+@dataclass(frozen=True)
+class Targets(FeatureMap):
+    """Adds "target" [row, output], what a readout fits."""
+
+    labels: Labels
+
+    def __call__(self, tile: Tile) -> Tile:
+        return tile.updated(target=self.labels.targets(tile["y"]))
+
+    def fields(self, before: Fields) -> Fields:
+        return {**before, "target": Field((self.labels.outputs,), _DOUBLE)}
+
+    def cost(self, before: Fields) -> Cost:
+        return Cost(traffic=16 * self.labels.outputs, scratch=17 * self.labels.outputs)
+
+
+@dataclass(frozen=True)
+class Scores(FeatureMap):
+    """x becomes (x − origin) @ coefficients + intercept, as float64 [row, output]."""
+
+    origin: Array
+    coefficients: Array
+    intercept: Array
+
+    def __call__(self, tile: Tile) -> Tile:
+        return tile.updated(x=(tile.flat() - self.origin) @ self.coefficients + self.intercept)
+
+    def fields(self, before: Fields) -> Fields:
+        return {**before, "x": Field(self.intercept.shape, _DOUBLE)}
+
+    def cost(self, before: Fields) -> Cost:
+        size = self.origin.nbytes + 2 * self.intercept.nbytes
+        moved = Cost(traffic=2 * size, scratch=size)
+        return product_cost(2 * self.coefficients.size, self.origin.dtype) + moved
+
+
+@dataclass(frozen=True)
+class Predictions(FeatureMap):
+    """Adds "prediction", from scores in x, in the caller's own label values and on the host."""
+
+    labels: Labels
+
+    def __call__(self, tile: Tile) -> Tile:
+        return tile.updated(prediction=self.labels.decode(tile["x"]))
+
+    def fields(self, before: Fields) -> Fields:
+        return {**before, "prediction": self.labels.predicted}
+
+    def cost(self, before: Fields) -> Cost:
+        return Cost(traffic=100, scratch=self.labels.predicted.nbytes + 24)
+
+
+@dataclass(frozen=True)
+class Losses(FeatureMap):
+    """Adds "loss" [row, 2], from scores in x: the mean squared error, and 1 for a wrong class."""
+
+    labels: Labels
+
+    def __call__(self, tile: Tile) -> Tile:
+        scores = tile["x"]
+        squared = ((scores - tile["target"]) ** 2).mean(axis=1)
+        wrong = self.labels.decide(scores) != tile["y"] if self.labels.classes else 0 * squared
+        return tile.updated(loss=namespace(scores).stack([squared, wrong.astype(_DOUBLE)], axis=1))
+
+    def fields(self, before: Fields) -> Fields:
+        return {**before, "loss": Field((2,), _DOUBLE)}
+
+    def cost(self, before: Fields) -> Cost:
+        return Cost(traffic=32 * self.labels.outputs, scratch=16 * self.labels.outputs + 48)

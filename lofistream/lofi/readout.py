@@ -1,0 +1,100 @@
+"""The ridge readout: one pass for the centred sums, then a solve on the client."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from lofistream.data.labels import Labels
+from lofistream.engine import rates
+from lofistream.engine.passes import Features, Pass
+from lofistream.engine.plan import Plan
+from lofistream.engine.planner import Client, plan_passes
+from lofistream.engine.resources import Resources
+from lofistream.engine.runner import Runner
+from lofistream.engine.stream import Stream
+from lofistream.linalg.ridge import BelowRounding, Ridge
+from lofistream.lofi.outputs import Scores, Targets
+from lofistream.lofi.settings import ReadoutSettings
+from lofistream.sums.spread import Covariance, Scatter
+
+GRID = np.logspace(-6, 6, 50)  # times tr G / n
+
+
+@dataclass(frozen=True)
+class Readout:
+    scores: Scores
+    penalty: float  # α in Σ (y − aᵀz − b)² + α‖a‖²
+    grid_end: str | None  # "lowest" or "highest", if the best penalty was at an end of the choice
+    precision: str  # of the Gram product
+    train_mse: float  # relative to the label's variance
+
+    def doubt(self) -> str | None:
+        """A warning, if the choice of penalty was cut short."""
+        meanings = {
+            "lowest": "a smaller one may fit better",
+            "highest": "the features may say nothing about the label",
+        }
+        return self.grid_end and (
+            f"The best ridge penalty, {self.penalty:.3g}, is the {self.grid_end} one tried: "
+            f"{meanings[self.grid_end]}. Set readout.penalty to try others."
+        )
+
+
+@dataclass(frozen=True)
+class ReadoutTask:
+    settings: ReadoutSettings
+    labels: Labels
+    seed: int
+
+    def plan(self, features: Features, resources: Resources, dtype: np.dtype) -> Plan:
+        width = features.fields["x"].width
+        penalties = self.settings.penalty
+        exact = penalties != "gcv" and dtype == np.float64 and min(np.atleast_1d(penalties)) == 0
+        client = Client(
+            between=Ridge.nbytes(width, features.rows, dtype, exact=bool(exact)),
+            seconds=Ridge.work(width, features.rows, dtype) / (2 * rates.CORE_FLOPS),
+        )
+        return plan_passes(features, [(self._summing(dtype), 1)], resources, client)
+
+    def fit(self, features: Features, runner: Runner) -> Readout:
+        try:
+            return self._fit(features, runner, features.fields["x"].dtype)
+        except BelowRounding:
+            runner.progress.note(
+                "readout: the penalty is within float32's rounding; using float64."
+            )
+        return self._fit(features, runner, np.dtype(np.float64))
+
+    def _fit(self, features: Features, runner: Runner, dtype: np.dtype) -> Readout:
+        plan = self.plan(features, runner.resources, dtype)
+        runner.progress.step("readout: summing the Gram matrix")
+        with Stream(features, plan, runner) as stream:
+            (scatter,) = stream.run(self._summing(dtype))
+            runner.progress.step("readout: solving")
+            return self._solve(scatter, features.fields["x"].width, dtype)
+
+    def _summing(self, dtype: np.dtype) -> Pass:
+        return Pass((Covariance(("x", "target"), dtype.name),), (Targets(self.labels),))
+
+    def _solve(self, scatter: Scatter, width: int, dtype: np.dtype) -> Readout:
+        gram, cross = scatter.matrix[:width, :width], scatter.matrix[:width, width:]
+        total = float(scatter.matrix[width:, width:].trace())
+        summed = math.sqrt(np.einsum("ij,ij->", gram, gram)) + scatter.offsets[:width].sum()
+        rounding = 4 * float(np.finfo(dtype).eps) * summed
+        if self.settings.penalty == "gcv":
+            penalties = GRID * (gram.trace() / scatter.rows or 1.0)
+        else:
+            penalties = np.unique(self.settings.penalty)
+        fit = Ridge(gram, cross, total, scatter.rows, dtype, rounding).fit(penalties, self.seed)
+
+        origin = scatter.mean[:width].astype(dtype)
+        intercept = scatter.mean[width:] + (origin - scatter.mean[:width]) @ fit.coefficients
+        ends = {penalties[0]: "lowest", penalties[-1]: "highest"} if len(penalties) > 1 else {}
+        return Readout(
+            Scores(origin, fit.coefficients.astype(dtype), intercept),
+            fit.penalty,
+            ends.get(fit.penalty),
+            dtype.name,
+            fit.residual / total,
+        )

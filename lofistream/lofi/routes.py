@@ -1,0 +1,132 @@
+"""Choosing how to find a filter's directions: the dense route or the matrix-free one."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from lofistream.arrays.tile import placeholder
+from lofistream.engine import rates
+from lofistream.engine.passes import Features, Pass
+from lofistream.engine.plan import Plan
+from lofistream.engine.planner import Client, plan_passes
+from lofistream.engine.resources import Resources
+from lofistream.errors import BudgetError, InputError
+from lofistream.linalg.convergence import Goal
+from lofistream.linalg.lanczos import Lanczos
+from lofistream.lofi.settings import LayerSettings, SolverSettings
+from lofistream.sums.moments import Linear, MeanSquare, Product, Quadratic
+
+# Default tolerance and patience. Products with a formed matrix are cheap, so ask more of them.
+_DEFAULT_GOALS = {"matrix-free": (1e-2, 2e-3), "dense": (1e-5, 1e-4)}
+_DIRECT_WIDTH = 512
+FIRST_ORDER = (Linear(), MeanSquare("x"), MeanSquare("w"))
+
+
+@dataclass(frozen=True)
+class Route:
+    name: str
+    lanczos: Lanczos
+    max_steps: int
+    plan: Plan
+
+
+def check_rank(rank: int, width: int, rows: int, setting: str) -> None:
+    for limit, what in ((width, "features that it filters"), (rows, "rows")):
+        if rank > limit:
+            raise InputError(f"{setting} is {rank:,}, above the {limit:,} {what}. Lower it.")
+
+
+def choose_route(
+    weighted: Features,
+    layer: LayerSettings,
+    solver: SolverSettings,
+    seed: int,
+    resources: Resources,
+    afterwards: Sequence[Pass] = (),
+) -> Route:
+    """The faster of the routes that fit. Passes `afterwards` share the plan and its caches."""
+    names = ["dense", "matrix-free"] if solver.route == "auto" else [solver.route]
+    if not layer.rank:  # only u is needed
+        names = ["matrix-free"]
+    routes, refusals = [], []
+    for name in names:
+        for lanczos in _solvers(name, weighted, layer, solver, seed):
+            try:
+                routes.append(
+                    _plan_route(name, lanczos, weighted, layer, solver, resources, afterwards)
+                )
+                break
+            except BudgetError as error:
+                refusals.append(error)
+    if not routes:
+        raise min(refusals, key=lambda error: error.needed)
+    # A cap on passes that the matrix-free route is likely to hit speaks for the dense one.
+    return min(
+        routes,
+        key=lambda route: (
+            route.max_steps < _expected_steps(route.lanczos),
+            route.plan.estimate.seconds,
+        ),
+    )
+
+
+def _solvers(
+    route: str, weighted: Features, layer: LayerSettings, solver: SolverSettings, seed: int
+) -> list[Lanczos]:
+    """Solvers in order of falling speed and memory."""
+    x, rank = weighted.fields["x"], layer.rank or 0
+    tolerance, patience = (solver.tolerance, None) if solver.tolerance else _DEFAULT_GOALS[route]
+    rounding = max(8 * float(np.finfo(x.dtype).eps), 1e-13)
+    goal = Goal(rank, layer.order, tolerance, patience, rounding)
+    most = rank + layer.linear  # one more direction stands in for a linear one that vanishes
+    smallest = math.ceil(most / solver.max_passes) if route == "matrix-free" else 1
+    # Half the rank resolves a decaying spectrum in about seven steps.
+    best = max(16 if route == "dense" else 8, 4 * math.ceil(rank / 8))
+    blocks = [best, max(best // 2, 4), max(best // 8, 4)]
+    if route == "dense" and x.width <= max(_DIRECT_WIDTH, 4 * rank):
+        blocks.insert(0, x.width)
+    solvers = []
+    for wanted in [solver.block] if solver.block else blocks:
+        block = min(max(wanted, smallest), x.width)
+        least = Lanczos.least_capacity(x.width, most, block)
+        roomy = min(x.width, max(least, most + 8 * block, min(most + 32 * block, 768)))
+        solvers += [Lanczos(goal, x.width, block, capacity, seed) for capacity in (roomy, least)]
+    return solvers
+
+
+def _plan_route(
+    name: str,
+    lanczos: Lanczos,
+    weighted: Features,
+    layer: LayerSettings,
+    solver: SolverSettings,
+    resources: Resources,
+    afterwards: Sequence[Pass],
+) -> Route:
+    width, block, steps = lanczos.dimension, lanczos.block, _expected_steps(lanczos)
+    basis = min(lanczos.capacity, steps * block)
+    step_work = 2 * (8 * width * basis * block + 6 * basis**3)  # float64
+    first_order = FIRST_ORDER if layer.linear else ()
+    client_rate = rates.CORE_FLOPS * min(resources.workers * resources.threads, 2)
+    if name == "dense":
+        passes = [(Pass((*first_order, Quadratic())), 1)]
+        seconds = steps * (step_work + 4 * width**2 * max(block, 32)) / client_rate
+        client, max_steps = Client(between=lanczos.nbytes, seconds=seconds), 10_000
+    else:
+        product = Product(placeholder(width, block, dtype=weighted.fields["x"].dtype))
+        together = bool(layer.rank) and not (layer.linear and layer.deflate)
+        repeats = min(steps, solver.max_passes) - together if layer.rank else 0
+        passes = [(Pass(first_order + (product,) * together), 1), (Pass((product,)), repeats)]
+        client = Client(held=lanczos.nbytes, seconds=repeats * step_work / client_rate)
+        max_steps = solver.max_passes
+    plan = plan_passes(weighted, [*passes, *((work, 1) for work in afterwards)], resources, client)
+    return Route(name, lanczos, max_steps, plan)
+
+
+def _expected_steps(lanczos: Lanczos) -> int:
+    """Seen at the default tolerance: 7 steps of block 64, 13 of block 8, and more in the bulk."""
+    goal, block = lanczos.goal, lanczos.block
+    steps = (5 if block >= 32 else 12) * max(1, math.log(goal.tolerance) / math.log(1e-2))
+    return min(math.ceil(steps + 1.5 * goal.rank / block), math.ceil(lanczos.dimension / block))

@@ -1,0 +1,1 @@
+"""Pipeline files, whole runs and run folders."""

@@ -1,0 +1,115 @@
+"""The plan of a whole run, made from shapes alone."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+
+from lofistream.arrays.device import array_bytes
+from lofistream.arrays.tile import placeholder, row_bytes
+from lofistream.data.writing import planned_store
+from lofistream.engine import rates
+from lofistream.engine.passes import Features, Pass
+from lofistream.engine.plan import Estimate, Plan
+from lofistream.engine.planner import plan_passes
+from lofistream.engine.resources import Resources
+from lofistream.errors import BudgetError
+from lofistream.features.affine import Cast, Standardize
+from lofistream.features.base import FeatureMap, trace_maps
+from lofistream.lofi.model import scoring
+from lofistream.lofi.outputs import Scores
+from lofistream.pipeline.job import Job
+from lofistream.sums.spread import Spread
+
+WRITE_BACK = Pass(writes=("x", "y"))
+
+
+@dataclass(frozen=True)
+class Forecast:
+    steps: dict[str, tuple[str, Plan]]  # by name: the route, if any, and the plan
+    lifted: tuple[bool, ...]  # for each layer, whether its lifted features are stored
+    resources: Resources  # with the model's own parameters counted
+
+    @property
+    def total(self) -> Estimate:
+        return sum((plan.estimate for _, plan in self.steps.values()), Estimate())
+
+
+def forecast(job: Job, resources: Resources) -> Forecast:
+    """Raises if a rank is too high or a step cannot fit, before any of x is read."""
+    train, precision = job.train(), job.pipeline.precision
+    x = train.fields["x"]
+    first: FeatureMap = Cast(precision)
+    if job.pipeline.data.standardize:
+        first = Standardize(placeholder(x.width), placeholder(x.width), precision)
+    layers = []
+    maps: tuple[FeatureMap, ...] = (first,)
+    for task in job.layers:
+        layers.append(task.planned(trace_maps(maps, train.fields)[0]["x"]))
+        maps += layers[-1].maps
+    # The client holds every map, and each filter's float64 eigenvectors beside its basis.
+    resources = resources.holding(
+        array_bytes(maps) + 2 * array_bytes([a.projection for a in layers])
+    )
+
+    steps: dict[str, tuple[str, Plan]] = {}
+
+    def add(name: str, features: Features, work: Pass) -> Plan:
+        with _naming(name):
+            steps[name] = "", plan_passes(features, [(work, 1)], resources)
+        return steps[name][1]
+
+    if job.pipeline.data.standardize:
+        add("standardize", Features(train.only("x")), Pass((Spread(),)))
+    features, lifted = Features(train, (first,)), []
+    for task, layer in zip(job.layers, layers, strict=True):
+        name = f"layer {task.index}"
+        with _naming(name):
+            route, plan = task.plan(features, resources)
+        steps[name] = route.name if route else "", plan
+        if layer.projection:
+            features = _stored(features.then(layer.projection), plan)
+        features = features.then(*layer.whitening, *layer.stages()["lifted"])
+        lifted.append(_stores_lifted(job, task.index, features, resources))
+        if lifted[-1]:
+            features = _stored(features, add(f"{name} write-back", features, WRITE_BACK))
+    if job.readout:
+        with _naming("readout"):
+            steps["readout"] = "", job.readout.plan(features, resources, np.dtype(precision))
+    if test := job.test():
+        width, outputs = features.fields["x"].width, job.labels.outputs
+        shapes = ((width,), (width, outputs), (outputs,))
+        scores = Scores(*(placeholder(*shape, dtype=np.dtype(precision)) for shape in shapes))
+        add("test", Features(test, (*maps, scores)), scoring(job.labels))
+    return Forecast(steps, tuple(lifted), resources)
+
+
+def _stores_lifted(job: Job, index: int, lifted: Features, resources: Resources) -> bool:
+    """Whether the wide features are stored, or lifted again from narrow ones in each pass."""
+    settings, size = job.layers[index].settings, row_bytes(lifted.fields)
+    if not settings.width or settings.store != "auto":
+        return bool(settings.width) and settings.store == "lifted"
+    if job.pipeline.keep_features and settings.rank is None:
+        return True  # the layer would otherwise leave no store
+    cache = (
+        resources.worker_memory * resources.workers if resources.worker_memory else resources.memory
+    )
+    if index == len(job.layers) - 1 or lifted.rows * size < 0.7 * cache:
+        return False  # they are computed only once
+    again = rates.row_seconds(trace_maps(lifted.maps, lifted.source.fields)[1], resources.device)
+    again += lifted.source.read_cost(lifted.source.chunk_rows).seconds
+    return again > 1.25 * size / rates.WRITING  # reading in each pass, and a share of the writing
+
+
+def _stored(features: Features, plan: Plan) -> Features:
+    assert plan.layout
+    return Features(planned_store(WRITE_BACK.written(features.fields), features.rows, plan.layout))
+
+
+@contextmanager
+def _naming(step: str) -> Iterator[None]:
+    try:
+        yield
+    except BudgetError as error:
+        raise error.about(f"The {step} step" if " " not in step else step.capitalize()) from None

@@ -1,0 +1,58 @@
+"""What result.json says about a fitted model."""
+
+from typing import Any
+
+from lofistream.data.labels import Labels
+from lofistream.errors import some_of
+from lofistream.lofi.layer import Layer
+from lofistream.lofi.model import Model
+from lofistream.pipeline.job import Job
+
+
+def describe_task(labels: Labels) -> str:
+    if not labels.classes:
+        return "regression"
+    if labels.positive:
+        return f"classification of {some_of(map(str, labels.positive))} against the rest"
+    return f"classification into {len(labels.classes)} classes"
+
+
+def describe_model(job: Job, rows: int, model: Model) -> dict[str, Any]:
+    result: dict[str, Any] = {
+        "settings": job.pipeline.model_dump(mode="json"),
+        "task": job.labels.task,
+        "classes": list(job.labels.classes),
+        "train": {"rows": rows},
+        "dropped_rows": {role: job.stored_rows[role] - s.rows for role, s in job.sources.items()},
+        "layers": [_describe_layer(layer) for layer in model.layers],
+    }
+    doubts = [
+        layer.filter.doubt(f"Layer {index}", "solver.max_passes")
+        for index, layer in enumerate(model.layers)
+        if layer.filter
+    ]
+    if readout := model.readout:
+        result["train"]["mse"] = readout.train_mse
+        result["readout"] = {"penalty": readout.penalty, "precision": readout.precision}
+        doubts.append(readout.doubt())
+    return {**result, "warnings": list(filter(None, doubts))}
+
+
+def _describe_layer(layer: Layer) -> dict[str, Any]:
+    facts: dict[str, Any] = {
+        "scale": layer.scale,
+        "width": layer.lift and layer.lift.matrix.shape[1],
+    }
+    if found := layer.filter:
+        facts |= {
+            "rank": len(found.pairs.values),
+            "linear": found.linear.shape[1],
+            "eigenvalues": found.pairs.values.tolist(),
+            "residuals": found.pairs.residuals.tolist(),
+            "route": found.route,
+            "passes": found.passes,
+            "converged": found.pairs.converged,
+            "resolved": found.pairs.resolved,
+            "numerical_rank": found.pairs.numerical_rank,
+        }
+    return facts

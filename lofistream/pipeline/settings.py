@@ -1,0 +1,106 @@
+"""A pipeline's settings. docs/pipelines.md explains each."""
+
+import os
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, PlainValidator, StrictBool, StrictInt, model_validator
+
+from lofistream.data.planted import PlantedRecipe
+from lofistream.lofi.readout import GRID
+from lofistream.lofi.settings import LayerSettings, ReadoutSettings, SolverSettings
+from lofistream.naming import split_seed
+from lofistream.settings import Count, Natural, Settings
+
+MOST_LAYERS = 100
+
+
+def _location(value: Any) -> str | PlantedRecipe:
+    if isinstance(value, str | os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, dict | PlantedRecipe):
+        return PlantedRecipe.model_validate(value)
+    raise ValueError(f"needs a store's path, a recipe file or a recipe table, not {value!r}.")
+
+
+Location = Annotated[Any, PlainValidator(_location)]
+
+
+class DataSettings(Settings):
+    train: Location
+    test: Location | None = None
+    test_rows: Count | None = None
+    rows: Count | None = None
+    x: str = "x"
+    y: str = "y"
+    task: Literal["auto", "classification", "regression"] = "auto"
+    positive: list[StrictBool | StrictInt | float | str] = Field(default=[])
+    standardize: bool | None = None
+    absent: Literal["error", "fill"] = "error"
+    bad_rows: Literal["error", "drop"] = "error"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _single_positive(cls, values: Any) -> Any:
+        if isinstance(values, dict) and isinstance(values.get("positive"), str | int | float):
+            return {**values, "positive": [values["positive"]]}
+        return values
+
+
+class Seeds(Settings):
+    teacher: Natural | None = None
+    rows: Natural | None = None
+    lift: Natural | None = None
+    solver: Natural | None = None
+
+
+class Pipeline(Settings):
+    """What to fit, as in a pipeline file. Relative paths start from the current folder."""
+
+    seed: Natural = 0
+    seeds: Seeds = Seeds()
+    precision: Literal["auto", "float32", "float64"] = "auto"
+    preset: Literal["default", "paper"] = "default"
+    keep_features: bool = False
+    data: DataSettings
+    layers: list[LayerSettings] = Field([], max_length=MOST_LAYERS)
+    solver: SolverSettings = SolverSettings()
+    readout: ReadoutSettings = ReadoutSettings()
+
+    @model_validator(mode="after")
+    def _check_whole(self) -> Self:
+        names = [layer.name for layer in self.layers if layer.name]
+        if len(names) > len(set(names)):
+            raise ValueError("two layers have the same name. Rename one.")
+        if not self.layers and self.readout.kind == "none":
+            raise ValueError("there is nothing to fit. Add [[layers]], or a readout.")
+        return self
+
+    def stream_seed(self, stream: str, *index: str | int) -> int:
+        own = getattr(self.seeds, stream)
+        return split_seed(self.seed if own is None else own, stream, *index)
+
+    def resolved(self, task: str, precision: str, *, generated: bool) -> Self:
+        """With every default that depends on the data, or on the preset, filled in."""
+        paper = self.preset == "paper"
+        layers = []
+        for layer in self.layers:
+            changes: dict[str, Any] = {}
+            if layer.weights == "auto":
+                changes["weights"] = "raw" if paper or task == "classification" else "tanh"
+            if paper and "center" not in layer.model_fields_set:
+                changes["center"] = False
+            layers.append(layer.model_copy(update=changes))
+        readout = self.readout
+        if paper and readout.penalty == "gcv":
+            readout = readout.model_copy(update={"penalty": GRID.tolist()})
+        standardize = not generated if self.data.standardize is None else self.data.standardize
+        seeds = {name: self.seed if own is None else own for name, own in self.seeds}
+        return self.model_copy(
+            update={
+                "seeds": Seeds(**seeds),
+                "precision": precision,
+                "data": self.data.model_copy(update={"task": task, "standardize": standardize}),
+                "layers": layers,
+                "readout": readout,
+            }
+        )

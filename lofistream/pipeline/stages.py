@@ -1,0 +1,66 @@
+"""Stage names. Each is made from all that its stage depends on, so stale work is never reused."""
+
+from typing import Any
+
+from lofistream.features.user_code import UserFunction
+from lofistream.naming import digest
+from lofistream.pipeline.job import Job
+from lofistream.version import FORMAT
+
+
+def stage_inputs(job: Job, fingerprint: str) -> dict[str, dict[str, Any]]:
+    """For each stage in order, what it depends on besides the stage before it."""
+    pipeline = job.pipeline
+    data = pipeline.data.model_dump(include={"x", "rows", "task", "positive", "standardize"})
+    stages = {
+        "intake": {
+            "the training data": fingerprint,
+            "precision": pipeline.precision,
+            **_under("data", data),
+        }
+    }
+    for task in job.layers:
+        settings = task.settings.model_dump(exclude={"name", "store"})
+        for key, function in (("weights", task.weights), ("activation", task.activation)):
+            if isinstance(function, UserFunction):
+                settings[key] = f"{function.reference} (source {function.source})"
+        inputs = _under(f"layers.{task.index}", settings)
+        if task.settings.width:
+            inputs["seeds.lift"] = pipeline.seeds.lift
+        if task.settings.rank is not None:
+            inputs |= {
+                "seeds.solver": pipeline.seeds.solver,
+                **_under("solver", task.solver.model_dump()),
+            }
+        stages[f"layer{task.index}"] = inputs
+    if job.readout:
+        stages["readout"] = {
+            "seeds.solver": pipeline.seeds.solver,
+            **_under("readout", pipeline.readout.model_dump()),
+        }
+    return stages
+
+
+def stage_names(inputs: dict[str, dict[str, Any]]) -> list[str]:
+    names, chain = [], digest(FORMAT)
+    for stage, values in inputs.items():
+        chain = digest(chain, values)
+        names.append(f"{stage}-{chain}")
+    return names
+
+
+def differences(old: dict[str, dict[str, Any]], new: dict[str, dict[str, Any]]) -> list[str]:
+    """What changed between two runs, in the user's words."""
+    changes = {
+        f"{stage} ({'added' if stage in new else 'removed'})": None
+        for stage in sorted(old.keys() ^ new.keys())
+    }
+    for stage in (stage for stage in new if stage in old):
+        for key, value in new[stage].items():
+            if (before := old[stage].get(key)) != value:
+                changes[key if " " in key else f"{key} ({before} -> {value})"] = None
+    return list(changes)
+
+
+def _under(table: str, values: dict[str, Any]) -> dict[str, Any]:
+    return {f"{table}.{key}": value for key, value in values.items()}

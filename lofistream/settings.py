@@ -1,0 +1,61 @@
+"""The base of every table of settings: strict about names, with errors that offer the fix."""
+
+from collections.abc import Collection, Mapping
+from typing import Annotated, Any, Literal, Self, get_args, get_origin
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from lofistream.errors import InputError, suggest
+
+
+def _refuse_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"needs a number, not {str(value).lower()}.")
+    return value
+
+
+Natural = Annotated[int, BeforeValidator(_refuse_boolean), Field(ge=0)]
+Count = Annotated[int, BeforeValidator(_refuse_boolean), Field(ge=1)]
+
+
+def choose(value: Any, names: Collection[str]) -> str:
+    """The one of `names` that `value` spells, in any letter case."""
+    if (name := str(value).strip().lower()) not in names:
+        raise ValueError(f"{value!r} is not available. {suggest(value, names)}")
+    return name
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_spelling(cls, values: Any) -> Any:
+        if not isinstance(values, Mapping):
+            return values
+        checked = dict(values)
+        for key, value in values.items():
+            if key not in cls.model_fields:
+                raise ValueError(f"there is no setting {key!r}. {suggest(key, cls.model_fields)}")
+            kind = cls.model_fields[key].annotation
+            if get_origin(kind) is Literal and isinstance(value, str):
+                try:
+                    checked[key] = choose(value, get_args(kind))
+                except ValueError as error:
+                    raise ValueError(f"{key} = {error}") from None
+        return checked
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any], origin: str) -> Self:
+        """Validate `values`, or raise one InputError that names the setting and its `origin`."""
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            first = error.errors()[0]
+            message = first["msg"].removeprefix("Value error, ")
+            if first["type"] == "missing":
+                message = "this setting is required."
+            elif first["type"] != "value_error":
+                message = f"{message[0].lower()}{message[1:]}, not {first['input']!r}."
+            place = ".".join(map(str, first["loc"]))
+            raise InputError(": ".join(filter(None, (origin, place, message)))) from None

@@ -1,0 +1,1 @@
+"""Statistics: sums over rows of a function of features."""

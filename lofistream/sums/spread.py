@@ -1,0 +1,141 @@
+"""Means, variances and covariances, summed about a nearby point so that nothing cancels."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from lofistream.arrays.cost import Cost
+from lofistream.arrays.device import Array, namespace
+from lofistream.arrays.symmetric import GramSum, Triangle, gram_cost
+from lofistream.arrays.tile import Fields, Tile, even_ranges
+from lofistream.engine.passes import Statistic
+
+_PIECE_VALUES = 2**17  # float64 values that stay in a core's cache
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The mean and variance (divisor n) of each column, over `rows` rows."""
+
+    rows: int
+    mean: Array
+    variance: Array
+
+    def __add__(self, other: "Columns") -> "Columns":
+        rows, step = self.rows + other.rows, other.mean - self.mean
+        share = other.rows / rows
+        variance = (1 - share) * (self.variance + share * step**2) + share * other.variance
+        return Columns(rows, self.mean + share * step, variance)
+
+
+@dataclass(frozen=True)
+class Spread(Statistic[Columns]):
+    """Each column of the array `name`, in float64. A constant one has variance exactly 0."""
+
+    name: str = "x"
+
+    def add(self, accumulator: Columns | None, tile: Tile) -> Columns:
+        values = tile.flat(self.name)
+        xp = namespace(values)
+        origin = values[0].astype(np.float64)
+        sums, squares = xp.zeros_like(origin), xp.zeros_like(origin)
+        most = max(_PIECE_VALUES // len(origin), 16) if xp is np else len(values)
+        for start, stop in even_ranges(len(values), most):
+            shifted = values[start:stop].astype(np.float64)
+            shifted -= origin
+            ones = xp.ones(stop - start)
+            sums += ones @ shifted
+            shifted *= shifted
+            squares += ones @ shifted
+        mean = sums / len(values)
+        columns = Columns(len(values), origin + mean, (squares / len(values) - mean**2).clip(0))
+        return columns if accumulator is None else accumulator + columns
+
+    def finish(self, total: Columns, rows: int) -> Columns:
+        return total
+
+    def cost(self, fields: Fields) -> Cost:
+        size = 8 * fields[self.name].width
+        held = 24 * size + 8 * _PIECE_VALUES
+        return Cost(traffic=size, accumulator=held, partial=2 * size, result=2 * size)
+
+
+@dataclass(frozen=True)
+class Scatter:
+    """Σ (v − mean)(v − mean)ᵀ over `rows` rows."""
+
+    rows: int
+    mean: np.ndarray
+    matrix: np.ndarray
+    offsets: np.ndarray  # for each column, what the products summed beyond matrix's diagonal
+
+
+@dataclass(frozen=True)
+class _Shifted:
+    """The Gram sum of the rows (v − origin, 1): its last row holds their sums and their count."""
+
+    origin: Array
+    gram: Triangle
+    offsets: Array
+
+    @property
+    def sums(self) -> Array:
+        return self.gram.panels[-1][-1].astype(np.float64)
+
+
+@dataclass(frozen=True)
+class Covariance(Statistic[Scatter]):
+    """The arrays `names`, side by side as v, with products in `precision`.
+
+    Each lane shifts v by the mean of its first tile, so no pilot pass is needed.
+    """
+
+    names: tuple[str, ...]
+    precision: str
+
+    def add(
+        self, accumulator: tuple[list[Array], GramSum] | None, tile: Tile
+    ) -> tuple[list[Array], GramSum]:
+        parts = [tile.flat(name) for name in self.names]
+        xp = namespace(parts[0])
+        # Rounded to the data's type, so that the subtraction needs no wider one.
+        origins = (
+            accumulator[0]
+            if accumulator
+            else [
+                (part[0] + (part - part[0]).mean(axis=0, dtype=np.float64)).astype(part.dtype)
+                for part in parts
+            ]
+        )
+        rows = xp.empty((len(tile), sum(map(len, origins)) + 1), self.precision)
+        rows[:, -1], left = 1, 0
+        for part, origin in zip(parts, origins, strict=True):
+            dtype = np.promote_types(part.dtype, self.precision)
+            xp.subtract(part, origin, out=rows[:, left : left + len(origin)], dtype=dtype)
+            left += len(origin)
+        gram = accumulator[1] if accumulator else GramSum(rows)
+        gram.add(rows)
+        return origins, gram
+
+    def seal(self, accumulator: tuple[list[Array], GramSum]) -> _Shifted:
+        origins, gram = accumulator[0], accumulator[1].triangle()
+        xp, sums = namespace(origins[0]), gram.panels[-1][-1].astype(np.float64)
+        origin = xp.concatenate([part.astype(np.float64) for part in origins])
+        return _Shifted(origin, gram, sums[:-1] ** 2 / sums[-1])
+
+    def merge(self, first: _Shifted, second: _Shifted) -> _Shifted:
+        # Moving the second origin onto the first adds d sᵀ + s dᵀ + n d dᵀ.
+        step, sums = np.append(second.origin - first.origin, 0), second.sums
+        gram, half = first.gram + second.gram, sums + sums[-1] * step / 2
+        gram.add_product(np.stack([step, half], axis=1), np.stack([half, step], axis=1))
+        return _Shifted(first.origin, gram, first.offsets + second.offsets)
+
+    def finish(self, total: _Shifted, rows: int) -> Scatter:
+        sums, matrix = total.sums[:-1], total.gram.dense()[:-1, :-1]
+        for start, stop in even_ranges(len(sums), 32):
+            matrix[start:stop] -= np.outer(sums[start:stop] / rows, sums)
+        return Scatter(rows, total.origin + sums / rows, matrix, total.offsets)
+
+    def cost(self, fields: Fields) -> Cost:
+        width = sum(fields[name].width for name in self.names) + 1
+        return gram_cost(width, np.dtype(self.precision))
