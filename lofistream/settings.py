@@ -55,6 +55,8 @@ class Settings(BaseModel):
             message = first["msg"].removeprefix("Value error, ")
             if first["type"] == "missing":
                 message = "this setting is required."
+            elif first["type"] == "list_type" and isinstance(first["input"], dict):
+                message = f"needs a list of tables, each headed [[{first['loc'][-1]}]]."
             elif first["type"] != "value_error":
                 message = f"{message[0].lower()}{message[1:]}, not {first['input']!r}."
             place = ".".join(map(str, first["loc"]))

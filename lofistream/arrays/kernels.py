@@ -6,8 +6,8 @@ from functools import cache
 from importlib import import_module
 
 import numpy as np
+from scipy.linalg import cython_blas
 
-from lofistream.arrays.blas_threads import apply_limit
 from lofistream.arrays.device import Array, device_of
 
 # OpenBLAS multiplies without first copying its operands while m·n·k stays under a million.
@@ -39,9 +39,7 @@ def add_gram(matrix: Array, rows: Array, sign: float) -> None:
 @cache
 def _blas_syrk(itemsize: int) -> Callable[..., None]:
     """SciPy's syrk as a C function: its Python wrapper holds the GIL, and NumPy's cannot add."""
-    exported = import_module("scipy.linalg.cython_blas").__pyx_capi__
-    apply_limit()
-    capsule = exported["ssyrk" if itemsize == 4 else "dsyrk"]
+    capsule = cython_blas.__pyx_capi__["ssyrk" if itemsize == 4 else "dsyrk"]
     name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)
     pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
     signature = name_of(("PyCapsule_GetName", ctypes.pythonapi))(capsule)

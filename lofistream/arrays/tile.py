@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import TypeAlias
 
 import numpy as np
@@ -75,7 +76,7 @@ def even_ranges(rows: int, most: int) -> list[tuple[int, int]]:
 def aligned_ranges(start: int, stop: int, step: int) -> list[tuple[int, int]]:
     """[start, stop), cut at every multiple of `step`."""
     cuts = [start, *range((start // step + 1) * step, stop, step), stop]
-    return [(low, high) for low, high in zip(cuts, cuts[1:], strict=False) if low < high]
+    return [(low, high) for low, high in pairwise(cuts) if low < high]
 
 
 def placeholder(*shape: int, dtype: np.dtype | type = np.float64) -> np.ndarray:

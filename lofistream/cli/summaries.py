@@ -79,7 +79,8 @@ def summarize_forecast(forecast: Forecast) -> str:
     limits = ", ".join(
         f"{name} {format_bytes(budgets[p] or 0)}" for name, p in zip(memory, pools, strict=True)
     )
-    speed = f"{rates.FLOPS[resources.device] / 1e9:,.0f} GFLOP/s a {'GPU' if resources.device == 'cuda' else 'core'}"
+    unit = "GPU" if resources.device == "cuda" else "core"
+    speed = f"{rates.FLOPS[resources.device] / 1e9:,.0f} GFLOP/s a {unit}"
     return "\n".join(
         [
             *lines,

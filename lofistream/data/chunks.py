@@ -12,23 +12,29 @@ from zarr.storage import LocalStore, WrapperStore
 
 
 class AbsentChunk(LookupError):
-    """Carries the key of a chunk or shard that is missing or empty."""
+    """Carries the key of a chunk or shard that is missing."""
 
 
 class StrictStore(WrapperStore[Any]):
     """Zarr reads a missing chunk, and on some versions an empty shard, as fill values."""
 
+    def __init__(self, store: Any, fill: bool) -> None:
+        super().__init__(store)
+        self._fill = fill
+
     async def get(
         self, key: str, prototype: BufferPrototype, byte_range: ByteRequest | None = None
     ) -> Buffer | None:
         value = await self._store.get(key, prototype, byte_range)
-        if value is None or not len(value):
+        if value is None and not self._fill:
             raise AbsentChunk(key)
+        if value is not None and not len(value):
+            raise ValueError("it is empty")
         return value
 
 
-def strict(array: zarr.Array) -> zarr.Array:
-    path = zarr.storage.StorePath(StrictStore(array.store), array.path)
+def strict(array: zarr.Array, *, fill: bool) -> zarr.Array:
+    path = zarr.storage.StorePath(StrictStore(array.store, fill), array.path)
     return zarr.Array(zarr.AsyncArray(array.metadata, path))
 
 

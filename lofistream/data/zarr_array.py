@@ -36,7 +36,7 @@ class ZarrArray(Source):
 
     def reader(self) -> Reader:
         plain = PlainChunks.of(self._array)
-        array = self._array if self._fill else strict(self._array)
+        array = strict(self._array, fill=self._fill)
         held: dict[int, np.ndarray] = {}
 
         def fetch(start: int, stop: int) -> np.ndarray:
@@ -156,7 +156,7 @@ class ZarrArray(Source):
                 " If its writer left out chunks that hold only the fill value, set"
                 ' data.absent = "fill" (absent="fill" in Python).'
             )
-        return InputError(f"{self._location} has absent or empty chunks: {names}. {fix}")
+        return InputError(f"{self._location} has absent chunks: {names}. {fix}")
 
     def _damaged(self, keys: list[str], error: Exception) -> InputError:
         return InputError(

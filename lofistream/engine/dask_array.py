@@ -9,6 +9,7 @@ from typing import Any
 import dask
 import numpy as np
 from dask.local import get_sync
+from dask.task_spec import DataNode
 
 from lofistream.arrays.device import Array, device_of, namespace
 from lofistream.arrays.tile import Field
@@ -73,4 +74,18 @@ class DaskArray(Source):
         return dask.optimization.cull(self._graph, keys)[0]
 
     def _compute(self, key: Any) -> Array:
-        return get_sync(self._needed([key]), key)
+        # The blocks of a persisted array are futures, which only a client can fetch.
+        graph = {
+            name: DataNode(name, _fetch(node)) if hasattr(node, "bind_client") else node
+            for name, node in self._needed([key]).items()
+        }
+        return get_sync(graph, key)
+
+
+def _fetch(future: Any) -> Array:
+    if future.client:
+        return future.result()
+    from distributed import worker_client
+
+    with worker_client() as client:
+        return client.submit(copy.copy, future, pure=False).result()

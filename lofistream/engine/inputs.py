@@ -39,7 +39,8 @@ def open_data(data: Any, x: str = "x", y: str | None = "y", *, absent: str = "er
             )
         if field.width > MOST_WIDTH:
             raise InputError(
-                f"{names[name]}{where} has {field.width:,} values a row; the limit is {MOST_WIDTH:,}."
+                f"{names[name]}{where} has {field.width:,} values a row; "
+                f"the limit is {MOST_WIDTH:,}."
             )
     if y and len(source.fields["y"].shape) > 1:
         raise InputError(f"{y}{where} must be [sample] or [sample, label], but has more axes.")

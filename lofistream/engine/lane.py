@@ -17,7 +17,7 @@ from lofistream.features.base import FeatureMap, apply_maps
 
 
 class Cache:
-    """Keeps the first tiles offered, until it is full. Eviction would never hit on a cyclic scan."""
+    """Keeps the first tiles offered until it is full: eviction never hits on a cyclic scan."""
 
     def __init__(self, room: int) -> None:
         self._room = room
@@ -92,7 +92,7 @@ class Lane:
                 if len(bad := bad_rows(array)):
                     raise InputError(
                         f"NaN or infinity in {self._source.locate(name, start + int(bad[0]))}. "
-                        'Correct it, or set data.bad_rows = "drop" in a pipeline to leave such rows out.'
+                        'Correct it, or set data.bad_rows = "drop" in a pipeline.'
                     )
             self._checked.add(start)
         return tile

@@ -13,7 +13,7 @@ LINE_SECONDS = 10.0
 
 
 class Progress:
-    """Work is counted in the plan's estimated seconds; the time left is scaled by the pace so far."""
+    """Counts work in the plan's estimated seconds, and scales what is left by the pace so far."""
 
     def __init__(self, bar: Any = None) -> None:
         self._bar, self._lock = bar, threading.Lock()

@@ -68,6 +68,6 @@ class ThreadRunner(Runner):
 
 
 def trim_heap() -> None:
-    """glibc keeps freed blocks of up to 32 MB, where the next stage's large arrays cannot use them."""
+    """glibc keeps freed blocks of up to 32 MB, which later, larger arrays cannot reuse."""
     if sys.platform == "linux" and hasattr(library := ctypes.CDLL(None), "malloc_trim"):
         library.malloc_trim(0)

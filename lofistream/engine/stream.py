@@ -11,6 +11,7 @@ from typing import Any, Self
 import numpy as np
 from dask.task_spec import Task, TaskRef
 
+from lofistream.arrays.blas_threads import blas_threads
 from lofistream.arrays.device import map_arrays
 from lofistream.data.writing import Sink, new_store
 from lofistream.engine.lane import Lane
@@ -114,7 +115,8 @@ class Stream:
                 lanes[key] = lanes[pair[0]]
                 merged.append(key)
             level = merged + level[2 * len(merged) :]
-        partial = self._runner.compute(graph, level[0], lanes, over.set)
+        with blas_threads(self.plan.blas_threads):
+            partial = self._runner.compute(graph, level[0], lanes, over.set)
         if not watch:
             self._report(sum(stop - start for start, stop in ranges))
         return partial

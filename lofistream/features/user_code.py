@@ -4,6 +4,8 @@ import inspect
 import sys
 import sysconfig
 from importlib import import_module, invalidate_caches
+from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import decode_source, find_spec, module_from_spec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -18,22 +20,29 @@ from lofistream.naming import digest
 class UserFunction:
     """An elementwise function of an array, imported from `folder` or from the usual places.
 
-    A module that is not installed travels to the workers inside the pickled function.
+    `source` names its code. A module that is not installed travels to the workers inside the
+    pickled function.
     """
 
-    def __init__(self, reference: str, folder: str = ".") -> None:
+    def __init__(self, reference: str, folder: str | Path = ".") -> None:
         self.reference, self.folder = reference, str(Path(folder).resolve())
         module_name, _, name = reference.partition(":")
-        module = _import_from(module_name, self.folder, reference)
+        sys.path.insert(0, self.folder)
+        try:
+            module, code = _load(module_name, self.folder)
+        except Exception as error:
+            raise InputError(
+                f"Cannot import {reference!r}: {error!r}. "
+                f"Put a working {module_name}.py in {self.folder}, or install it."
+            ) from error
+        finally:
+            sys.path.remove(self.folder)
         if not callable(function := getattr(module, name, None)):
             public = [key for key, value in vars(module).items() if callable(value)]
             raise InputError(f"{reference!r} names no function. {suggest(name, public)}")
         self._function: Any = function
-        if _is_installed(module):
-            self.source = digest(reference, str(getattr(module, "__version__", "")))
-        else:
-            self.source = digest(reference, _source_text(module, function))
-        self._pickled = _pickle(module, function)
+        self._pickled = cloudpickle.dumps(function)
+        self.source = digest(reference, code or _script_code(function))
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_function": None}
@@ -54,44 +63,45 @@ class UserFunction:
         return result.astype(values.dtype, copy=False)
 
 
-def named_function(name: str, folder: str | Path = ".") -> "str | UserFunction":
+def named_function(name: str, folder: str | Path = ".") -> str | UserFunction:
     """One of our own names stays as it is."""
-    return UserFunction(name, str(folder)) if ":" in name else name
+    return UserFunction(name, folder) if ":" in name else name
 
 
-def _import_from(name: str, folder: str, reference: str) -> ModuleType:
-    sys.path.insert(0, folder)
+def _load(name: str, folder: str) -> tuple[ModuleType, str]:
+    """The module, and a text that changes with its code; none for the running script."""
+    if name == "__main__":
+        return sys.modules[name], ""
     invalidate_caches()
+    spec = (None if "." in name else PathFinder.find_spec(name, [folder])) or find_spec(name)
+    if spec is None or _is_installed(spec):
+        return import_module(name), "installed"
+    # Run the very text that is hashed: an earlier import may predate an edit.
+    code, module = decode_source(Path(str(spec.origin)).read_bytes()), module_from_spec(spec)
+    earlier, sys.modules[name] = sys.modules.get(name), module
     try:
-        return import_module(name)
-    except Exception as error:
-        raise InputError(
-            f"Cannot import {reference!r}: {error!r}. Put {name}.py in {folder}, or install it."
-        ) from error
-    finally:
-        sys.path.remove(folder)
+        exec(compile(code, str(spec.origin), "exec"), vars(module))
+    finally:  # cloudpickle sends by value what it cannot import by name
+        del sys.modules[name]
+        sys.modules.update({name: earlier} if earlier else {})
+    return module, code
 
 
-def _is_installed(module: ModuleType) -> bool:
-    if module.__name__ == "__main__":
-        return False
-    file = Path(getattr(module, "__file__", None) or sysconfig.get_path("stdlib"))
-    return any(file.is_relative_to(sysconfig.get_path(k)) for k in ("stdlib", "purelib", "platlib"))
+def _is_installed(spec: ModuleSpec) -> bool:
+    file = Path(spec.origin or "")
+    libraries = (sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib"))
+    return (
+        file.suffix != ".py"
+        or "site-packages" in file.parts
+        or any(map(file.is_relative_to, libraries))
+    )
 
 
-def _source_text(module: ModuleType, function: Any) -> str:
-    # A whole module covers the function's helpers; a notebook has only the function's own cell.
+def _script_code(function: Any) -> str:
+    """A script's or notebook's function, with the values of the simple globals that it reads."""
     try:
-        return inspect.getsource(function if module.__name__ == "__main__" else module)
+        used = inspect.getclosurevars(function).globals
+        values = {k: v for k, v in used.items() if isinstance(v, int | float | str | tuple)}
+        return inspect.getsource(function) + repr(sorted(values.items()))
     except (OSError, TypeError):
         return cloudpickle.dumps(function).hex()
-
-
-def _pickle(module: ModuleType, function: Any) -> bytes:
-    if _is_installed(module) or module.__name__ in cloudpickle.list_registry_pickle_by_value():
-        return cloudpickle.dumps(function)
-    cloudpickle.register_pickle_by_value(module)
-    try:
-        return cloudpickle.dumps(function)
-    finally:
-        cloudpickle.unregister_pickle_by_value(module)

@@ -65,7 +65,9 @@ class Ridge:
         if single and best == 0 and len(usable) < len(penalties):
             raise BelowRounding
         fit = self._solve(float(usable[best]))
-        blur = self.rounding * _dot(fit.coefficients, fit.coefficients) + 1e-6 * self.total
+        # G's entries err independently, each in proportion to √(G_ii G_jj).
+        weighted = _dot(fit.coefficients**2, self.gram.diagonal()[:, None])
+        blur = 8 * float(np.finfo(self.dtype).eps) * (weighted + self.total)
         if single and len(penalties) > 1 and fit.residual < 10 * blur:
             raise BelowRounding
         return fit

@@ -19,7 +19,7 @@ from lofistream.lofi.settings import LayerSettings, SolverSettings
 from lofistream.sums.moments import Linear, MeanSquare, Product, Quadratic
 
 # Default tolerance and patience. Products with a formed matrix are cheap, so ask more of them.
-_DEFAULT_GOALS = {"matrix-free": (1e-2, 2e-3), "dense": (1e-5, 1e-4)}
+_DEFAULT_GOALS = {"matrix-free": (1e-2, 3e-3), "dense": (1e-5, 1e-4)}
 _DIRECT_WIDTH = 512
 FIRST_ORDER = (Linear(), MeanSquare("x"), MeanSquare("w"))
 

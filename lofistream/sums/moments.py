@@ -75,7 +75,7 @@ class Product(ArraySum):
 
 @dataclass(frozen=True)
 class Quadratic(Statistic[np.ndarray]):
-    """C = Ê[w z zᵀ] for one column of w: the rows scaled by √|w|, in a Gram product for each sign."""
+    """C = Ê[w z zᵀ] for one column of w: rows scaled by √|w|, and a Gram product a sign."""
 
     label: int = 0
 

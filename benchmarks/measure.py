@@ -1,0 +1,79 @@
+"""Timing whole processes, and watching their memory."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+PROGRAMS = Path(__file__).parent / "programs"
+
+
+@dataclass
+class Measurement:
+    seconds: float
+    peak: int  # resident bytes of the process and its children together
+    output: dict
+
+    def __str__(self):
+        return f"{self.seconds:.1f} s, {self.peak / 1e6:,.0f} MB"
+
+
+def measure(*arguments):
+    """Run Python with `arguments`. `output` is the last line printed, if that is JSON."""
+    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as log:
+        started, ended, sums = time.perf_counter(), threading.Event(), [0]
+        process = psutil.Popen([sys.executable, *map(str, arguments)], stdout=out, stderr=log)
+
+        def watch():
+            while not ended.wait(0.1):
+                with suppress(psutil.Error):
+                    family = [process, *process.children(recursive=True)]
+                    sums.append(sum(member.memory_info().rss for member in family))
+
+        watcher = threading.Thread(target=watch)
+        watcher.start()
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds = time.perf_counter() - started
+        ended.set()
+        watcher.join()
+        out.seek(0), log.seek(0)
+        if status:
+            raise subprocess.SubprocessError(f"{arguments} failed:\n{log.read()}")
+        last = out.read().splitlines()[-1]
+    # The kernel's own peak is exact for one process; samples add up a family of them.
+    peak = max(usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024), *sums)
+    return Measurement(seconds, peak, json.loads(last) if last.startswith("{") else {})
+
+
+def program(name, *arguments):
+    return lambda: measure(PROGRAMS / f"{name}.py", *arguments)
+
+
+def pipeline(file, *options):
+    def run():
+        with tempfile.TemporaryDirectory() as out:
+            measured = measure("-m", "lofistream", "run", file, "--out", out, *options)
+            measured.output = json.loads(Path(out, "result.json").read_text())
+        return measured
+
+    return run
+
+
+def compare(repeats, *contenders):
+    """Take turns, so that all meet the same machine. Each gets its median time and highest peak."""
+    turns = [[contender() for contender in contenders] for _ in range(repeats)]
+    return [
+        Measurement(
+            statistics.median(m.seconds for m in runs), max(m.peak for m in runs), runs[-1].output
+        )
+        for runs in zip(*turns, strict=True)
+    ]

@@ -1,0 +1,111 @@
+"""Measure each speed and memory target, as whole processes beside their baselines."""
+
+import argparse
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+from measure import compare, pipeline, program
+
+ROOT = Path(__file__).parent.parent
+
+
+def report(work, measured, target, met):
+    print(f"| {work} | {measured} | {target} | {'met' if met else 'MISSED'} |", flush=True)
+
+
+def gaussian(data, rows, width):
+    path = data / f"gaussian-{rows}x{width}.zarr"
+    if not path.exists():
+        # In a process of its own: a child's peak memory starts from its parent's.
+        script = Path(__file__).with_name("stores.py")
+        subprocess.run([sys.executable, script, path, str(rows), str(width)], check=True)
+    return path
+
+
+def cifar10(data, repeats):
+    train, test = data / "cifar10/train.zarr", data / "cifar10/test.zarr"
+    if not (train.exists() and test.exists()):
+        print(f"Skipping CIFAR-10: ingest it to {train} and {test} first.", file=sys.stderr)
+        return
+    job = (ROOT / "pipelines/cifar10.toml", f"--set=data.train={train}", f"--set=data.test={test}")
+    baseline, threads, bounded, workers = compare(
+        repeats,
+        program("cifar10_numpy", train, test),
+        pipeline(*job),
+        pipeline(*job, "--memory=1.5GB"),
+        pipeline(*job, "--cluster=local"),
+    )
+    gain, error = baseline.seconds / threads.seconds, threads.output["test"]["error"]
+    report("CIFAR-10", f"{threads}; NumPy {baseline}: {gain:.2f}x", "2.5x", gain >= 2.5)
+    errors = f"{error:.2%}; NumPy {baseline.output['error']:.2%}"
+    report("Its test error", errors, "12.6%", error <= 0.126)
+    report("Under `--memory 1.5GB`", bounded, "1,500 MB", bounded.peak <= 1.5e9)
+    ratio = workers.seconds / threads.seconds
+    report("On worker processes", f"{workers}: {ratio:.2f}x the time", "1.25x", ratio <= 1.25)
+
+
+def directions(data, repeats):
+    store = gaussian(data, 100_000, 4096)
+    baseline, ours = compare(
+        repeats, program("directions_dask", store), program("directions", store)
+    )
+    gain = baseline.seconds / ours.seconds
+    report("`directions`", f"{ours}; dask.array {baseline}: {gain:.2f}x", "4x", gain >= 4)
+    gap = abs(np.divide(ours.output["eigenvalues"], baseline.output["eigenvalues"]) - 1).max()
+    report(
+        "Its eigenvalues",
+        f"{gap:.1e} relative, {ours.output['passes']} passes",
+        "1e-3",
+        gap <= 1e-3,
+    )
+
+
+def moments(data, repeats):
+    for rows in (100_000, 400_000):
+        gemm, ours = compare(
+            repeats, program("gemm"), program("moments", gaussian(data, rows, 4096))
+        )
+        rate, best = 2 * rows * 4096**2 / ours.seconds, gemm.output["rate"]
+        measured = (
+            f"{ours}: {rate / best:.2f}x gemm ({best / 1e9:.0f} GFLOP/s, {gemm.output['kernel']})"
+        )
+        report(f"Dense moment pass, {rows:,} rows", measured, "1.5x", rate >= 1.5 * best)
+
+
+def scaling(data, repeats):
+    budget, width = 400 * 10**6, 1024
+    stores = [gaussian(data, times * budget // (4 * width), width) for times in (2, 20)]
+    layer = "--set=layers=[{rank=8, width=500}]"
+    jobs = {
+        "`directions`": lambda store: program("directions", store, budget),
+        "A pipeline": lambda store: pipeline(
+            ROOT / "pipelines/demo.toml",
+            *(layer, f"--set=data.train={store}", "--set=data.test_rows=", f"--memory={budget}"),
+        ),
+    }
+    for name, job in jobs.items():
+        small, large = compare(repeats, *map(job, stores))
+        growth, slowdown = large.peak / small.peak - 1, large.seconds / small.seconds
+        report(
+            f"{name}, 20x against 2x a 400 MB budget",
+            f"{large} against {small}: {growth:+.1%} memory, {slowdown:.1f}x the time",
+            "10%, 14x",
+            abs(growth) <= 0.1 and slowdown <= 14 and large.peak <= budget,
+        )
+
+
+if __name__ == "__main__":
+    benchmarks = {run.__name__: run for run in (cifar10, directions, moments, scaling)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"from {', '.join(benchmarks)}; all by default")
+    parser.add_argument("--data", type=Path, default=ROOT / "data", help="needs 17 GB free")
+    parser.add_argument("--repeats", type=int, default=3)
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(benchmarks):
+        parser.error(f"no benchmark named {unknown.pop()}")
+    options.data.mkdir(parents=True, exist_ok=True)
+    print("| Work | Measured | Target | |\n|---|---|---|---|")
+    for name in options.names or benchmarks:
+        benchmarks[name](options.data.absolute(), options.repeats)

@@ -1,0 +1,58 @@
+import pickle
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+
+from lofistream.data.memory import MemoryArray
+from lofistream.data.planted import TEST_START, Planted, PlantedRecipe
+from lofistream.data.selection import Subset, Without
+
+
+def numbers(count):
+    return MemoryArray("x", np.arange(count))
+
+
+def everything(source):
+    return source.reader()(0, source.rows)["x"]
+
+
+@given(st.integers(2, 200_000), st.floats(0, 1), st.integers(0, 99))
+def test_a_subset_has_exactly_its_rows_however_it_is_read(count, share, seed):
+    rows = max(2, int(share * count))
+    subset = Subset(numbers(count), rows, seed)
+    chosen = everything(subset)
+    assert len(chosen) == rows
+    assert (np.diff(chosen) > 0).all()
+    part = pickle.loads(pickle.dumps(subset.part(rows // 2, rows)))
+    np.testing.assert_array_equal(part.reader()(rows // 2, rows)["x"], chosen[rows // 2 :])
+    assert np.isin(everything(Subset(numbers(count), rows // 2, seed)), chosen).all()
+
+
+def test_a_subset_is_uniform_and_depends_on_its_seed():
+    first, second = (everything(Subset(numbers(300_000), 5000, seed)) for seed in (1, 2))
+    assert stats.kstest(first / 300_000, "uniform").pvalue > 0.01
+    assert np.isin(first, second).mean() < 0.05
+
+
+@given(st.sets(st.integers(0, 29), max_size=29))
+def test_dropped_rows_are_skipped_and_the_rest_keep_their_names(dropped):
+    kept = [row for row in range(30) if row not in dropped]
+    source = Without(numbers(30), np.array(sorted(dropped), int))
+    assert everything(source).tolist() == kept
+    assert source.locate("x", len(kept) - 1) == f"x, row {kept[-1]}"
+
+
+def test_generated_rows_follow_their_recipe_for_any_chunking():
+    recipe = PlantedRecipe(
+        generator="planted", dimension=7, rows=900, strengths=[1, -0.5], noise=0.1
+    )
+    source = Planted(recipe, 1, 2, 900)
+    whole, part = source.reader()(0, 900), source.reader()(313, 700)
+    np.testing.assert_array_equal(part["x"], whole["x"][313:700])
+    np.testing.assert_allclose(part["y"], whole["y"][313:700], atol=1e-5)
+    noise = whole["y"] - np.tanh(((whole["x"] @ source.directions) ** 2 - 1) @ [1, -0.5])
+    assert 0.09 < noise.std() < 0.11
+    test = Planted(recipe, 1, 2, 900, TEST_START).reader()(0, 900)
+    assert not {row.tobytes() for row in test["x"]} & {row.tobytes() for row in whole["x"]}

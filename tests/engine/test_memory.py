@@ -1,0 +1,156 @@
+"""Memory is planned, then kept. Peaks are measured in fresh processes."""
+
+import json
+import sys
+
+import numpy as np
+import pytest
+import zarr
+from samples import fit, python, quadratic_rows
+
+import lofistream
+from lofistream import InputError
+from lofistream.engine.resources import _cgroup_limits, allocated_cores, default_memory
+
+# VmHWM, unlike ru_maxrss, does not start from the parent's peak.
+PEAK = """
+import json, re, sys, lofistream
+pipeline, out, memory = lofistream.Pipeline(**json.loads(sys.argv[1])), sys.argv[2], sys.argv[3]
+lofistream.run(pipeline, out, memory=memory)
+peak = int(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1]) * 1024
+print(json.dumps([peak, lofistream.plan(pipeline, memory=memory).total.memory]))
+"""
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+
+
+def planted(rows, dimension):
+    recipe = {"dimension": dimension, "rows": rows, "strengths": [0.5, -0.4], "noise": 0.3}
+    return {"train": {"generator": "planted", **recipe}}
+
+
+def peak_and_plan(out, memory, **pipeline):
+    finished = python("-c", PEAK, json.dumps(pipeline), out, memory)
+    assert finished.returncode == 0, finished.stderr
+    return json.loads(finished.stdout)
+
+
+def repeated_store(path, chunks, rows=2000, width=1000):
+    """8 MB chunks that are all links to one file: a large store that takes no room."""
+    x, y = quadratic_rows(rows, width, dtype=np.float32)
+    group = zarr.open_group(path, mode="w")
+    group.create_array("x", shape=(chunks * rows, width), dtype="f4", chunks=x.shape)[:rows] = x
+    group.create_array("y", data=np.tile(y, chunks))
+    for index in range(1, chunks):
+        (path / f"x/c/{index}").mkdir()
+        (path / f"x/c/{index}/0").hardlink_to(path / "x/c/0/0")
+    return str(path)
+
+
+@on_linux
+def test_the_peak_is_the_same_for_stores_2_and_20_times_the_budget(tmp_path):
+    peaks = []
+    for times in (2, 20):
+        data = {
+            "train": repeated_store(tmp_path / f"{times}.zarr", times * 30),
+            "standardize": False,
+        }
+        job = {"layers": [{"rank": 2}], "solver": {"route": "matrix-free", "max_passes": 1}}
+        peak, planned = peak_and_plan(tmp_path / f"out{times}", "240MB", data=data, **job)
+        assert peak <= planned <= 240e6
+        peaks.append(peak)
+    assert peaks[1] == pytest.approx(peaks[0], rel=0.1)
+
+
+JOBS = {
+    "dense route": {
+        "data": planted(6000, 2500),
+        "layers": [{"rank": 8}],
+        "solver": {"route": "dense"},
+    },
+    "partly cached matrix-free route": {
+        "data": planted(30_000, 20),
+        "layers": [{"width": 3000, "activation": "gelu", "store": "filtered"}, {"rank": 32}],
+        "solver": {"route": "matrix-free", "max_passes": 3},
+    },
+    "readout": {"data": planted(5000, 20), "layers": [{"width": 2500}]},
+    "readout with few rows": {"data": planted(1500, 20), "layers": [{"width": 2000}]},
+    "write-back": {
+        "data": planted(30_000, 20),
+        "layers": [{"rank": 3, "width": 2000, "store": "lifted"}, {"rank": 0}],
+    },
+}
+
+
+@on_linux
+@pytest.mark.parametrize("name", JOBS)
+def test_measured_memory_is_within_the_plan(name, tmp_path):
+    peak, planned = peak_and_plan(tmp_path / "out", "420MB", **JOBS[name])
+    assert planned / 2 < peak <= planned <= 420e6
+
+
+def test_a_job_that_cannot_fit_is_refused_before_x_is_read(tmp_path):
+    x, y = quadratic_rows(100)
+    x[:] = np.nan  # reading it would raise another error
+    with pytest.raises(
+        InputError, match=r"readout step needs at least \S+ GB.*budget is 500 MB.*--memory"
+    ):
+        fit(tmp_path, (x, y), layers=[{"width": 20_000}], where={"memory": "500MB"})
+    assert not (tmp_path / "out").exists()
+
+
+def test_1000_sorted_classes_fit_a_readout_and_are_refused_a_filter(tmp_path):
+    y = np.repeat(np.arange(1000), 4)
+    rng = np.random.default_rng(0)
+    train = (rng.standard_normal((1000, 500))[y] + rng.standard_normal((4000, 500))).astype("f4"), y
+    with pytest.raises(InputError, match="1,000 classes"):
+        fit(tmp_path, train, layers=[{"rank": 5}])
+    data = {"train": str(tmp_path / "train.zarr")}
+    peak, planned = (
+        peak_and_plan(tmp_path / "out", "400MB", data=data) if sys.platform == "linux" else (0, 0)
+    )
+    assert peak <= planned <= 400e6
+
+
+def test_the_route_follows_cost_and_memory():
+    def route(dimension, memory):
+        pipeline = lofistream.Pipeline(data=planted(10**6, dimension), layers=[{"rank": 8}])
+        return lofistream.plan(pipeline, memory=memory).steps["layer 0"][0]
+
+    assert route(200, "8GB") == "dense"
+    assert route(3000, "1GB") == "dense"  # rows that cannot be cached are dear to make again
+    assert route(3000, "220MB") == "matrix-free"
+    assert route(100_000, "8GB") == "matrix-free"
+
+
+def test_a_billion_rows_are_planned_as_shards_and_short_rounds():
+    pipeline = lofistream.Pipeline(data=planted(10**9, 1000), layers=[{"rank": 128, "width": 2000}])
+    plan = lofistream.plan(pipeline, memory="8GB").steps["layer 0"][1]
+    assert plan.estimate.disk == 10**9 * (129 * 4 + 8)
+    assert plan.estimate.files < 10_000
+    assert plan.layout.object_rows > plan.layout.chunk_rows
+    assert (
+        plan.lane_rows % plan.layout.object_rows == plan.round_rows % plan.layout.object_rows == 0
+    )
+    assert plan.estimate.seconds / plan.estimate.passes / plan.rounds < 60
+
+
+def test_defaults_come_from_the_allocation(monkeypatch):
+    monkeypatch.setenv("SLURM_CPUS_PER_TASK", "1")
+    monkeypatch.setenv("SLURM_MEM_PER_CPU", "400")
+    assert (allocated_cores(), default_memory()) == (1, 300 * 2**20)
+    plans = lofistream.plan(lofistream.Pipeline(data=planted(10**6, 100))).steps.values()
+    assert {len(plan.lanes) * plan.blas_threads for _, plan in plans} == {1}
+
+
+@pytest.mark.parametrize(
+    ("line", "file"),
+    [
+        ("0::/job/step", "job/memory.max"),
+        ("4:memory:/job/step", "memory/job/memory.limit_in_bytes"),
+    ],
+)
+def test_a_parent_cgroups_limit_counts(line, file, tmp_path):
+    (tmp_path / "membership").write_text(f"3:cpuset:/\n{line}\n")
+    (tmp_path / file).parent.mkdir(parents=True)
+    (tmp_path / file).write_text("5000\n")
+    assert _cgroup_limits(tmp_path / "membership", tmp_path) == [5000]

@@ -1,0 +1,107 @@
+"""Plain float64 NumPy versions of what lofistream computes. They share no code with it."""
+
+import numpy as np
+from scipy import special
+
+ACTIVATIONS = {
+    "relu": lambda t: np.maximum(t, 0),
+    "relu01": lambda t: np.maximum(t, 0) - t / 2 - 1 / np.sqrt(2 * np.pi),
+    "tanh": np.tanh,
+    "erf": special.erf,
+    "sigmoid": lambda t: 1 / (1 + np.exp(-t)),
+    "gelu": lambda t: t * (1 + special.erf(t / np.sqrt(2))) / 2,
+    "step": lambda t: (t > 0) * 1.0,
+    "square": np.square,
+    "identity": lambda t: t,
+    "sine": lambda t: np.sqrt(2) * np.sin(np.sqrt(2) * t + np.pi / 4),
+}
+
+
+def moments(x, y):
+    x, y = np.asarray(x, float).reshape(len(x), -1), np.asarray(y, float)
+    return y @ x / len(x), (x.T * y) @ x / len(x)
+
+
+def top_pairs(matrix, rank, order="magnitude"):
+    values, vectors = np.linalg.eigh(matrix)
+    chosen = np.argsort(-abs(values) if order == "magnitude" else -values)[:rank]
+    vectors = vectors[:, chosen]
+    return values[chosen], vectors * np.sign(vectors[abs(vectors).argmax(0), np.arange(rank)])
+
+
+def overlap(first, second):
+    """Of two orthonormal bases: 1 if the second lies in the span of the first."""
+    return np.linalg.norm(np.asarray(first).T @ np.asarray(second)) ** 2 / np.shape(second)[1]
+
+
+def filter_basis(z, w, rank, linear=True, deflate=False, order="magnitude"):
+    u, matrix = moments(z, w)
+    u /= np.linalg.norm(u)
+    if deflate:
+        away = np.eye(len(u)) - np.outer(u, u)
+        matrix = away @ matrix @ away
+    values, vectors = top_pairs(matrix, rank, order)
+    basis, triangle = np.linalg.qr(np.column_stack([u, vectors]) if linear else vectors)
+    return values, basis * np.sign(np.diag(triangle))
+
+
+def whitener(g, mode):
+    mean, covariance = g.mean(0), np.atleast_2d(np.cov(g.T, bias=True))
+    values, vectors = np.linalg.eigh(covariance)
+    return {
+        "none": lambda a: a,
+        "std": lambda a: a / g.std(0),
+        "rms": lambda a: a / np.sqrt((g**2).mean(0)),
+        "centred": lambda a: (a - mean) / g.std(0),
+        "full": lambda a: (a - mean) @ (vectors / np.sqrt(values)) @ vectors.T,
+    }[mode]
+
+
+def gcv_curve(z, targets, penalties):
+    z, targets = z - z.mean(0), (targets - targets.mean(0)).reshape(len(z), -1)
+    left, singular, _ = np.linalg.svd(z, full_matrices=False)
+    n, projected, scores = len(z), left.T @ targets, []
+    for alpha in penalties:
+        shrink = singular**2 / (singular**2 + alpha)
+        residual = ((targets - left @ (shrink[:, None] * projected)) ** 2).sum()
+        allowed = n - shrink.sum() >= max(1, 0.05 * n)
+        scores.append(n * residual / (n - shrink.sum()) ** 2 if allowed else np.inf)
+    return np.array(scores)
+
+
+def ridge(z, targets, penalty=None):
+    """A predictor, and its penalty: the given one, or the best of the default grid."""
+    centred = z - z.mean(0)
+    if penalty is None:
+        grid = np.logspace(-6, 6, 50) * (centred**2).sum() / len(z)
+        penalty = grid[gcv_curve(z, targets, grid).argmin()]
+    gram = centred.T @ centred + penalty * np.eye(z.shape[1])
+    coefficients = np.linalg.solve(gram, centred.T @ (targets - targets.mean(0)))
+    return lambda a: (a - z.mean(0)) @ coefficients + targets.mean(0), penalty
+
+
+def network(x, y, x_test, layers, lift_seeds):
+    """Regression on standardised columns: each layer's eigenvalues and output, and predictions."""
+    z, z_test = ((a - x.mean(0)) / x.std(0) for a in (x, x_test))
+    eigenvalues, outputs = [], []
+    for layer, seed in zip(layers, lift_seeds, strict=True):
+        values = None
+        if "rank" in layer:
+            w = y if layer.get("weights") == "raw" else np.tanh((y - y.mean()) / y.std())
+            w = w - w.mean() * layer.get("center", True)
+            keys = {key: layer[key] for key in ("linear", "deflate", "order") if key in layer}
+            values, basis = filter_basis(z, w, layer["rank"], **keys)
+            z, z_test = z @ basis, z_test @ basis
+        z, z_test = map(whitener(z, layer.get("whiten", "none")), (z, z_test))
+        if width := layer.get("width"):
+            rng = np.random.default_rng(seed)
+            lift = rng.standard_normal((z.shape[1], width), np.float32).astype(float)
+            if layer.get("rows") == "sphere":
+                lift *= np.sqrt(z.shape[1]) / np.linalg.norm(lift, axis=0)
+            bias = layer.get("bias", 0) * rng.standard_normal(width)
+            lift /= np.sqrt((z**2).sum(1).mean())
+            activation = ACTIVATIONS[layer.get("activation", "relu")]
+            z, z_test = (activation(a @ lift + bias) / np.sqrt(width) for a in (z, z_test))
+        eigenvalues.append(values)
+        outputs.append(z_test)
+    return eigenvalues, outputs, ridge(z, y)[0](z_test)
