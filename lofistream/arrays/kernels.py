@@ -1,6 +1,7 @@
 """The two products that dominate a run, each in the form that its device runs fastest."""
 
 import ctypes
+import math
 from collections.abc import Callable
 from functools import cache
 from importlib import import_module
@@ -8,32 +9,51 @@ from importlib import import_module
 import numpy as np
 from scipy.linalg import cython_blas
 
-from lofistream.arrays.device import Array, device_of
+from lofistream.arrays.device import Array, device_of, namespace
+from lofistream.arrays.tile import aligned_ranges
 
 # OpenBLAS multiplies without first copying its operands while m·n·k stays under a million.
 _SMALL_PRODUCT = 10**6
 _THIN_BLOCK = 12
 _SLAB_ROWS = 96
+CACHE_LINE = 64
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """A host array that starts on a cache line. NumPy's do not, which costs BLAS up to a tenth."""
+    size = math.prod(shape) * dtype.itemsize
+    buffer = np.empty(size + CACHE_LINE, np.uint8)
+    start = -buffer.ctypes.data % CACHE_LINE
+    return buffer[start : start + size].view(dtype).reshape(shape)
+
+
+def gram_zeros(like: Array) -> Array:
+    """A square matrix for `add_gram`, with the width, dtype and device of the rows `like`."""
+    width = like.shape[1]
+    if device_of(like) == "cuda":
+        return namespace(like).zeros((width, width), like.dtype)
+    # An odd number of cache lines from row to row keeps the rows out of each other's cache sets.
+    line = CACHE_LINE // like.itemsize
+    matrix = aligned_empty((width, line * (math.ceil(width / line) | 1)), like.dtype)
+    matrix.fill(0)
+    return matrix[:, :width]
 
 
 def add_gram(matrix: Array, rows: Array, sign: float) -> None:
-    """matrix += sign·rowsᵀrows, in the lower triangle only. Both are C-ordered, of one dtype."""
+    """matrix += sign·rowsᵀrows, in the upper triangle only. `matrix` is from `gram_zeros`."""
     if device_of(rows) == "cuda":
         cublas = import_module("cupy.cublas")
-        cublas.syrk("T", rows, out=matrix, alpha=sign, beta=1.0, lower=True)
+        cublas.syrk("T", rows, out=matrix, alpha=sign, beta=1.0, lower=False)
         return
-    if (
-        rows.dtype != matrix.dtype
-        or not rows.flags.c_contiguous
-        or matrix.shape[1:] != rows.shape[1:]
-    ):
+    if (rows.dtype, rows.shape[1]) != (matrix.dtype, len(matrix)) or not rows.flags.c_contiguous:
         raise ValueError("add_gram needs contiguous rows of the matrix's width and dtype")
     real = np.ctypeslib.as_ctypes_type(rows.dtype)
-    count, width = (ctypes.byref(ctypes.c_int(size)) for size in rows.shape)
+    sizes = (*rows.shape, max(matrix.strides[0] // matrix.itemsize, len(matrix)))
+    count, width, stride = (ctypes.byref(ctypes.c_int(size)) for size in sizes)
     alpha, beta = ctypes.byref(real(sign)), ctypes.byref(real(1.0))
-    # Fortran sees both arrays transposed, so its upper triangle is our lower one.
-    syrk = _blas_syrk(rows.dtype.itemsize)
-    syrk(b"U", b"N", width, count, alpha, rows.ctypes, width, beta, matrix.ctypes, width)
+    # Fortran sees both arrays transposed, so its lower triangle is our upper one.
+    syrk = _blas_syrk(rows.itemsize)
+    syrk(b"L", b"N", width, count, alpha, rows.ctypes, width, beta, matrix.ctypes, stride)
 
 
 @cache
@@ -51,29 +71,31 @@ def _blas_syrk(itemsize: int) -> Callable[..., None]:
 
 def weighted_product(z: Array, weights: Array, block: Array) -> Array:
     """zᵀ diag(weights) z block, as [feature, column]."""
-    (rows, width), columns = z.shape, block.shape[1]
-    done = 0
-    if device_of(z) == "cpu" and columns <= _THIN_BLOCK and 1024 <= width <= 8192:
-        done = rows - rows % _SLAB_ROWS
-    product = z[done:].T @ (weights[done:, None] * (z[done:] @ block))
-    if done:
-        product += _thin_product(z[:done], weights[:done], np.asfortranarray(block))
-    return product
+    thin = block.shape[1] <= _THIN_BLOCK and 1024 <= len(block) <= 8192
+    if thin and device_of(z) == "cpu":
+        return _thin_product(z, weights, np.asfortranarray(block)).T
+    return ((weights[:, None] * (z @ block)).T @ z).T
 
 
 def _thin_product(z: np.ndarray, weights: np.ndarray, block: np.ndarray) -> np.ndarray:
     """A thin block costs less than copying z, so cut both products into batches of small ones."""
     width, columns = block.shape
     batch_rows = 16 if 16 * block.size <= _SMALL_PRODUCT else 8
-    strips = -(-_SLAB_ROWS * block.size // _SMALL_PRODUCT)
+    strips = math.ceil(_SLAB_ROWS * block.size / _SMALL_PRODUCT)
     strip = width // strips
     edge = strips * strip
     total = np.zeros((strips, columns, strip), z.dtype)
     scores = np.empty((len(z), columns), z.dtype)
-    for start in range(0, len(z), _SLAB_ROWS):  # a slab stays in cache between its two products
-        rows = slice(start, start + _SLAB_ROWS)
-        slab = z[rows]
-        projected = (slab.reshape(-1, batch_rows, width) @ block).reshape(-1, columns)
-        np.multiply(projected, weights[rows, None], out=scores[rows])
-        total += scores[rows].T @ slab[:, :edge].reshape(-1, strips, strip).transpose(1, 0, 2)
-    return np.concatenate([total.transpose(0, 2, 1).reshape(edge, columns), z[:, edge:].T @ scores])
+    # A slab stays in cache between its two products.
+    batched = len(z) - len(z) % batch_rows
+    for start, stop in [
+        *aligned_ranges(0, batched, _SLAB_ROWS),
+        *aligned_ranges(batched, len(z), batch_rows),
+    ]:
+        slab = z[start:stop]
+        projected = slab.reshape(-1, min(batch_rows, len(slab)), width) @ block
+        np.multiply(
+            projected.reshape(-1, columns), weights[start:stop, None], out=scores[start:stop]
+        )
+        total += scores[start:stop].T @ slab[:, :edge].reshape(-1, strips, strip).transpose(1, 0, 2)
+    return np.concatenate([*total, scores.T @ z[:, edge:]], axis=1)

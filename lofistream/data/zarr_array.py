@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import zarr
 
+from lofistream.arrays.kernels import aligned_empty
 from lofistream.arrays.tile import Field, aligned_ranges
 from lofistream.data.chunks import AbsentChunk, PlainChunks, codec_names, strict
 from lofistream.data.memory import native
@@ -100,7 +101,7 @@ class ZarrArray(Source):
 
     def _decode(self, plain: PlainChunks, start: int, stop: int) -> np.ndarray:
         field, chunks = self.fields[self._name], self._array.chunks
-        out = np.empty((stop - start, *field.shape), field.dtype)
+        out = aligned_empty((stop - start, *field.shape), field.dtype)
         bounds = [(start, stop), *((0, size) for size in field.shape)]
         axes = [aligned_ranges(*bound, size) for bound, size in zip(bounds, chunks, strict=True)]
         for box in itertools.product(*axes):

@@ -27,12 +27,14 @@ class ClusterRunner(Runner):
         with self._noticing_losses():
             return [self._scatter(value, [self._address(i)]) for i, value in enumerate(values)]
 
-    def compute(self, graph: Graph, root: Any, lanes: Mapping[Any, int], stop: Stop) -> Any:
+    def compute(
+        self, graph: Graph, roots: list[Any], lanes: Mapping[Any, int], stop: Stop
+    ) -> list[Any]:
         preferred = {key: [self._address(lane)] for key, lane in lanes.items()}
         annotations = {"workers": preferred.get, "allow_other_workers": True}
         layer = MaterializedLayer(graph, annotations=annotations)
         with self._noticing_losses():
-            return self._client.get(HighLevelGraph({"round": layer}, {"round": set()}), root)
+            return self._client.get(HighLevelGraph({"round": layer}, {"round": set()}), roots)
 
     def release(self) -> None:
         self._client.run(trim_heap, on_error="ignore")

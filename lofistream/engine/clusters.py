@@ -30,7 +30,10 @@ _OWN_CLUSTER = {
 def connect(cluster: str, scratch: Path | None) -> Iterator[Client]:
     """A client of "local" or "cuda" workers that we start, an address, or a scheduler file."""
     if cluster in ("local", "cuda"):
-        with _start(cluster, scratch) as started, Client(started, set_as_default=False) as client:
+        with (
+            _start(cluster, scratch) as started,
+            Client(started, set_as_default=False, direct_to_workers=True) as client,
+        ):
             yield client
         return
     where: dict[str, Any] = {"address": cluster}

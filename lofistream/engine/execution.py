@@ -7,10 +7,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from lofistream.arrays.blas_threads import blas_threads
 from lofistream.arrays.device import Device, free_device_memory
 from lofistream.engine.progress import Progress, show_progress
-from lofistream.engine.resources import Resources, allocated_cores, default_memory, parse_size
+from lofistream.engine.resources import (
+    Resources,
+    allocated_cores,
+    client_threads,
+    default_memory,
+    parse_size,
+)
 from lofistream.engine.runner import Runner, ThreadRunner
 from lofistream.errors import InputError
 
@@ -73,7 +78,7 @@ class Execution:
         """
         with ExitStack() as stack:
             progress = stack.enter_context(show_progress(self.progress))
-            stack.enter_context(blas_threads(allocated_cores()))
+            stack.enter_context(client_threads(work=0))
             if self.client is None and (not self.cluster or (self.starts_workers and not start)):
                 yield ThreadRunner(replace(self, cluster=None).local_resources(device), progress)
             else:

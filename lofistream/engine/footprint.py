@@ -46,11 +46,11 @@ class Footprint:
 
     @property
     def cache_room(self) -> int:
-        """Bytes for each lane's caches, less a margin for the gaps that an allocator leaves."""
-        return min(int(0.95 * pool.spare) // pool.caches for pool in self.pools if pool.caches)
+        """Bytes for each lane's caches."""
+        return min(pool.spare // pool.caches for pool in self.pools if pool.caches)
 
     def peaks(self, cache: int) -> dict[str, int]:
-        return {pool.key: pool.used + int(pool.caches * cache / 0.95) for pool in self.pools}
+        return {pool.key: pool.used + pool.caches * cache for pool in self.pools}
 
 
 def footprint(demand: Demand, lanes: int, rounds: int, resources: Resources) -> Footprint:
@@ -71,7 +71,7 @@ def footprint(demand: Demand, lanes: int, rounds: int, resources: Resources) -> 
         pools = [Pool("memory", "memory", "--memory", resources.memory, used, caches)]
     else:
         worker = PROCESS_BYTES + 2 * demand.parameters + per_worker * buffers
-        receiving = earlier_rounds * 2 + 2 * sums.partial
+        receiving = earlier_rounds + 2 * min(lanes, 2) * sums.partial
         if resources.worker_memory is None:
             workers = resources.workers * worker
             used = client + workers + max(lanes * summing + receiving, finishing)

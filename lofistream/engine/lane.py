@@ -6,27 +6,15 @@ from typing import Any
 import numpy as np
 
 from lofistream.arrays.blas_threads import blas_threads
-from lofistream.arrays.device import Array, array_bytes, namespace, to_device, to_host
+from lofistream.arrays.device import Array, namespace, to_device, to_host
 from lofistream.arrays.tile import Tile, aligned_ranges, even_ranges
 from lofistream.data.source import Reader, Source
 from lofistream.data.writing import RowWriter
+from lofistream.engine.cache import Cache
 from lofistream.engine.passes import Pass
 from lofistream.engine.plan import Plan
 from lofistream.errors import InputError
 from lofistream.features.base import FeatureMap, apply_maps
-
-
-class Cache:
-    """Keeps the first tiles offered until it is full: eviction never hits on a cyclic scan."""
-
-    def __init__(self, room: int) -> None:
-        self._room = room
-        self.tiles: dict[int, Tile] = {}
-
-    def offer(self, tile: Tile) -> None:
-        if self._room and (size := array_bytes(tile.arrays)) <= self._room:
-            self.tiles[tile.start] = tile
-            self._room -= size
 
 
 class Lane:

@@ -75,9 +75,5 @@ class Pass:
         fields = trace_maps(self.maps, fields)[0]
         return {name: fields[name] for name in self.writes}
 
-    def merge(self, *partials: list[Any]) -> list[Any]:
-        """Merge, in order, the partial sums of several row ranges."""
-        total = partials[0]
-        for other in partials[1:]:
-            total = [s.merge(a, b) for s, a, b in zip(self.statistics, total, other, strict=True)]
-        return total
+    def merge(self, first: list[Any], second: list[Any]) -> list[Any]:
+        return [s.merge(a, b) for s, a, b in zip(self.statistics, first, second, strict=True)]

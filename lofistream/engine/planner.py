@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from lofistream.arrays.cost import Cost
 from lofistream.arrays.device import array_bytes
+from lofistream.arrays.kernels import CACHE_LINE
 from lofistream.arrays.tile import row_bytes
 from lofistream.data.writing import Layout, file_count
 from lofistream.engine import rates
@@ -93,10 +94,11 @@ class _Job:
         """The ranges of rows for a number of lanes, and the memory they need without caches."""
         resources, rows = self.resources, self.source.rows
         lane_rows = math.ceil(rows / lanes)
+        # A tile's own arrays should stay in cache; one that is only a view of a read may be larger.
         widest = max(
-            row_bytes(self.fields), row_bytes(self.source.fields), self.largest.scratch // 2
+            self.mapping.scratch, self.largest.scratch, row_bytes(self.source.fields) // 5, 1
         )
-        tile_rows = min(max(TILE_BYTES[resources.device] // widest, 512), 2**14) // shrink or 1
+        tile_rows = min(max(TILE_BYTES[resources.device] // widest, 512), 2**14) // shrink
         read_rows = self._read_rows(tile_rows, shrink)
         tile_rows = min(tile_rows, read_rows, lane_rows)
         read = self.source.read_cost(min(read_rows, rows))
@@ -134,7 +136,10 @@ class _Job:
         speedup = 1 + 0.8 * (plan.blas_threads - 1) if plan.device == "cpu" else 1
         reading = self.source.read_cost(min(plan.read_rows, plan.rows)).seconds
         mapping = self._seconds(self.mapping, speedup)
-        decoded, mapped, saved = self._cached_rows(rows, needs.cache_room, reading, mapping)
+        # Each array of a cached tile is padded to a cache line, and reads may halve the tiles.
+        padding = math.ceil(4 * CACHE_LINE * len(self.fields) / plan.tile_rows)
+        sizes = (row_bytes(self.source.fields) + padding, row_bytes(self.fields) + padding)
+        decoded, mapped, saved = self._cached_rows(rows, needs.cache_room, sizes, reading, mapping)
         writing = row_bytes(self.written) / rates.WRITING
         seconds = rows * (self.passes * (reading + mapping) + writing) - saved
         for cost, repeats in self.costs:
@@ -143,7 +148,7 @@ class _Job:
         mapped_passes = self.passes - (self.passes - 1) * mapped / rows
         operations = mapped_passes * self.mapping.operations
         operations += sum(repeats * cost.operations for cost, repeats in self.costs)
-        caches = (decoded * row_bytes(self.source.fields), mapped * row_bytes(self.fields))
+        caches = (decoded * sizes[0], mapped * sizes[1])
         estimate = Estimate(
             passes=self.passes,
             operations=operations * plan.rows,
@@ -155,10 +160,10 @@ class _Job:
         return replace(plan, decoded_cache=caches[0], mapped_cache=caches[1], estimate=estimate)
 
     def _cached_rows(
-        self, rows: int, room: int, reading: float, mapping: float
+        self, rows: int, room: int, sizes: tuple[int, int], reading: float, mapping: float
     ) -> tuple[int, int, float]:
         """How many of a lane's rows to keep decoded and mapped, and the seconds that saves."""
-        small, large = row_bytes(self.source.fields), row_bytes(self.fields)
+        small, large = sizes
         options = [(0, 0), (min(rows, room // small), 0), (0, min(rows, room // large))]
         if large > small and room > rows * small:  # all decoded, and as many as fit mapped
             mapped = min(rows, (room - rows * small) // (large - small))
@@ -199,7 +204,7 @@ class _Job:
         local = self.resources.in_process
         task = rates.TASK_SECONDS["threads" if local else "cluster"]
         hop = cost.partial / (rates.FRESH_MEMORY if local else rates.NETWORK)
-        return (math.ceil(math.log2(lanes)) + 1) * (task + hop) + lanes * task / 8
+        return max(math.log2(lanes), 1) * (task + hop) + (lanes - 1) * task / 4 + hop * (lanes > 1)
 
 
 def _round_up(count: int, multiple: int) -> int:

@@ -1,14 +1,18 @@
 """The cores and memory that a run may use."""
 
 import os
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import psutil
 from dask.system import CPU_COUNT
 from dask.utils import parse_bytes
 
+from lofistream.arrays.blas_threads import blas_threads
 from lofistream.arrays.device import Device
+from lofistream.engine import rates
 from lofistream.errors import InputError
 
 
@@ -45,6 +49,15 @@ def allocated_cores() -> int:
     """The least of the affinity mask, the cgroup's quota and the scheduler's allocation."""
     names = ("SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE", "NCPUS", "NSLOTS", "LSB_DJOB_NUMPROC")
     return min([CPU_COUNT, *filter(None, map(_number_in, names))])
+
+
+def client_threads(work: float) -> AbstractContextManager[Any]:
+    """BLAS threads for `work` float32 operations on the client, between passes.
+
+    OpenBLAS's threads spin for a tenth of a second after each call, on the cores that the next
+    pass needs, so short work is better done on one.
+    """
+    return blas_threads(allocated_cores() if work > 0.1 * rates.CORE_FLOPS else 1)
 
 
 def default_memory() -> int:

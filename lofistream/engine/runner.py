@@ -37,8 +37,10 @@ class Runner(ABC):
         return self.place([value])[0]
 
     @abstractmethod
-    def compute(self, graph: Graph, root: Any, lanes: Mapping[Any, int], stop: Stop) -> Any:
-        """The value of the task `root`.
+    def compute(
+        self, graph: Graph, roots: list[Any], lanes: Mapping[Any, int], stop: Stop
+    ) -> list[Any]:
+        """The values of the tasks `roots`.
 
         Each task prefers the worker of its lane in `lanes`. `stop` asks running tasks to give up.
         """
@@ -54,12 +56,14 @@ class ThreadRunner(Runner):
     def place(self, values: Sequence[Any]) -> list[Any]:
         return [DataNode(None, value) for value in values]
 
-    def compute(self, graph: Graph, root: Any, lanes: Mapping[Any, int], stop: Stop) -> Any:
+    def compute(
+        self, graph: Graph, roots: list[Any], lanes: Mapping[Any, int], stop: Stop
+    ) -> list[Any]:
         if len(graph) == 1:
-            return get_sync(graph, root)
+            return list(get_sync(graph, roots))
         with ThreadPoolExecutor(self.resources.threads, "lofistream") as pool:
             try:
-                return get_threaded(graph, root, pool=pool)
+                return list(get_threaded(graph, roots, pool=pool))
             finally:
                 stop()
 

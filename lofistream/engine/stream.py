@@ -50,9 +50,9 @@ class Stream:
         total = None
         shared: list[Any] = []
         for index in range(self.plan.rounds):
-            partial = self._round_with_retries(work, shared, self.plan.ranges(index))
-            total = partial if total is None else work.merge(total, partial)
-            del partial
+            partials = self._round_with_retries(work, shared, self.plan.ranges(index))
+            while partials:
+                total = partials.pop(0) if total is None else work.merge(total, partials.pop(0))
         assert total is not None
         self.passes += 1
         map_arrays(_refuse_overflow, total)
@@ -92,7 +92,10 @@ class Stream:
         )
 
     def _round(self, work: Any, ranges: list[tuple[int, int]]) -> list[Any]:
-        """One graph: a task for each lane, then a fixed binary tree of merges."""
+        """One graph: a task for each lane, then a fixed binary tree of merges.
+
+        The last merge is left to the client, which saves the largest sum a trip between workers.
+        """
         token, over = uuid.uuid4().hex, threading.Event()
 
         def on_rows(rows: int) -> None:
@@ -107,7 +110,7 @@ class Stream:
             key: Task(key, Lane.sum, lane, self._maps, work, rows, watch)
             for key, lane, rows in zip(level, self._lanes, ranges, strict=False)
         }
-        while len(level) > 1:
+        while len(level) > 2:
             merged = []
             for pair in zip(level[::2], level[1::2], strict=False):
                 key = (f"merge-{token}", len(graph))
@@ -116,10 +119,10 @@ class Stream:
                 merged.append(key)
             level = merged + level[2 * len(merged) :]
         with blas_threads(self.plan.blas_threads):
-            partial = self._runner.compute(graph, level[0], lanes, over.set)
+            partials = self._runner.compute(graph, level, lanes, over.set)
         if not watch:
             self._report(sum(stop - start for start, stop in ranges))
-        return partial
+        return partials
 
     def _report(self, rows: int) -> None:
         estimate = self.plan.estimate

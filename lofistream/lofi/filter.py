@@ -7,6 +7,7 @@ import numpy as np
 
 from lofistream.engine.passes import Pass
 from lofistream.engine.progress import Progress
+from lofistream.engine.resources import client_threads
 from lofistream.engine.stream import Stream
 from lofistream.linalg.convergence import Verdict
 from lofistream.linalg.lanczos import Eigenpairs, State
@@ -86,7 +87,8 @@ def find_filter(
             )
 
     lanczos = replace(lanczos, goal=replace(lanczos.goal, rank=rank))
-    pairs = lanczos.solve(operator, state, route.max_steps, report)
+    with client_threads(route.work):
+        pairs = lanczos.solve(operator, state, route.max_steps, report)
     return Filter(linear, pairs, route.name, stream.passes)
 
 

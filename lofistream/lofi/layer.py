@@ -9,7 +9,7 @@ from lofistream.arrays.tile import Field, placeholder
 from lofistream.engine.passes import Features, Pass
 from lofistream.engine.plan import Plan
 from lofistream.engine.planner import Client, plan_passes
-from lofistream.engine.resources import Resources
+from lofistream.engine.resources import Resources, client_threads
 from lofistream.engine.runner import Runner
 from lofistream.engine.stream import Stream
 from lofistream.features.affine import Project
@@ -120,7 +120,8 @@ class LayerTask:
                 runner.progress.step(f"{subject}: writing the filtered features")
                 work = self._projecting(projection)
                 (summary,) = stream.write(work, projected_store, "features", stage="projected")
-        whitening, scale = fit_whitening(settings.whiten, summary, dtype)
+        with client_threads(20 * len(summary.mean) ** 3 * (settings.whiten == "full")):
+            whitening, scale = fit_whitening(settings.whiten, summary, dtype)
         lift = None
         if settings.width:
             lift = RandomLift.draw(

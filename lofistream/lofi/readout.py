@@ -10,7 +10,7 @@ from lofistream.engine import rates
 from lofistream.engine.passes import Features, Pass
 from lofistream.engine.plan import Plan
 from lofistream.engine.planner import Client, plan_passes
-from lofistream.engine.resources import Resources
+from lofistream.engine.resources import Resources, client_threads
 from lofistream.engine.runner import Runner
 from lofistream.engine.stream import Stream
 from lofistream.linalg.ridge import BelowRounding, Ridge
@@ -72,7 +72,9 @@ class ReadoutTask:
         with Stream(features, plan, runner) as stream:
             (scatter,) = stream.run(self._summing(dtype))
             runner.progress.step("readout: solving")
-            return self._solve(scatter, features.fields["x"].width, dtype)
+            width = features.fields["x"].width
+            with client_threads(Ridge.work(width, features.rows, dtype)):
+                return self._solve(scatter, width, dtype)
 
     def _summing(self, dtype: np.dtype) -> Pass:
         return Pass((Covariance(("x", "target"), dtype.name),), (Targets(self.labels),))

@@ -29,6 +29,7 @@ class Route:
     name: str
     lanczos: Lanczos
     max_steps: int
+    work: float  # the solver's float32 operations from one pass to the next
     plan: Plan
 
 
@@ -107,22 +108,23 @@ def _plan_route(
 ) -> Route:
     width, block, steps = lanczos.dimension, lanczos.block, _expected_steps(lanczos)
     basis = min(lanczos.capacity, steps * block)
-    step_work = 2 * (8 * width * basis * block + 6 * basis**3)  # float64
+    work = 2 * (8 * width * basis * block + 6 * basis**3)  # float64
     first_order = FIRST_ORDER if layer.linear else ()
-    client_rate = rates.CORE_FLOPS * min(resources.workers * resources.threads, 2)
     if name == "dense":
         passes = [(Pass((*first_order, Quadratic())), 1)]
-        seconds = steps * (step_work + 4 * width**2 * max(block, 32)) / client_rate
-        client, max_steps = Client(between=lanczos.nbytes, seconds=seconds), 10_000
+        work = steps * (work + 4 * width**2 * max(block, 32))
+        client, max_steps = Client(between=lanczos.nbytes, seconds=work / rates.CORE_FLOPS), 10_000
     else:
         product = Product(placeholder(width, block, dtype=weighted.fields["x"].dtype))
         together = bool(layer.rank) and not (layer.linear and layer.deflate)
         repeats = min(steps, solver.max_passes) - together if layer.rank else 0
         passes = [(Pass(first_order + (product,) * together), 1), (Pass((product,)), repeats)]
-        client = Client(held=lanczos.nbytes, seconds=repeats * step_work / client_rate)
+        client = Client(held=lanczos.nbytes, seconds=repeats * work / rates.CORE_FLOPS)
         max_steps = solver.max_passes
-    plan = plan_passes(weighted, [*passes, *((work, 1) for work in afterwards)], resources, client)
-    return Route(name, lanczos, max_steps, plan)
+    plan = plan_passes(
+        weighted, [*passes, *((later, 1) for later in afterwards)], resources, client
+    )
+    return Route(name, lanczos, max_steps, work, plan)
 
 
 def _expected_steps(lanczos: Lanczos) -> int:

@@ -72,7 +72,7 @@ class Scatter:
 
 @dataclass(frozen=True)
 class _Shifted:
-    """The Gram sum of the rows (v − origin, 1): its last row holds their sums and their count."""
+    """The Gram sum of the rows (1, v − origin): its first row holds their count and their sums."""
 
     origin: Array
     gram: Triangle
@@ -80,7 +80,7 @@ class _Shifted:
 
     @property
     def sums(self) -> Array:
-        return self.gram.panels[-1][-1].astype(np.float64)
+        return self.gram.panels[0][0].astype(np.float64)
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,7 @@ class Covariance(Statistic[Scatter]):
             ]
         )
         rows = xp.empty((len(tile), sum(map(len, origins)) + 1), self.precision)
-        rows[:, -1], left = 1, 0
+        rows[:, 0], left = 1, 1
         for part, origin in zip(parts, origins, strict=True):
             dtype = np.promote_types(part.dtype, self.precision)
             xp.subtract(part, origin, out=rows[:, left : left + len(origin)], dtype=dtype)
@@ -119,19 +119,19 @@ class Covariance(Statistic[Scatter]):
 
     def seal(self, accumulator: tuple[list[Array], GramSum]) -> _Shifted:
         origins, gram = accumulator[0], accumulator[1].triangle()
-        xp, sums = namespace(origins[0]), gram.panels[-1][-1].astype(np.float64)
+        xp, sums = namespace(origins[0]), gram.panels[0][0].astype(np.float64)
         origin = xp.concatenate([part.astype(np.float64) for part in origins])
-        return _Shifted(origin, gram, sums[:-1] ** 2 / sums[-1])
+        return _Shifted(origin, gram, sums[1:] ** 2 / sums[0])
 
     def merge(self, first: _Shifted, second: _Shifted) -> _Shifted:
         # Moving the second origin onto the first adds d sᵀ + s dᵀ + n d dᵀ.
-        step, sums = np.append(second.origin - first.origin, 0), second.sums
-        gram, half = first.gram + second.gram, sums + sums[-1] * step / 2
+        step, sums = np.append(0, second.origin - first.origin), second.sums
+        gram, half = first.gram + second.gram, sums + sums[0] * step / 2
         gram.add_product(np.stack([step, half], axis=1), np.stack([half, step], axis=1))
         return _Shifted(first.origin, gram, first.offsets + second.offsets)
 
     def finish(self, total: _Shifted, rows: int) -> Scatter:
-        sums, matrix = total.sums[:-1], total.gram.dense()[:-1, :-1]
+        sums, matrix = total.sums[1:], total.gram.dense()[1:, 1:]
         for start, stop in even_ranges(len(sums), 32):
             matrix[start:stop] -= np.outer(sums[start:stop] / rows, sums)
         return Scatter(rows, total.origin + sums / rows, matrix, total.offsets)

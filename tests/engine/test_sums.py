@@ -98,7 +98,11 @@ def test_a_full_cache_reads_each_row_once_and_a_partial_one_still_saves():
             return lambda start, stop: rows_read.append(stop - start) or read(start, stop)
 
     features, work = Features(Counting("x", X)), Pass((Spread(),))
-    for room, expected in ((X.nbytes, 211), (X[:100].nbytes, 211 + 2 * 111), (0, 3 * 211)):
+    for room, expected in (
+        (X.nbytes + 500, 211),
+        (X[:100].nbytes + 200, 211 + 2 * 111),
+        (0, 3 * 211),
+    ):
         rows_read.clear()
         with Execution().runner() as runner:
             plan = plan_passes(features, [(work, 3)], runner.resources)

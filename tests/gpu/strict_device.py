@@ -76,9 +76,9 @@ def _on_device(function):
 
 
 def _syrk(trans, a, out, alpha, beta, lower):
-    assert (trans, beta, lower, a.dtype) == ("T", 1.0, True, out.dtype)
+    assert (trans, beta, lower, a.dtype) == ("T", 1.0, False, out.dtype)
     assert a.flags.c_contiguous
-    out += _on_device(np.tril)(alpha * (a.T @ a))
+    out += _on_device(np.triu)(alpha * (a.T @ a))
 
 
 def _module(name, model, **own):

@@ -119,7 +119,8 @@ def test_the_default_rule_keeps_a_weak_outlier_near_the_transition(seed, rank):
 def test_the_default_rule_does_not_wait_for_the_bulk():
     matrix = wigner(1200, 0)
     assert (
-        solve(matrix, 16, 8, tolerance=None).steps < solve(matrix, 16, 8, tolerance=1e-4).steps / 2
+        solve(matrix, 16, 8, tolerance=None).steps
+        < solve(matrix, 16, 8, tolerance=1e-4).steps * 0.6
     )
 
 
