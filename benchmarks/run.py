@@ -21,7 +21,14 @@ def gaussian(data, rows, width):
         # In a process of its own: a child's peak memory starts from its parent's.
         script = Path(__file__).with_name("stores.py")
         subprocess.run([sys.executable, script, path, str(rows), str(width)], check=True)
-    return path
+    return warm(path)
+
+
+def warm(store):
+    """Into the page cache, so that the first contender does not pay for the disk."""
+    for file in filter(Path.is_file, store.rglob("*")):
+        file.read_bytes()
+    return store
 
 
 def cifar10(data, repeats):
@@ -32,7 +39,7 @@ def cifar10(data, repeats):
     job = (ROOT / "pipelines/cifar10.toml", f"--set=data.train={train}", f"--set=data.test={test}")
     baseline, threads, bounded, workers = compare(
         repeats,
-        program("cifar10_numpy", train, test),
+        program("cifar10_numpy", warm(train), warm(test)),
         pipeline(*job),
         pipeline(*job, "--memory=1.5GB"),
         pipeline(*job, "--cluster=local"),

@@ -33,7 +33,9 @@ class DaskArray(Source):
         (bands,) = dask.optimize(array.rechunk(dict.fromkeys(range(1, array.ndim), -1)))
         self._keys = list(dask.core.flatten(bands.__dask_keys__()))
         self._starts = [0, *itertools.accumulate(bands.chunks[0])]
-        self._graph = dict(bands.__dask_graph__())
+        # The blocks of a persisted array are futures, which optimising leaves out of the graph.
+        futures = {key: node for key, node in array.__dask_graph__().items() if _is_future(node)}
+        self._graph = {**bands.__dask_graph__(), **futures}
 
     def reader(self) -> Reader:
         held: dict[int, Array] = {}
@@ -74,12 +76,15 @@ class DaskArray(Source):
         return dask.optimization.cull(self._graph, keys)[0]
 
     def _compute(self, key: Any) -> Array:
-        # The blocks of a persisted array are futures, which only a client can fetch.
         graph = {
-            name: DataNode(name, _fetch(node)) if hasattr(node, "bind_client") else node
+            name: DataNode(name, _fetch(node)) if _is_future(node) else node
             for name, node in self._needed([key]).items()
         }
         return get_sync(graph, key)
+
+
+def _is_future(node: Any) -> bool:
+    return hasattr(node, "bind_client")
 
 
 def _fetch(future: Any) -> Array:

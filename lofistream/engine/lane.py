@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from lofistream.arrays.blas_threads import blas_threads
+from lofistream.arrays.blas_threads import blas_threads, shared_blas_threads
 from lofistream.arrays.device import Array, namespace, to_device, to_host
 from lofistream.arrays.tile import Tile, aligned_ranges, even_ranges
 from lofistream.data.source import Reader, Source
@@ -39,8 +39,10 @@ class Lane:
         maps, work = to_device((maps, work), self._plan.device)
         writer = RowWriter(work.sink) if work.sink else None
         sums = [None] * len(work.statistics)
+        # In the client's own process, the thread that starts a round has set the limit already.
+        limit = blas_threads if on_rows else shared_blas_threads
         # An overflow is reported once, from the finished sum.
-        with blas_threads(self._plan.blas_threads), np.errstate(over="ignore", invalid="ignore"):
+        with limit(self._plan.blas_threads), np.errstate(over="ignore", invalid="ignore"):
             for tile in self._tiles(maps, rows, work.check_values):
                 tile = apply_maps(work.maps, tile)
                 sums = [s.add(total, tile) for s, total in zip(work.statistics, sums, strict=True)]

@@ -20,7 +20,7 @@ from lofistream.features.base import trace_maps
 ROUND_SECONDS = 30.0
 READ_BYTES = 2**23
 TILE_BYTES = {"cpu": 2**22, "cuda": 2**28}
-CHUNK_BYTES = 2**23
+CHUNK_BYTES, CHUNK_ROWS = 2**23, 2**16
 SHARD_BYTES = 2**28
 
 
@@ -190,7 +190,8 @@ class _Job:
     def _layout(self, round_rows: int, shrink: int) -> Layout:
         """Objects that divide a round: single chunks, or shards past a thousand files."""
         size = row_bytes(self.written)
-        target = min(max(self.source.rows * size // 1000, CHUNK_BYTES), SHARD_BYTES) // shrink
+        least = min(CHUNK_BYTES, CHUNK_ROWS * size)
+        target = min(max(self.source.rows * size // 1000, least), SHARD_BYTES) // shrink
         object_rows = math.ceil(round_rows / math.ceil(round_rows * size / target))
         chunks = max(1, object_rows * size // CHUNK_BYTES)
         chunk_rows = math.ceil(object_rows / chunks)

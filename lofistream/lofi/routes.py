@@ -93,6 +93,8 @@ def _solvers(
         block = min(max(wanted, smallest), x.width)
         least = Lanczos.least_capacity(x.width, most, block)
         roomy = min(x.width, max(least, most + 8 * block, min(most + 32 * block, 768)))
+        if route == "matrix-free":  # the basis grows by one block a pass
+            roomy = min(roomy, least + solver.max_passes * block)
         solvers += [Lanczos(goal, x.width, block, capacity, seed) for capacity in (roomy, least)]
     return solvers
 

@@ -140,7 +140,8 @@ def test_a_terminal_gets_a_bar_with_the_time_left(tmp_path):
 
 
 def test_help_imports_nothing_heavy():
-    code = "import sys, lofistream.cli.main; print({'numpy', 'dask', 'zarr', 'pydantic'} & set(sys.modules))"
+    heavy = {"numpy", "dask", "zarr", "pydantic"}
+    code = f"import sys, lofistream.cli.main; print({heavy} & set(sys.modules))"
     assert python("-c", code).stdout == "set()\n"
 
 

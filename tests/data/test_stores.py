@@ -124,7 +124,7 @@ def test_a_mistyped_path_or_name_gets_the_nearest_and_creates_nothing(tmp_path):
     store = write_store(tmp_path / "train.zarr", X, Y)
     with pytest.raises(InputError, match=r"Did you mean 'train\.zarr'"):
         lofistream.moments(tmp_path / "trian.zarr")
-    with pytest.raises(InputError, match="no array 'X'.*Did you mean 'x'"):
+    with pytest.raises(InputError, match=r"no array 'X'.*Did you mean 'x'"):
         lofistream.moments(store, x="X")
     for path in (tmp_path, tmp_path / "train.zarr/x", tmp_path / "train.zarr/zarr.json"):
         with pytest.raises(InputError, match="not a Zarr group"):

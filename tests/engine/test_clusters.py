@@ -56,8 +56,8 @@ def listeners(process):
 
 
 def test_a_cluster_by_address_and_by_scheduler_file(client, tmp_path):
-    client.write_scheduler_file(str(tmp_path / "scheduler.json"))
-    client.scheduler_file = None
+    identity = client.scheduler_info(n_workers=0)  # what `dask scheduler --scheduler-file` writes
+    (tmp_path / "scheduler.json").write_text(json.dumps(identity))
     for cluster in (client.scheduler.address, str(tmp_path / "scheduler.json")):
         found = lofistream.moments((X, Y), cluster=cluster)
         np.testing.assert_allclose(found.quadratic, twin.moments(X, Y)[1], atol=1e-12)

@@ -38,7 +38,7 @@ def test_a_model_loaded_in_a_new_process_predicts_the_same(tmp_path):
     code = "import lofistream as l; print(l.load('moved').predict('test.zarr').tolist())"
     assert json.loads(python("-c", code, cwd=tmp_path).stdout) == model.predict(TEST[0]).tolist()
     assert lofistream.load(tmp_path / "moved").result == model.result
-    with pytest.raises(InputError, match="has 11 features.*has 12"):
+    with pytest.raises(InputError, match=r"has 11 features.*has 12"):
         model.predict(TEST[0][:, 1:])
 
 

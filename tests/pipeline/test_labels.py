@@ -6,7 +6,7 @@ from samples import fit, quadratic_rows
 from lofistream import InputError
 
 X, Y = quadratic_rows(1200)
-SIDE = (Y > np.median(Y)).astype(int)
+SIDE = (np.median(Y) < Y).astype(int)
 THIRD = np.digitize(X[:, 0], [-0.5, 0.5])
 NAMES = np.array(["cat", "ship", "truck"])[THIRD]
 

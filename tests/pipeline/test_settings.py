@@ -140,4 +140,5 @@ def test_the_docs_list_exactly_the_settings_that_exist():
     documented = re.findall(
         r"^\| `(?:seeds\.)?(\w+)` \|", (ROOT / "docs/pipelines.md").read_text(), re.M
     )
-    assert set(documented) == existing - {"data", "layers", "solver", "readout", "seeds"}
+    headings = {"data", "layers", "solver", "readout", "seeds"}
+    assert set(documented) - headings == existing - headings
