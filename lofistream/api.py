@@ -16,15 +16,16 @@ from lofistream.engine.runner import Runner
 from lofistream.engine.stream import Stream, run_once
 from lofistream.errors import InputError, LofiWarning, suggest
 from lofistream.features.affine import Cast, working_dtype
-from lofistream.features.user_code import named_function
+from lofistream.features.weights import Weigh
 from lofistream.lofi.filter import find_filter
 from lofistream.lofi.labelling import fit_weights
-from lofistream.lofi.layer import LayerTask
+from lofistream.lofi.layer_task import LayerTask
 from lofistream.lofi.routes import check_rank, choose_route
 from lofistream.lofi.settings import LayerSettings, SolverSettings, WeightsName
 from lofistream.naming import split_seed
 from lofistream.settings import Natural, Settings
 from lofistream.sums.moments import Linear, Quadratic
+from lofistream.user_code import named_function
 
 _WHERE = [field.name for field in fields(Execution)]
 
@@ -38,7 +39,7 @@ class _Options(Settings):
     precision: Literal["auto", "float32", "float64"] = "auto"
     weights: WeightsName = "raw"
     center: bool = False
-    lift: dict[str, Any] | None = None
+    lift: dict[str, Any] | str | None = None
     seed: Natural = 0
 
 
@@ -50,12 +51,14 @@ def moments(data: Any, **options: Any) -> xarray.Dataset:
 
     x, y: the arrays' names in a store or Dataset.
     weights, center: put "tanh" of y, or "module:function" of it, in its place; subtract the mean.
-    lift, seed: first lift x at random, with a layer's keys, as lift={"width": 2000}.
+    lift, seed: first lift x, with a layer's keys: lift={"width": 2000}, lift="hermite" or
+        lift={"lift": "hermite", "degree": 3}.
     precision: of the products; float32 by default, unless x needs float64.
     absent: "fill" reads a store's absent chunks as its fill value.
     client, cluster, memory, ...: where to run; see `Execution`.
     """
-    with _weighted(data, options, "moments") as (features, runner, _):
+    with _weighted(data, options, "moments") as (features, weigh, runner, _):
+        features = features.weighted(weigh)
         labels = features.fields["w"].width
         work = Pass((Linear(), *map(Quadratic, range(labels))))
         linear, *quadratic = run_once(features, work, runner, "summing the moments")
@@ -93,13 +96,13 @@ def directions(
         {"route": route, "tolerance": tolerance, "max_passes": max_passes, "block": block},
         "directions",
     )
-    with _weighted(data, options, "directions", one_label=True) as (features, runner, seed):
+    with _weighted(data, options, "directions", one_label=True) as (features, weigh, runner, seed):
         check_rank(layer.rank or 0, features.fields["x"].width, features.rows, "rank")
         chosen = choose_route(
             features, layer, solver, split_seed(seed, "solver", 0), runner.resources
         )
         runner.progress.expect(chosen.plan.estimate.seconds)
-        with Stream(features, chosen.plan, runner) as stream:
+        with Stream(chosen.features.weighted(weigh), chosen.plan, runner) as stream:
             found = find_filter(stream, chosen, layer, runner.progress, "directions")
     if doubt := found.doubt("The solver", "max_passes"):
         warnings.warn(doubt, LofiWarning, stacklevel=2)
@@ -124,8 +127,8 @@ def directions(
 @contextmanager
 def _weighted(
     data: Any, options: dict[str, Any], caller: str, *, one_label: bool = False
-) -> Iterator[tuple[Features, Runner, int]]:
-    """The features with their weights, a runner, and the seed."""
+) -> Iterator[tuple[Features, Weigh, Runner, int]]:
+    """The features, their weights, a runner, and the seed."""
     execution = Execution(**{key: options.pop(key) for key in _WHERE if key in options})
     for key in options.keys() - _Options.model_fields.keys():
         known = [*_Options.model_fields, *_WHERE, *SolverSettings.model_fields, "order"]
@@ -144,16 +147,13 @@ def _weighted(
     )
     with execution.runner(source.device) as runner:
         if asked.lift is not None:
-            settings = LayerSettings.parse({**asked.lift, "rank": None}, f"{caller}: lift")
+            keys = {"lift": asked.lift} if isinstance(asked.lift, str) else asked.lift
+            settings = LayerSettings.parse({**keys, "rank": None}, f"{caller}: lift")
             activation, seed = (
                 named_function(settings.activation),
                 split_seed(asked.seed, "lift", 0),
             )
             task = LayerTask(0, settings, SolverSettings(), "raw", activation, seed, 0)
             features = features.then(*task.fit(features, runner).maps)
-        transform = named_function(asked.weights)
-        yield (
-            features.then(fit_weights(source, transform, asked.center, runner)),
-            runner,
-            asked.seed,
-        )
+        weigh = fit_weights(source, named_function(asked.weights), asked.center, runner)
+        yield features, weigh, runner, asked.seed

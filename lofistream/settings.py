@@ -1,5 +1,6 @@
 """The base of every table of settings: strict about names, with errors that offer the fix."""
 
+import re
 from collections.abc import Collection, Mapping
 from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
@@ -23,6 +24,15 @@ def choose(value: Any, names: Collection[str]) -> str:
     if (name := str(value).strip().lower()) not in names:
         raise ValueError(f"{value!r} is not available. {suggest(value, names)}")
     return name
+
+
+def name_or_function(value: Any, names: Collection[str]) -> str:
+    if isinstance(value, str) and re.fullmatch(r"[\w.]+:\w+", value):
+        return value
+    try:
+        return choose(value, names)
+    except ValueError as error:
+        raise ValueError(f'{error} Your own function is written "module:function".') from None
 
 
 class Settings(BaseModel):

@@ -1,5 +1,7 @@
 """Plain float64 NumPy versions of what lofistream computes. They share no code with it."""
 
+import itertools
+
 import numpy as np
 from scipy import special
 
@@ -105,3 +107,21 @@ def network(x, y, x_test, layers, lift_seeds):
         eigenvalues.append(values)
         outputs.append(z_test)
     return eigenvalues, outputs, ridge(z, y)[0](z_test)
+
+
+def hermite(x, degree):
+    """Products of sorted inputs, ordered by their last input first."""
+    x, columns = np.asarray(x, float), []
+    tuples = itertools.combinations_with_replacement(range(x.shape[1]), degree)
+    for inputs in sorted(tuples, key=lambda t: t[::-1]):
+        column = np.ones(len(x))
+        for j in set(inputs):
+            power = inputs.count(j)
+            column *= special.eval_hermitenorm(power, x[:, j]) / np.sqrt(special.factorial(power))
+        columns.append(column)
+    return np.column_stack(columns)
+
+
+def canonical_overlap(found, true):
+    found, true = (np.linalg.qr(a - a.mean(0))[0] for a in (found.astype(float), true))
+    return overlap(found, true)

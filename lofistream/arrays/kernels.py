@@ -70,11 +70,12 @@ def _blas_syrk(itemsize: int) -> Callable[..., None]:
 
 
 def weighted_product(z: Array, weights: Array, block: Array) -> Array:
-    """zᵀ diag(weights) z block, as [feature, column]."""
+    """zᵀ (weights ⊙ z block) as [feature, column], for one weight a row or one a column."""
+    weights = weights.reshape(len(z), -1)
     thin = block.shape[1] <= _THIN_BLOCK and 1024 <= len(block) <= 8192
     if thin and device_of(z) == "cpu":
         return _thin_product(z, weights, np.asfortranarray(block)).T
-    return ((weights[:, None] * (z @ block)).T @ z).T
+    return ((weights * (z @ block)).T @ z).T
 
 
 def _thin_product(z: np.ndarray, weights: np.ndarray, block: np.ndarray) -> np.ndarray:
@@ -94,8 +95,6 @@ def _thin_product(z: np.ndarray, weights: np.ndarray, block: np.ndarray) -> np.n
     ]:
         slab = z[start:stop]
         projected = slab.reshape(-1, min(batch_rows, len(slab)), width) @ block
-        np.multiply(
-            projected.reshape(-1, columns), weights[start:stop, None], out=scores[start:stop]
-        )
+        np.multiply(projected.reshape(-1, columns), weights[start:stop], out=scores[start:stop])
         total += scores[start:stop].T @ slab[:, :edge].reshape(-1, strips, strip).transpose(1, 0, 2)
     return np.concatenate([*total, scores.T @ z[:, edge:]], axis=1)

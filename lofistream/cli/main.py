@@ -54,11 +54,13 @@ def _execution_options(command: Command) -> Command:
     return command
 
 
+def _set_option(example: str) -> Callable[[Command], Command]:
+    text = f"Override a setting, as {example}. Lists count from 0; no value unsets."
+    return click.option("--set", "assignments", multiple=True, metavar="KEY=VALUE", help=text)
+
+
 def _pipeline_options(command: Command) -> Command:
-    text = "Override a setting, as layers.1.rank=10. Lists count from 0; no value unsets."
-    command = click.option("--set", "assignments", multiple=True, metavar="KEY=VALUE", help=text)(
-        command
-    )
+    command = _set_option("layers.1.rank=10")(command)
     return click.argument("pipeline", metavar="PIPELINE.toml")(command)
 
 
@@ -99,6 +101,37 @@ def plan(
 
     forecast = running.plan(pipeline, set=dict(map(parse_assignment, assignments)), **where)
     click.echo(forecast_json(forecast) if as_json else summarize_forecast(forecast))
+
+
+@main.command()
+@_pipeline_options
+@click.option("--out", required=True, metavar="DIR", help="Folder for the points and results.")
+@_execution_options
+def sweep(pipeline: str, assignments: tuple[str, ...], out: str, **where: Any) -> None:
+    """Run every point of a pipeline's [sweep]. Run again, it resumes."""
+    from lofistream.cli.summaries import summarize_sweep
+    from lofistream.pipeline.files import parse_assignment
+    from lofistream.pipeline.sweeps import running
+
+    results = running.sweep(pipeline, out, set=dict(map(parse_assignment, assignments)), **where)
+    click.echo(summarize_sweep(results, out))
+
+
+@main.command()
+@click.argument("recipe", metavar="RECIPE.toml")
+@click.argument("store")
+@_set_option("dimension=128")
+@click.option("--seed", default=0, help="Of the teacher and the rows, as in a pipeline.")
+@click.option("--test-rows", type=int, metavar="N", help="Write N test rows instead.")
+@_execution_options
+def generate(recipe: str, store: str, assignments: tuple[str, ...], **options: Any) -> None:
+    """Write a recipe's rows, and their truth, to a data set."""
+    from lofistream.pipeline.files import parse_assignment
+    from lofistream.pipeline.generate import generate as write
+
+    source = write(recipe, store, set=dict(map(parse_assignment, assignments)), **options)
+    shape = "x".join(map(str, source.fields["x"].shape))
+    click.echo(f"Wrote {source.rows:,} {source.draw.role} rows of {shape} values to {store}.")
 
 
 @main.command()

@@ -22,7 +22,9 @@ def summarize_result(result: dict[str, Any], out: str) -> str:
     ]
     if readout := result.get("readout"):
         unexplained = f"training MSE {result['train']['mse']:.3g} of the label's variance"
-        lines.append(f"Readout: ridge, penalty {readout['penalty']:.3g}; {unexplained}")
+        lines.append(
+            f"Readout: {result['settings']['readout']['kind']}, penalty {readout['penalty']:.3g}; {unexplained}"
+        )
     if test := result.get("test"):
         error = f"error {test['error']:.2%}, " if "error" in test else ""
         lines.append(
@@ -46,7 +48,40 @@ def _layer(layer: dict[str, Any]) -> str:
         parts.append(f"eigenvalues {shown}" + " ..." * (len(values) > _SHOWN_EIGENVALUES))
     if layer["width"]:
         parts.append(f"lifted to {layer['width']:,}")
-    return "; ".join(parts)
+    lines = ["; ".join(parts)]
+    if "noise_edge" in layer:
+        lines.append(f"{layer['significant']} beyond the noise edge of {layer['noise_edge']:.3g}")
+    if refinement := layer.get("refinement"):
+        lines.append(
+            f"refinement {'kept' if refinement['kept'] else 'discarded'} after {refinement['passes']} passes: "
+            f"held-out MSE {refinement['spectral_mse']:.3g} -> {refinement['refined_mse']:.3g}"
+        )
+    overlaps = {"spectral": layer.get("spectral_overlap")}
+    if refinement and refinement["kept"]:
+        overlaps["refined"] = layer.get("overlap")
+    for name, overlap in overlaps.items():
+        if known := [
+            f"{kind} {value:.3f}" for kind, value in (overlap or {}).items() if value is not None
+        ]:
+            lines.append(f"{name} overlap with the truth: {', '.join(known)}")
+    return "\n  ".join(lines)
+
+
+def summarize_sweep(results: Any, out: str) -> str:
+    """The range of each main quantity over the points."""
+    from lofistream.pipeline.sweeps.plots import default_quantities
+
+    converged = results["converged"]
+    lines = [
+        f"{converged.size} points: "
+        + " x ".join(f"{n} {axis}" for axis, n in converged.sizes.items())
+    ]
+    for name in default_quantities(results):
+        if "direction" not in (values := results[name]).dims:
+            lines.append(f"{name}: {float(values.min()):.3g} to {float(values.max()):.3g}")
+    if doubtful := int((~converged).sum()):
+        lines.append(f"{doubtful} points did NOT CONVERGE; the plot marks them.")
+    return "\n".join([*lines, f"results.zarr, results.csv and plot.png are in {out}"])
 
 
 def summarize_forecast(forecast: Forecast) -> str:

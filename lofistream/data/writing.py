@@ -22,6 +22,8 @@ from lofistream.data.zarr_array import ZarrArray
 from lofistream.errors import ClusterError, InputError, some_of
 from lofistream.version import FORMAT, VERSION
 
+_ROW_AXES = {1: ["feature"], 2: ["position", "channel"], 3: ["height", "width", "channel"]}
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -152,7 +154,7 @@ def file_count(fields: Fields, rows: int, layout: Layout) -> int:
 def dimension_names(name: str, field: Field) -> list[str]:
     if name != "x":
         return ["sample", *["label"] * len(field.shape)]
-    return ["sample", *{1: ["feature"], 3: ["height", "width", "channel"]}[len(field.shape)]]
+    return ["sample", *_ROW_AXES[len(field.shape)]]
 
 
 class RowWriter:

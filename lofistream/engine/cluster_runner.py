@@ -1,17 +1,28 @@
 """The runner on a `distributed` cluster."""
 
 import time
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
-from distributed import Client, KilledWorker
+from distributed import Client, KilledWorker, wait
 
 from lofistream.engine.progress import Progress
 from lofistream.engine.resources import Resources
-from lofistream.engine.runner import Graph, Runner, Stop, WorkerLost, trim_heap
+from lofistream.engine.runner import (
+    ATTEMPTS,
+    Graph,
+    Runner,
+    Stop,
+    WholeJob,
+    WorkerLost,
+    run_alone,
+    trim_heap,
+)
 from lofistream.errors import ClusterError
 
 WAIT_SECONDS = 120
@@ -35,6 +46,39 @@ class ClusterRunner(Runner):
         layer = MaterializedLayer(graph, annotations=annotations)
         with self._noticing_losses():
             return self._client.get(HighLevelGraph({"round": layer}, {"round": set()}), roots)
+
+    def side_by_side(self, jobs: Sequence[WholeJob]) -> Iterator[tuple[int, Any]]:
+        """A job's plan takes all of a worker, so each gets its next one only when it is free."""
+        one, waiting = self.resources.slots()[1], deque((index, 1) for index in range(len(jobs)))
+        running: dict[Any, tuple[str, int, int]] = {}
+        try:
+            while waiting or running:
+                busy = {address for address, *_ in running.values()}
+                free = [a for a in wait_for_workers(self._client, self.progress) if a not in busy]
+                for address in free[: len(waiting)]:
+                    index, attempt = waiting.popleft()
+                    job = partial(run_alone, jobs[index], one)
+                    future = self._client.submit(job, workers=[address], pure=False)
+                    running[future] = address, index, attempt
+                with suppress(TimeoutError):
+                    wait(list(running), timeout=1, return_when="FIRST_COMPLETED")
+                alive = self._client.nthreads()
+                for future, (address, index, attempt) in list(running.items()):
+                    if future.status == "finished" or (future.done() and address in alive):
+                        del running[future]
+                        yield index, future.result()
+                    elif address not in alive:
+                        del running[future]
+                        future.cancel()
+                        if attempt == ATTEMPTS:
+                            raise ClusterError(
+                                f"Workers died {ATTEMPTS} times on one job. See their logs; if "
+                                "they ran out of memory, lower --memory."
+                            )
+                        self.progress.note("A worker was lost; repeating its job.")
+                        waiting.appendleft((index, attempt + 1))
+        finally:
+            self._client.cancel(list(running))
 
     def release(self) -> None:
         self._client.run(trim_heap, on_error="ignore")

@@ -9,6 +9,8 @@ from lofistream.arrays.tile import Fields, Tile
 from lofistream.data.source import Source
 from lofistream.data.writing import Sink
 from lofistream.features.base import FeatureMap, trace_maps
+from lofistream.features.views import View, fuse
+from lofistream.features.weights import Weigh
 
 Result = TypeVar("Result")
 
@@ -45,6 +47,9 @@ class Features:
     source: Source
     maps: tuple[FeatureMap, ...] = ()
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "maps", fuse(self.maps))
+
     @property
     def rows(self) -> int:
         return self.source.rows
@@ -55,6 +60,16 @@ class Features:
 
     def then(self, *maps: FeatureMap) -> "Features":
         return Features(self.source, self.maps + maps)
+
+    def weighted(self, weigh: Weigh) -> "Features":
+        """With weights "w". They are added first, so that the last map can still be a view."""
+        return Features(self.source, (weigh, *self.maps))
+
+    def viewed(self) -> tuple["Features", View]:
+        """The least that must be formed, and the view that makes these features of it."""
+        if self.maps and isinstance(view := self.maps[-1], View):
+            return Features(self.source, self.maps[:-1]), view
+        return self, View()
 
 
 @dataclass(frozen=True)

@@ -75,7 +75,8 @@ class _Job:
     ) -> None:
         self.source, self.resources, self.client = features.source, resources, client
         self.fields, self.mapping = trace_maps(features.maps, self.source.fields)
-        self.costs = [(work.cost(self.fields), repeats) for work, repeats in passes]
+        held = Cost(accumulator=self.mapping.accumulator)  # what the maps keep in each lane
+        self.costs = [(work.cost(self.fields) + held, repeats) for work, repeats in passes]
         self.passes = sum(repeats for _, repeats in passes)
         self.written = next((w.written(self.fields) for w, _ in passes if w.writes), {})
         self.parameters = array_bytes(features.maps) + max(array_bytes(w) for w, _ in passes)

@@ -5,6 +5,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from typing import Any
 
@@ -61,6 +62,41 @@ class Progress:
         elif line:
             self._last_line = time.monotonic()
             logger.info("%s", self._label + (f" ({share:.0%}, {left})" if known else ""))
+
+
+class Part(Progress):
+    """One job of a larger one, whose seconds are expected already."""
+
+    def __init__(self, whole: Progress, name: str) -> None:
+        super().__init__()
+        self._whole, self._name = whole, name
+
+    def step(self, label: str, seconds: float = 0) -> None:
+        self._whole.step(f"{self._name}: {label}")
+
+    def note(self, text: str) -> None:
+        pass
+
+    def skip(self, seconds: float) -> None:
+        self._whole.skip(seconds)
+
+    def advance(self, seconds: float) -> None:
+        self._whole.advance(seconds)
+
+
+class Silent(Progress):
+    """For a job that runs beside others. It only ends the job, once `stopped` is set."""
+
+    def __init__(self, stopped: threading.Event) -> None:
+        super().__init__()
+        self._stopped = stopped
+
+    def note(self, text: str) -> None:
+        pass
+
+    def _show(self, *, line: bool) -> None:
+        if self._stopped.is_set():
+            raise CancelledError
 
 
 @contextmanager

@@ -32,6 +32,15 @@ class Resources:
     def holding(self, count: int) -> "Resources":
         return replace(self, held=self.held + count)
 
+    def slots(self) -> tuple[int, "Resources"]:
+        """How many whole jobs can run side by side, and what each has: a worker, or a thread."""
+        if self.in_process:  # each job's plan counts the interpreter, which leaves room for ours
+            return self.threads, replace(self, threads=1, memory=self.memory // self.threads)
+        memory = self.worker_memory or self.memory // (self.workers + 1)
+        return self.workers, Resources(
+            1, self.threads, memory, device=self.device, device_memory=self.device_memory
+        )
+
 
 def parse_size(size: str | int | None, option: str) -> int | None:
     if size is None:

@@ -2,18 +2,21 @@
 
 import ctypes
 import sys
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any, TypeAlias
 
 from dask.local import get_sync
 from dask.task_spec import DataNode
 from dask.threaded import get as get_threaded
 
-from lofistream.engine.progress import Progress
+from lofistream.arrays.blas_threads import blas_threads, shared_blas_threads
+from lofistream.engine.progress import Progress, Silent
 from lofistream.engine.resources import Resources
 
+ATTEMPTS = 3  # at work whose worker dies
 Graph: TypeAlias = Mapping[Any, Any]
 Stop: TypeAlias = Callable[[], None]
 
@@ -46,8 +49,15 @@ class Runner(ABC):
         """
 
     @abstractmethod
+    def side_by_side(self, jobs: Sequence["WholeJob"]) -> Iterator[tuple[int, Any]]:
+        """Run whole jobs in order, one in each slot at a time. Yields (index, result) as they end."""
+
+    @abstractmethod
     def release(self) -> None:
         """Give back to the system the memory of values that are no longer referred to."""
+
+
+WholeJob: TypeAlias = Callable[[Runner], Any]
 
 
 class ThreadRunner(Runner):
@@ -67,8 +77,27 @@ class ThreadRunner(Runner):
             finally:
                 stop()
 
+    def side_by_side(self, jobs: Sequence[WholeJob]) -> Iterator[tuple[int, Any]]:
+        (slots, one), stopped = self.resources.slots(), threading.Event()
+        with ThreadPoolExecutor(slots, "lofistream-job") as pool:
+            indexes = {pool.submit(run_alone, job, one, stopped): i for i, job in enumerate(jobs)}
+            try:
+                for future in as_completed(indexes):
+                    yield indexes[future], future.result()
+            finally:
+                stopped.set()
+                pool.shutdown(cancel_futures=True)
+
     def release(self) -> None:
         trim_heap()
+
+
+def run_alone(job: WholeJob, resources: Resources, stopped: threading.Event | None = None) -> Any:
+    """Run a job in one slot."""
+    runner = ThreadRunner(resources, Silent(stopped or threading.Event()))
+    # A job on one core must not start more BLAS threads for its solvers either.
+    with shared_blas_threads(1) if resources.threads == 1 else blas_threads(1):
+        return job(runner)
 
 
 def trim_heap() -> None:

@@ -18,10 +18,8 @@ from lofistream.engine.lane import Lane
 from lofistream.engine.passes import Features, Pass, Result, Statistic
 from lofistream.engine.plan import Plan
 from lofistream.engine.planner import plan_passes
-from lofistream.engine.runner import Runner, WorkerLost
+from lofistream.engine.runner import ATTEMPTS, Runner, WorkerLost
 from lofistream.errors import ClusterError, InputError
-
-ATTEMPTS = 3
 
 
 class Stream:
@@ -59,15 +57,27 @@ class Stream:
         return [s.finish(t, self.plan.rows) for s, t in zip(work.statistics, total, strict=True)]
 
     def write(
-        self, work: Pass, path: Path, kind: str, *, compress: bool = False, **facts: Any
+        self,
+        work: Pass,
+        path: Path,
+        kind: str,
+        *,
+        compress: bool = False,
+        finish: Callable[[Path], None] = lambda _: None,
+        **facts: Any,
     ) -> list[Any]:
-        """One pass that also writes the arrays `work.writes` to a new store, and commits it."""
+        """One pass that also writes the arrays `work.writes` to a new store, and commits it.
+
+        `finish` may add to the store's folder before the commit.
+        """
         assert self.plan.layout, "the plan has no pass that writes"
         with new_store(path, kind, **facts) as group:
             fields = work.written(self.features.fields)
             sink = Sink(group, fields, self.plan.rows, self.plan.layout, compress=compress)
             results = self.run(replace(work, sink=sink))
-            sink.verify(str(group.store.root))  # type: ignore[attr-defined]
+            draft = group.store.root  # type: ignore[attr-defined]
+            sink.verify(str(draft))
+            finish(draft)
         return results
 
     def _round_with_retries(

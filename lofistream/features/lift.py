@@ -6,12 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from lofistream.arrays.cost import Cost
-from lofistream.arrays.device import Array
-from lofistream.arrays.tile import Fields, Tile
+from lofistream.arrays.device import Array, device_of, namespace
+from lofistream.arrays.tile import Fields, Tile, even_ranges
 from lofistream.features.activations import ACTIVATIONS, HOMOGENEOUS
 from lofistream.features.affine import Project
 from lofistream.features.base import FeatureMap
-from lofistream.features.user_code import UserFunction
+from lofistream.user_code import UserFunction
+
+_SLAB_BYTES = 2**19
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,10 @@ class RandomLift(FeatureMap):
     bias: Array | None
     activation: str | UserFunction
     gain: float
+
+    @property
+    def width(self) -> int:
+        return self.matrix.shape[1]
 
     @classmethod
     def draw(
@@ -51,12 +57,17 @@ class RandomLift(FeatureMap):
 
     def __call__(self, tile: Tile) -> Tile:
         z = tile.flat() @ self.matrix
-        if self.bias is not None:
-            z += self.bias
         named = self.activation
-        z = ACTIVATIONS[named](z) if isinstance(named, str) else named(z)
-        if self.gain != 1:
-            z *= self.gain
+        activate = ACTIVATIONS[named] if isinstance(named, str) else named
+        # On the host, a slab stays in cache through all of its elementwise steps.
+        most = max(_SLAB_BYTES // z[0].nbytes, 1) if device_of(z) == "cpu" else len(z)
+        for start, stop in even_ranges(len(z), most):
+            slab = z[start:stop]
+            if self.bias is not None:
+                slab += self.bias
+            activated = activate(slab)
+            if self.gain != 1 or activated is not slab:
+                namespace(z).multiply(activated, self.gain, out=slab)
         return tile.updated(x=z)
 
     def fields(self, before: Fields) -> Fields:
@@ -67,4 +78,4 @@ class RandomLift(FeatureMap):
         if self.activation in HOMOGENEOUS:
             return Project(self.matrix).cost(before) + Cost(traffic=size)
         # Transcendental functions take about as long as this much traffic, and may copy.
-        return Project(self.matrix).cost(before) + Cost(traffic=8 * size, scratch=3 * size)
+        return Project(self.matrix).cost(before) + Cost(traffic=4 * size, scratch=size)

@@ -8,7 +8,7 @@ from lofistream.arrays.cost import Cost
 from lofistream.arrays.device import namespace
 from lofistream.arrays.tile import Field, Fields, Tile
 from lofistream.features.base import FeatureMap
-from lofistream.features.user_code import UserFunction
+from lofistream.user_code import UserFunction
 
 TRANSFORMS = ("raw", "tanh")
 

@@ -37,7 +37,7 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Goal:
-    """The `rank` leading eigenpairs, by "magnitude" or the "largest" algebraic value.
+    """The `rank` leading eigenpairs, by "magnitude", the "largest" algebraic value, or both "ends".
 
     A direction is resolved when its residual is under `tolerance` times its eigenvalue, or down
     at `rounding` times the operator's norm. With a `patience`, directions in the bulk need not
@@ -52,6 +52,9 @@ class Goal:
 
     def leading(self, values: np.ndarray) -> np.ndarray:
         """Indexes into the ascending `values`, strongest first."""
+        if self.order == "ends":
+            index = np.arange(len(values))
+            return np.argsort(np.minimum(2 * index + 1, 2 * index[::-1]))
         return np.argsort(self._strength(values), kind="stable")[::-1]
 
     def noise(self, values: np.ndarray) -> float:
@@ -72,7 +75,7 @@ class Goal:
 
         # The next value at either end is watched too, while its residual leaves it a chance.
         rest = np.setdiff1d(np.arange(len(values)), wanted)
-        rivals = np.union1d(rest[-1:], rest[:1] if self.order == "magnitude" else rest[:0])
+        rivals = np.union1d(rest[-1:], rest[:1] if self.order != "largest" else rest[:0])
         bar = strength[wanted[-1]] + limit[wanted[-1]]
         watched = np.union1d(wanted, rivals[strength[rivals] + residuals[rivals] > bar])
         pending = watched[~resolved[watched]]
@@ -87,7 +90,7 @@ class Goal:
         return Verdict(int(resolved[wanted].sum()), not len(pending), calm, cluster)
 
     def _strength(self, values: np.ndarray) -> np.ndarray:
-        return np.abs(values) if self.order == "magnitude" else values
+        return np.abs(values) if self.order != "largest" else values
 
 
 def _largest_cluster(values: np.ndarray, residuals: np.ndarray, noise: float) -> int:

@@ -10,7 +10,14 @@ from lofistream.arrays.device import Array, namespace, to_host
 def gauss_rules(
     multiply: Callable[[Array], Array], starts: Array, steps: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Nodes and weights [column, step] with Σ weight·f(node) ≈ vᵀ f(M) v for each column v.
+    """Nodes and weights [column, step] with Σ weight·f(node) ≈ vᵀ f(M) v for each column v."""
+    nodes, vectors = np.linalg.eigh(tridiagonalize(multiply, starts, steps), UPLO="L")
+    lengths = to_host(namespace(starts).linalg.norm(starts, axis=0))
+    return nodes, (vectors[:, 0] * lengths[:, None]) ** 2
+
+
+def tridiagonalize(multiply: Callable[[Array], Array], starts: Array, steps: int) -> np.ndarray:
+    """The lower triangle of each column's Lanczos matrix, as [column, step, step].
 
     The columns run side by side, so each step is one product with a block.
     """
@@ -26,5 +33,4 @@ def gauss_rules(
         beta = xp.linalg.norm(product, axis=0)
         previous, current = current, product / xp.where(beta > 0, beta, 1)
         tridiagonal[:, step, step], tridiagonal[:, step + 1, step] = to_host((alpha, beta))
-    nodes, vectors = np.linalg.eigh(tridiagonal[:, :steps, :steps], UPLO="L")
-    return nodes, (vectors[:, 0] * to_host(lengths)[:, None]) ** 2
+    return tridiagonal[:, :steps, :steps]

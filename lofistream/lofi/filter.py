@@ -13,7 +13,7 @@ from lofistream.linalg.convergence import Verdict
 from lofistream.linalg.lanczos import Eigenpairs, State
 from lofistream.linalg.operator import Deflated, SymmetricOperator
 from lofistream.linalg.orthogonal import orthonormalize_in_order
-from lofistream.lofi.routes import FIRST_ORDER, Route
+from lofistream.lofi.routes import Route, first_order
 from lofistream.lofi.settings import LayerSettings
 from lofistream.sums.moments import Quadratic
 from lofistream.sums.operators import StreamedMoment
@@ -28,16 +28,37 @@ class Filter:
     pairs: Eigenpairs
     route: str
     passes: int
+    noise_edge: float | None = None
+    significant: int | None = None  # how many eigenvalues are beyond the edge
 
-    def basis(self, dtype: np.dtype) -> np.ndarray:
-        """V: the linear direction and then the eigenvectors, made orthonormal in that order."""
-        cutoff = math.sqrt(np.finfo(dtype).eps)
-        basis = orthonormalize_in_order(self.linear, self.pairs.vectors, cutoff)
-        return np.ascontiguousarray(basis, dtype)
+    def leading(self, rank: int) -> "Filter":
+        """The same filter with only its first `rank` eigenpairs."""
+        pairs = self.pairs
+        pairs = replace(
+            pairs,
+            values=pairs.values[:rank],
+            vectors=pairs.vectors[:, :rank],
+            residuals=pairs.residuals[:rank],
+            resolved=min(pairs.resolved, rank),
+            numerical_rank=min(pairs.numerical_rank, rank),
+        )
+        return replace(
+            self, pairs=pairs, significant=self.significant and min(self.significant, rank)
+        )
+
+    def against(self, edge: float, order: str) -> "Filter":
+        strengths = np.abs(self.pairs.values) if order == "magnitude" else self.pairs.values
+        return replace(self, noise_edge=edge, significant=int((strengths > edge).sum()))
 
     def doubt(self, subject: str, setting: str) -> str | None:
         """A warning, if the directions are less than what was asked for."""
         pairs, rank = self.pairs, len(self.pairs.values)
+        if self.significant == 0:
+            return (
+                f"{subject} found nothing: its leading eigenvalue, {pairs.values[0]:.3g}, is inside "
+                f"the noise edge, {self.noise_edge:.3g}, that random labels reach. Its eigenvectors "
+                "are noise. Use more rows."
+            )
         if not pairs.converged:
             return (
                 f"{subject} did not converge in {self.passes} passes: {pairs.resolved} of {rank} "
@@ -52,27 +73,33 @@ class Filter:
         return None
 
 
+def filter_basis(linear: np.ndarray, vectors: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """V: the linear direction and then the others, made orthonormal in that order."""
+    basis = orthonormalize_in_order(linear, vectors, math.sqrt(np.finfo(dtype).eps))
+    return np.ascontiguousarray(basis, dtype)
+
+
 def find_filter(
     stream: Stream, route: Route, layer: LayerSettings, progress: Progress, subject: str
 ) -> Filter:
-    lanczos, streamed = route.lanczos, StreamedMoment(stream)
+    lanczos, streamed = route.lanczos, StreamedMoment(stream, route.view)
     state = lanczos.start(np.empty(0))
     operator: SymmetricOperator = streamed
 
     # The first pass finds u together with C, or with C's first product unless that must wait for u.
-    statistics = FIRST_ORDER if layer.linear else ()
-    together = route.name != "dense" and bool(layer.rank) and not (layer.linear and layer.deflate)
+    statistics = first_order(route.view) if layer.linear else ()
+    waits = not lanczos.goal.rank or (layer.linear and layer.deflate)
     progress.step(f"{subject}: pass 1, {route.name} route")
     if route.name == "dense":
-        *first_order, operator = stream.run(Pass((*statistics, Quadratic())))
-    elif together:
+        *sums, operator = stream.run(Pass((*statistics, Quadratic())))
+    elif not waits:
         work = Pass((*statistics, streamed.statistic(lanczos.next_block(state))))
-        *first_order, product = stream.run(work)
+        *sums, product = stream.run(work)
         state = lanczos.advance(state, product)
     else:
-        first_order = stream.run(Pass(statistics))
+        sums = stream.run(Pass(statistics))
 
-    linear = _direction(*first_order) if layer.linear else np.zeros((lanczos.dimension, 0))
+    linear = _direction(*sums) if layer.linear else np.zeros((lanczos.dimension, 0))
     rank = min(lanczos.goal.rank + (layer.linear and not linear.size), lanczos.dimension)
     if not rank:
         nothing = Eigenpairs(np.zeros(0), linear[:, :0], np.zeros(0), 0, True, 0, 0)

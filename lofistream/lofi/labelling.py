@@ -10,10 +10,11 @@ from lofistream.engine.passes import Features, Pass
 from lofistream.engine.runner import Runner
 from lofistream.engine.stream import run_once
 from lofistream.errors import InputError, some_of, suggest
-from lofistream.features.user_code import UserFunction
 from lofistream.features.weights import Weigh
+from lofistream.lofi.outputs import Targets
 from lofistream.sums.rows import Distinct
 from lofistream.sums.spread import Columns, Spread
+from lofistream.user_code import UserFunction
 
 MOST_CLASSES = 1000
 
@@ -79,7 +80,16 @@ def constant_label(value: object) -> InputError:
     )
 
 
-def label_spread(source: Source, runner: Runner, weigh: Weigh = Weigh()) -> Columns:  # noqa: B008
+def target_variance(encoded: Source, labels: Labels, runner: Runner) -> float:
+    """Of the rows that are trained on: a subset can have a constant label too."""
+    work = Pass((Spread("target"),), (Targets(labels),))
+    (targets,) = run_once(Features(encoded.only("y")), work, runner)
+    if not targets.variance.any():
+        raise constant_label(labels.decode(targets.mean[None]).tolist()[0])
+    return float(targets.variance.mean())
+
+
+def label_spread(source: Source, runner: Runner, weigh: Weigh = Weigh()) -> Columns:
     """The mean and variance of the weights; by default, of the labels themselves."""
     return run_once(Features(source.only("y"), (weigh,)), Pass((Spread("w"),)), runner)[0]
 

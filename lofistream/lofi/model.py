@@ -100,7 +100,7 @@ class Model:
             raise InputError(f"There is no layer {layer}: the model has {count}, counted from 0.")
         if stage not in (stages := self.layers[layer].stages()):
             raise InputError(f"There is no stage {stage!r}. {suggest(stage, stages)}")
-        maps = self._maps_before(layer % count)
+        maps = self.maps_before(layer % count)
         for name in list(stages)[: list(stages).index(stage) + 1]:
             maps += stages[name]
         return self._collect(self._open(data, x, absent), maps, "x", Execution(**where))
@@ -111,7 +111,7 @@ class Model:
                 'This model has no readout (readout.kind = "none"), so it cannot predict. '
                 "Use transform, or run it again with a readout."
             )
-        return (*self._maps_before(len(self.layers)), self.readout.scores)
+        return (*self.maps_before(len(self.layers)), *self.readout.expansion, self.readout.scores)
 
     def evaluate(self, encoded: Source, runner: Runner) -> dict[str, float]:
         """Scores on rows with encoded labels. A class's target is ±1, or one-hot."""
@@ -127,7 +127,7 @@ class Model:
             else scores
         )
 
-    def _maps_before(self, layer: int) -> tuple[FeatureMap, ...]:
+    def maps_before(self, layer: int) -> tuple[FeatureMap, ...]:
         return sum((earlier.maps for earlier in self.layers[:layer]), (self.intake.first_map,))
 
     def _open(self, data: Any, x: str | None, absent: str) -> Source:

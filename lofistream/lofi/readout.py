@@ -1,10 +1,11 @@
 """The ridge readout: one pass for the centred sums, then a solve on the client."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from lofistream.arrays.tile import Field
 from lofistream.data.labels import Labels
 from lofistream.engine import rates
 from lofistream.engine.passes import Features, Pass
@@ -12,13 +13,18 @@ from lofistream.engine.plan import Plan
 from lofistream.engine.planner import Client, plan_passes
 from lofistream.engine.resources import Resources, client_threads
 from lofistream.engine.runner import Runner
-from lofistream.engine.stream import Stream
+from lofistream.engine.stream import Stream, run_once
+from lofistream.errors import InputError
+from lofistream.features.base import FeatureMap
+from lofistream.features.polynomial import Polynomial
 from lofistream.linalg.ridge import BelowRounding, Ridge
 from lofistream.lofi.outputs import Scores, Targets
 from lofistream.lofi.settings import ReadoutSettings
-from lofistream.sums.spread import Covariance, Scatter
+from lofistream.lofi.whitening import fit_whitening, planned_whitening
+from lofistream.sums.spread import Covariance, Scatter, Spread
 
 GRID = np.logspace(-6, 6, 50)  # times tr G / n
+MOST_TERMS = 20_000
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,7 @@ class Readout:
     grid_end: str | None  # "lowest" or "highest", if the best penalty was at an end of the choice
     precision: str  # of the Gram product
     train_mse: float  # relative to the label's variance
+    expansion: tuple[FeatureMap, ...] = ()  # from the last layer's features to those of `scores`
 
     def doubt(self) -> str | None:
         """A warning, if the choice of penalty was cut short."""
@@ -47,7 +54,19 @@ class ReadoutTask:
     labels: Labels
     seed: int
 
+    def planned_expansion(self, x: Field) -> tuple[FeatureMap, ...]:
+        if self.settings.kind != "polynomial":
+            return ()
+        polynomial = Polynomial(self.settings.degree)
+        if (terms := polynomial.fields({"x": x})["x"].width) > MOST_TERMS:
+            raise InputError(
+                f"A polynomial readout of degree {polynomial.degree} in {x.width:,} features has "
+                f"{terms:,} terms; the limit is {MOST_TERMS:,}. End with a narrow filter, or use ridge."
+            )
+        return *planned_whitening("centred", x), polynomial
+
     def plan(self, features: Features, resources: Resources, dtype: np.dtype) -> Plan:
+        """For `features` that have been through the expansion."""
         width = features.fields["x"].width
         penalties = self.settings.penalty
         exact = penalties != "gcv" and dtype == np.float64 and min(np.atleast_1d(penalties)) == 0
@@ -58,6 +77,13 @@ class ReadoutTask:
         return plan_passes(features, [(self._summing(dtype), 1)], resources, client)
 
     def fit(self, features: Features, runner: Runner) -> Readout:
+        x = features.fields["x"]
+        if expansion := self.planned_expansion(x):
+            (columns,) = run_once(features, Pass((Spread(),)), runner)
+            expansion = (*fit_whitening("centred", columns, x.dtype)[0], expansion[-1])
+        return replace(self._fit_ridge(features.then(*expansion), runner), expansion=expansion)
+
+    def _fit_ridge(self, features: Features, runner: Runner) -> Readout:
         try:
             return self._fit(features, runner, features.fields["x"].dtype)
         except BelowRounding:

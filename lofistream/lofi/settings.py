@@ -1,29 +1,19 @@
 """The settings of a layer, the solver and the readout. docs/pipelines.md explains each."""
 
-import re
-from collections.abc import Collection
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from lofistream.features.activations import ACTIVATIONS
 from lofistream.features.weights import TRANSFORMS
-from lofistream.settings import Count, Natural, Settings, choose
+from lofistream.settings import Count, Natural, Settings, choose, name_or_function
 
-MOST_LIFT_WIDTH = 2**22
-
-
-def _name_or_function(value: Any, names: Collection[str]) -> str:
-    if isinstance(value, str) and re.fullmatch(r"[\w.]+:\w+", value):
-        return value
-    try:
-        return choose(value, names)
-    except ValueError as error:
-        raise ValueError(f'{error} Your own function is written "module:function".') from None
+MOST_LIFT_WIDTH, MOST_HERMITE_WIDTH = 2**22, 2**28
+LEAST_REFINE = 10
 
 
-WeightsName = Annotated[str, BeforeValidator(lambda v: _name_or_function(v, ("auto", *TRANSFORMS)))]
-ActivationName = Annotated[str, BeforeValidator(lambda v: _name_or_function(v, ACTIVATIONS))]
+WeightsName = Annotated[str, BeforeValidator(lambda v: name_or_function(v, ("auto", *TRANSFORMS)))]
+ActivationName = Annotated[str, BeforeValidator(lambda v: name_or_function(v, ACTIVATIONS))]
 
 
 class LayerSettings(Settings):
@@ -36,9 +26,12 @@ class LayerSettings(Settings):
     center: bool = True
     deflate: bool = False
     order: Literal["magnitude", "largest"] = "magnitude"
-    refine: Literal[0] = 0
+    solve_rank: Count | None = None
+    null_draws: Annotated[Natural, Field(le=999)] = 0
+    refine: Annotated[Natural, Field(le=10**5)] = 0
     whiten: Literal["none", "std", "rms", "centred", "full"] = "none"
-    lift: Literal["random"] = "random"
+    lift: Literal["random", "hermite"] = "random"
+    degree: Annotated[Count, Field(ge=2, le=3)] = 2
     width: Annotated[Count, Field(le=MOST_LIFT_WIDTH)] | None = None
     activation: ActivationName = "relu"
     bias: float = Field(0.0, ge=0)
@@ -55,11 +48,29 @@ class LayerSettings(Settings):
 
     @model_validator(mode="after")
     def _check_purpose(self) -> Self:
-        if self.rank is None and self.width is None:
+        if self.rank is None and not self.lifts:
             raise ValueError("a layer needs a rank (to filter), a width (to lift), or both.")
+        if self.lift == "hermite" and self.width:
+            raise ValueError("a Hermite lift has every product of its degree. Remove width.")
+        if self.lift != "hermite" and self.degree != 2:
+            raise ValueError(
+                'degree belongs to a Hermite lift. Set lift = "hermite", or remove it.'
+            )
+        if self.rank is None and (self.refine or self.solve_rank):
+            raise ValueError("refine and solve_rank belong to a filter. Give the layer a rank.")
+        if self.null_draws and not self.rank:
+            raise ValueError("null_draws tests eigenvalues, so it needs a rank of at least 1.")
+        if self.solve_rank and self.solve_rank < (self.rank or 0):
+            raise ValueError("solve_rank is below rank. Raise it, or remove it.")
+        if 0 < self.refine < LEAST_REFINE:
+            raise ValueError(f"refine counts passes, and needs at least {LEAST_REFINE}, or 0.")
         if self.rank == 0 and not self.linear:
             raise ValueError("rank = 0 with linear = false keeps no direction. Change one of them.")
         return self
+
+    @property
+    def lifts(self) -> bool:
+        return bool(self.width) or self.lift == "hermite"
 
 
 class SolverSettings(Settings):
@@ -70,7 +81,8 @@ class SolverSettings(Settings):
 
 
 class ReadoutSettings(Settings):
-    kind: Literal["ridge", "none"] = "ridge"
+    kind: Literal["ridge", "polynomial", "none"] = "ridge"
+    degree: Annotated[Count, Field(le=10)] = 5
     penalty: Literal["gcv"] | float | list[float] = "gcv"
 
     @field_validator("penalty", mode="before")

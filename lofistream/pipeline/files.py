@@ -1,17 +1,24 @@
 """Reading pipeline and recipe files, and applying `--set` to them."""
 
+import copy
 import tomllib
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lofistream.data.planted import PlantedRecipe
-from lofistream.data.stores import absolute, is_url, require_path
+from lofistream.data.generators.base import Recipe
+from lofistream.data.generators.hierarchy import HierarchyRecipe
+from lofistream.data.generators.recipes import parse_recipe
+from lofistream.data.stores import absolute, is_url, mark_of, open_group, require_path
+from lofistream.engine.inputs import open_data
 from lofistream.errors import InputError, suggest
-from lofistream.pipeline.settings import Pipeline
+from lofistream.pipeline.formulas import derive
+from lofistream.pipeline.settings import DataSettings, Pipeline
 
 MOST_BYTES = 10**6
 _LOCATIONS = ("train", "test")
+_ROW_KEYS = ("rows", "rows_exponent")
 _TEXT_KEYS = ("data.train", "data.test", "data.x", "data.y")
 
 
@@ -45,32 +52,91 @@ def parse_assignment(text: str) -> tuple[str, Any]:
         return key, value or None
 
 
-def load_pipeline(
-    pipeline: str | Path | Pipeline, overrides: Mapping[str, Any]
-) -> tuple[Pipeline, Path]:
-    """The pipeline with absolute locations and its recipes read, and the folder of its own code."""
+def read_pipeline(pipeline: str | Path | Pipeline) -> "Draft":
     if isinstance(pipeline, Pipeline):
-        values, folder, origin = pipeline.model_dump(exclude_unset=True), Path(), "Pipeline"
+        return Draft(pipeline.model_dump(exclude_unset=True), Path(), "Pipeline")
+    return Draft(read_toml(Path(pipeline)), Path(pipeline).parent, str(pipeline))
+
+
+def load_recipe(
+    recipe: str | Path | Mapping[str, Any], overrides: Mapping[str, Any]
+) -> tuple[Recipe, Path]:
+    """A recipe from its file or its keys, and the folder of its own code."""
+    if isinstance(recipe, Mapping):
+        values, folder, origin = dict(recipe), Path(), "recipe"
     else:
-        values, folder, origin = read_toml(Path(pipeline)), Path(pipeline).parent, str(pipeline)
-    if isinstance(data := values.get("data"), dict):
-        data.update({k: _locate(data[k], folder) for k in _LOCATIONS if k in data})
+        values, folder, origin = read_toml(Path(recipe)), Path(recipe).parent, str(recipe)
     for key, value in overrides.items():
-        if key in _TEXT_KEYS[:2] and isinstance(value, str | Path):
-            # A path typed in a shell starts from the current folder, if it is there.
-            beside = not is_url(value) and not Path(value).exists() and (folder / value).exists()
-            value = _locate(value, folder if beside else Path())
         _assign(values, key, value)
-    return Pipeline.parse(values, origin + " with --set" * bool(overrides)), folder
+    return _derived_recipe(values, origin), folder
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A pipeline as it was written."""
+
+    values: dict[str, Any]
+    folder: Path  # where its paths start, and its own code is
+    origin: str
+
+    def settings(self, typed: Mapping[str, Any], swept: Mapping[str, Any] = {}) -> Pipeline:
+        """With the overrides `typed` in a shell and `swept` in the file, absolute locations, and
+        its recipes and formulas worked out."""
+        values = copy.deepcopy({key: value for key, value in self.values.items() if key != "sweep"})
+        if isinstance(data := values.get("data"), dict):
+            data.update({k: _locate(data[k], self.folder) for k in _LOCATIONS if k in data})
+        for overrides in (typed, swept):
+            for key, value in overrides.items():
+                if key in _TEXT_KEYS[:2] and isinstance(value, str | Path):
+                    # A path typed in a shell starts from the current folder, if it is there.
+                    elsewhere = not Path(value).exists() and (self.folder / value).exists()
+                    value = _locate(
+                        value, self.folder if overrides is swept or elsewhere else Path()
+                    )
+                _assign(values, key, copy.deepcopy(value))
+        origin = self.origin + " with --set" * bool(typed)
+        if isinstance(data := values.get("data"), dict):
+            for role in (role for role in _LOCATIONS if isinstance(data.get(role), dict)):
+                data[role] = _derived_recipe(data[role], f"{origin}: data.{role}")
+        return Pipeline.parse(derive(values, lambda: _sizes(values, origin)), origin)
 
 
 def _locate(location: Any, folder: Path) -> Any:
-    if not isinstance(location, str | Path):
-        return location
+    if not isinstance(location, str | Path) or not str(location):
+        return location or None
     path = absolute(location, folder)
     if path.lower().endswith(".toml") and not is_url(path):
-        return PlantedRecipe.parse(read_toml(Path(path)), path).model_dump()
+        _derived_recipe(values := read_toml(Path(path)), path)  # so that an error names this file
+        return values
     return path
+
+
+def _derived_recipe(values: dict[str, Any], origin: str) -> Recipe:
+    dimension = values.get("dimension")
+    sizes = {"d": dimension} if isinstance(dimension, int) else {}
+    return parse_recipe(derive(values, lambda: sizes), origin)
+
+
+def _sizes(values: dict[str, Any], origin: str) -> dict[str, int]:
+    """What formulas may use: d, n and, for a hierarchy, its hidden widths d1, d2, ..."""
+    data = values.get("data")
+    located = (
+        {key: data[key] for key in ("train", "x", "y") if key in data}
+        if isinstance(data, dict)
+        else {}
+    )
+    settings = DataSettings.parse(located, f"{origin}: data")
+    recipe = train = settings.train
+    if isinstance(train, Recipe):
+        sizes = {"d": train.width, "n": train.count}
+    else:
+        source = open_data(train, settings.x, settings.y)
+        sizes = {"d": source.fields["x"].width, "n": source.rows}
+        if made := mark_of(open_group(train)).get("origin"):
+            recipe = parse_recipe({**made["recipe"], "rows": 1}, train)
+    if isinstance(recipe, HierarchyRecipe):
+        sizes |= {f"d{level}": width for level, (_, width) in enumerate(recipe.shapes(), 1)}
+    return sizes
 
 
 def _assign(values: dict[str, Any], key: str, value: Any) -> None:
@@ -101,6 +167,8 @@ def _assign(values: dict[str, Any], key: str, value: Any) -> None:
             node = node.setdefault(place, empty) if isinstance(node, dict) else node[place]
         elif value is not None:
             node[place] = value
+            if place in _ROW_KEYS and "generator" in node:  # one way to give n replaces the other
+                node.pop(next(key for key in _ROW_KEYS if key != place), None)
         elif isinstance(node, list) or place in node:
             del node[place]
         else:

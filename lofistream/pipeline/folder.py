@@ -4,7 +4,7 @@ import json
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -20,17 +20,24 @@ from lofistream.version import FORMAT, VERSION
 
 _LOCK = ".lofistream-lock"
 # Only entries with names like these are ever deleted.
-_OURS = re.compile(r"(intake|layer\d+|readout)-[0-9a-f]{16}(-\w+)?\.zarr(\.[0-9a-f]{8}\.partial)?")
+_OURS = re.compile(
+    r"(?P<stage>(intake|layer\d+|spectrum|readout)-[0-9a-f]{16})(-\w+)?\.zarr(\.[0-9a-f]{8}\.partial)?"
+)
 
 
 class RunFolder:
-    def __init__(self, location: str | Path, scratch: str | Path | None = None) -> None:
-        """Refuses a folder that holds anything but a run. Changes nothing."""
+    shared = False  # whether other runs use its stages
+
+    def __init__(
+        self, location: str | Path, scratch: str | Path | None = None, kind: str = "run"
+    ) -> None:
+        """Refuses a folder that holds anything but a run, or a sweep, as `kind` says. Changes nothing."""
         self.path = output_path(location)
-        self.features = self.path / "features"
+        self.models, self.features = self.path / "model", self.path / "features"
         if scratch:
             self.features = output_path(scratch) / f"lofistream-{digest(str(self.path))}"
-        if not (is_vacant(self.path) or (self.path / _LOCK).exists() or self.read("run.json")):
+        ours = is_vacant(self.path) or (self.path / _LOCK).exists() or self.read(f"{kind}.json")
+        if not ours or self.read("sweep.json" if kind == "run" else "run.json"):
             raise InputError(
                 f"{self.path} already holds something else, which will not be overwritten. "
                 "Choose a new or empty folder for --out."
@@ -52,8 +59,12 @@ class RunFolder:
         finally:
             lock.release()
 
+    def claim(self, path: Path) -> AbstractContextManager[Any]:
+        """To be held while making `path`. A run has its folder to itself."""
+        return nullcontext()
+
     def record(self, stage: str) -> Path:
-        return self.path / "model" / f"{stage}.zarr"
+        return self.models / f"{stage}.zarr"
 
     def store(self, stage: str, features: str) -> Path:
         return self.features / f"{stage}-{features}.zarr"
@@ -78,16 +89,12 @@ class RunFolder:
 
     def prune(self, stages: list[str], *, keep_features: bool) -> None:
         """Delete the stages of earlier settings, and features that are not to be kept."""
-        kept = tuple(stages) if keep_features else ()
-        places = {
-            self.path / "model": tuple(stages),
-            self.path / "features": kept,
-            self.features: kept,
-        }
+        kept = set(stages if keep_features else ())
+        places = {self.models: set(stages), self.path / "features": kept, self.features: kept}
         for place, names in places.items():
             for entry in place.glob("*"):
-                if _OURS.fullmatch(entry.name) and (
-                    entry.suffix == ".partial" or not entry.name.startswith(names)
+                if (ours := _OURS.fullmatch(entry.name)) and (
+                    entry.suffix == ".partial" or ours["stage"] not in names
                 ):
                     shutil.rmtree(entry)
             if place.exists() and is_vacant(place):
@@ -114,6 +121,8 @@ def load(location: str | Path, *, allow_code: bool = False) -> Model:
         raise InputError(
             f"The run in {path} has not finished. Run the same command again to resume it."
         )
+    if result.get("in_sweep"):
+        folder.models = path.parent.parent / "model"
     model = folder.model(result["stages"], allow_code=allow_code)
     model.result.update(result)
     return model

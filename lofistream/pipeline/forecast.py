@@ -8,6 +8,7 @@ import numpy as np
 
 from lofistream.arrays.device import array_bytes
 from lofistream.arrays.tile import placeholder, row_bytes
+from lofistream.data.source import Zip
 from lofistream.data.writing import planned_store
 from lofistream.engine import rates
 from lofistream.engine.passes import Features, Pass
@@ -22,7 +23,8 @@ from lofistream.lofi.outputs import Scores
 from lofistream.pipeline.job import Job
 from lofistream.sums.spread import Spread
 
-WRITE_BACK = Pass(writes=("x", "y"))
+WRITE_BACK, WRITE_LABELS = Pass(writes=("x", "y")), Pass(writes=("y",))
+_WIDEST_STORED = 2**14  # unless it is asked for
 
 
 @dataclass(frozen=True)
@@ -49,9 +51,9 @@ def forecast(job: Job, resources: Resources) -> Forecast:
         layers.append(task.planned(trace_maps(maps, train.fields)[0]["x"]))
         maps += layers[-1].maps
     # The client holds every map, and each filter's float64 eigenvectors beside its basis.
-    resources = resources.holding(
-        array_bytes(maps) + 2 * array_bytes([a.projection for a in layers])
-    )
+    copies = [2 + 2 * bool(task.settings.refine) for task in job.layers]
+    vectors = sum(n * array_bytes(a.projection) for n, a in zip(copies, layers, strict=True))
+    resources = resources.holding(array_bytes(maps) + vectors)
 
     steps: dict[str, tuple[str, Plan]] = {}
 
@@ -60,14 +62,21 @@ def forecast(job: Job, resources: Resources) -> Forecast:
             steps[name] = "", plan_passes(features, [(work, 1)], resources)
         return steps[name][1]
 
+    if job.costly_labels:
+        plan = add("labels", Features(train.only("y")), WRITE_LABELS)
+        assert plan.layout
+        train = Zip(
+            train.only("x"), planned_store({"y": train.fields["y"]}, train.rows, plan.layout)
+        )
     if job.pipeline.data.standardize:
         add("standardize", Features(train.only("x")), Pass((Spread(),)))
     features, lifted = Features(train, (first,)), []
     for task, layer in zip(job.layers, layers, strict=True):
         name = f"layer {task.index}"
-        with _naming(name):
-            route, plan = task.plan(features, resources)
-        steps[name] = route.name if route else "", plan
+        if task.reads_rows:
+            with _naming(name):
+                route, plan = task.plan(features, resources)
+            steps[name] = route.name if route else "", plan
         if layer.projection:
             features = _stored(features.then(layer.projection), plan)
         features = features.then(*layer.whitening, *layer.stages()["lifted"])
@@ -75,6 +84,8 @@ def forecast(job: Job, resources: Resources) -> Forecast:
         if lifted[-1]:
             features = _stored(features, add(f"{name} write-back", features, WRITE_BACK))
     if job.readout:
+        expansion = job.readout.planned_expansion(features.fields["x"])
+        features, maps = features.then(*expansion), maps + expansion
         with _naming("readout"):
             steps["readout"] = "", job.readout.plan(features, resources, np.dtype(precision))
     if test := job.test():
@@ -88,8 +99,10 @@ def forecast(job: Job, resources: Resources) -> Forecast:
 def _stores_lifted(job: Job, index: int, lifted: Features, resources: Resources) -> bool:
     """Whether the wide features are stored, or lifted again from narrow ones in each pass."""
     settings, size = job.layers[index].settings, row_bytes(lifted.fields)
-    if not settings.width or settings.store != "auto":
-        return bool(settings.width) and settings.store == "lifted"
+    if not settings.lifts or settings.store != "auto":
+        return settings.lifts and settings.store == "lifted"
+    if settings.lift == "hermite" or lifted.fields["x"].width > _WIDEST_STORED:
+        return False
     if job.pipeline.keep_features and settings.rank is None:
         return True  # the layer would otherwise leave no store
     cache = (

@@ -1,10 +1,11 @@
 """A job: a pipeline joined to its data, and checked as far as the labels allow."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
+from lofistream.data.generators.base import Generated, Recipe
 from lofistream.data.labels import Encoded, Labels
-from lofistream.data.planted import TEST_START, Planted, PlantedRecipe
 from lofistream.data.selection import Subset, Without
 from lofistream.data.source import Source
 from lofistream.engine.inputs import open_data
@@ -13,13 +14,14 @@ from lofistream.engine.runner import Runner
 from lofistream.engine.stream import run_once
 from lofistream.errors import InputError
 from lofistream.features.affine import working_dtype
-from lofistream.features.user_code import named_function
 from lofistream.lofi.labelling import check_test_labels, read_labels
-from lofistream.lofi.layer import LayerTask
+from lofistream.lofi.layer_task import LayerTask
 from lofistream.lofi.model import check_row_shape
 from lofistream.lofi.readout import ReadoutTask
+from lofistream.pipeline.generate import check_apart, origin_of, recipe_source, truth
 from lofistream.pipeline.settings import Pipeline
 from lofistream.sums.rows import BadRows
+from lofistream.user_code import named_function
 
 _LONGEST_SKETCH_SCAN = 10**7
 
@@ -31,8 +33,49 @@ class Job:
     sources: dict[str, Source]  # "train" and perhaps "test", with their labels as stored
     stored_rows: dict[str, int]  # before any were dropped
     labels: Labels
-    layers: tuple[LayerTask, ...]
-    readout: ReadoutTask | None
+    layers: tuple[LayerTask, ...] = ()
+    readout: ReadoutTask | None = None
+
+    def with_settings(self, pipeline: Pipeline) -> "Job":
+        """The job of a pipeline that has this one's data."""
+        _check_outputs(pipeline, self.labels)
+        train = pipeline.data.train
+        precision = working_dtype(self.sources["train"].fields["x"].dtype, pipeline.precision).name
+        generated = isinstance(train, Recipe) or bool(origin_of(train))
+        pipeline = pipeline.resolved(self.labels.task, precision, generated=generated)
+        layers = tuple(
+            LayerTask(
+                index,
+                settings,
+                pipeline.solver,
+                named_function(settings.weights, self.folder),
+                named_function(settings.activation, self.folder),
+                pipeline.stream_seed("lift", index),
+                pipeline.stream_seed("solver", index),
+                pipeline.stream_seed("rows", "held out"),
+            )
+            for index, settings in enumerate(pipeline.layers)
+        )
+        readout = None
+        if pipeline.readout.kind != "none":
+            seed = pipeline.stream_seed("solver", "readout")
+            readout = ReadoutTask(pipeline.readout, self.labels, seed)
+        return replace(self, pipeline=pipeline, layers=layers, readout=readout)
+
+    @property
+    def costly_labels(self) -> bool:
+        source = self.sources["train"]
+        return isinstance(source, Generated) and source.costly_labels
+
+    def truth(self) -> Any:
+        """What the training labels were made from, if they were generated."""
+        data, source = self.pipeline.data, self.sources["train"]
+        if isinstance(source, Generated):
+            return source.truth()
+        known = (
+            isinstance(data.train, str) and (data.x, data.y) == ("x", "y") and origin_of(data.train)
+        )
+        return truth(data.train) if known else None
 
     def train(self) -> Source:
         """The training rows, with encoded labels."""
@@ -50,36 +93,38 @@ class Job:
         return Encoded(self.sources["test"], self.labels) if scored else None
 
 
-def open_sources(pipeline: Pipeline) -> dict[str, Source]:
+def open_sources(pipeline: Pipeline, folder: Path) -> dict[str, Source]:
     """Reads metadata only."""
     data = pipeline.data
-    if data.test_rows and (data.test or not isinstance(data.train, PlantedRecipe)):
+    if data.test_rows and not (data.test or isinstance(data.train, Recipe)):
         raise InputError(
-            "data.test_rows asks a generator for fresh rows, so it needs a recipe as data.train "
-            "and no data.test. Remove it (--set data.test_rows=)."
+            "data.test_rows asks a generator for fresh rows, but data.train is a store. Give "
+            "data.test, or remove it (--set data.test_rows=)."
         )
     sources: dict[str, Source] = {}
+    origins = []
     for role, location in (
         ("train", data.train),
-        ("test", data.train if data.test_rows else data.test),
+        ("test", data.test or (data.test_rows and data.train)),
     ):
-        if isinstance(location, PlantedRecipe):
-            seeds = pipeline.stream_seed("teacher"), pipeline.stream_seed("rows")
-            rows = data.test_rows or location.rows, TEST_START
-            sources[role] = Planted(
-                location, *seeds, *(rows if role == "test" else (location.rows,))
-            )
+        if isinstance(location, Recipe):
+            test_rows = (data.test_rows or location.count) if role == "test" else None
+            sources[role] = generated = recipe_source(pipeline, location, folder, test_rows)
+            origins.append(generated.origin())
         elif location is not None:
             sources[role] = open_data(location, data.x, data.y, absent=data.absent)
+            origins.append(origin_of(location))
     if "test" in sources:
         shapes = (sources[role].fields["x"].shape for role in ("test", "train"))
         check_row_shape(next(shapes), next(shapes), "The test set")
+        if all(origins):
+            check_apart(*origins)
     return sources
 
 
 def drop_bad_rows(source: Source, name: str, runner: Runner) -> Source:
     """`source` without the rows that hold NaN or infinity in one array."""
-    if source.fields[name].dtype.kind != "f":
+    if source.fields[name].dtype.kind != "f" or isinstance(source, Generated):
         return source
     work = Pass((BadRows(name),), check_values=False)
     (bad,) = run_once(
@@ -102,18 +147,20 @@ def make_job(
 ) -> Job:
     """Scans the labels, but no x. A `sketch`, for planning, takes long float labels on trust."""
     data, stored_rows = pipeline.data, {role: source.rows for role, source in sources.items()}
-    generated, y = isinstance(data.train, PlantedRecipe), sources["train"].fields["y"]
+    generated, y = isinstance(data.train, Recipe), sources["train"].fields["y"]
     scan = not (sketch and y.dtype.kind == "f" and stored_rows["train"] > _LONGEST_SKETCH_SCAN)
     if scan and data.bad_rows == "drop":
         sources = {role: drop_bad_rows(source, "y", runner) for role, source in sources.items()}
-    if generated and data.task in ("auto", data.train.task) and not data.positive:
-        labels = Labels((), (-1.0, 1.0) if data.train.task == "classification" else ())
-    elif scan:
+    labels = Labels(y.shape, data.train.classes if generated else ())
+    declared = generated and data.task in ("auto", labels.task) and not data.positive
+    if scan and not declared:
         labels = read_labels(sources["train"], data.task, data.positive, runner)
-    else:
-        labels = Labels(y.shape)
     if scan and data.test is not None:
         check_test_labels(sources["test"], labels, runner)
+    return Job(pipeline, folder, sources, stored_rows, labels).with_settings(pipeline)
+
+
+def _check_outputs(pipeline: Pipeline, labels: Labels) -> None:
     if labels.outputs > 1 and any(layer.rank is not None for layer in pipeline.layers):
         raise InputError(
             f"A filter needs two classes or one numeric label, but y has {labels.outputs:,} "
@@ -124,29 +171,3 @@ def make_job(
             )
             + ("" if labels.classes else " Fit one at a time.")
         )
-
-    precision = working_dtype(sources["train"].fields["x"].dtype, pipeline.precision).name
-    pipeline = pipeline.resolved(labels.task, precision, generated=generated)
-
-    layers = tuple(
-        LayerTask(
-            index,
-            settings,
-            pipeline.solver,
-            named_function(settings.weights, folder),
-            named_function(settings.activation, folder),
-            pipeline.stream_seed("lift", index),
-            pipeline.stream_seed("solver", index),
-        )
-        for index, settings in enumerate(pipeline.layers)
-    )
-    readout = ReadoutTask(pipeline.readout, labels, pipeline.stream_seed("solver", "readout"))
-    return Job(
-        pipeline,
-        folder,
-        sources,
-        stored_rows,
-        labels,
-        layers,
-        readout if pipeline.readout.kind != "none" else None,
-    )

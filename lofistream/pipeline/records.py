@@ -7,21 +7,26 @@ from typing import Any
 import numpy as np
 import zarr
 
+from lofistream.data.generators.gaussian import Level, Truth
+from lofistream.data.generators.grammar import Grammar
 from lofistream.data.labels import Labels
 from lofistream.data.stores import mark_of, open_group
 from lofistream.data.writing import create_array, new_store
 from lofistream.data.zarr_array import ZarrArray
 from lofistream.errors import InputError
 from lofistream.features.affine import Cast, Project, Standardize
+from lofistream.features.hermite import HermiteLift
 from lofistream.features.lift import RandomLift
-from lofistream.features.user_code import UserFunction
+from lofistream.features.polynomial import Polynomial
 from lofistream.linalg.lanczos import Eigenpairs
 from lofistream.lofi.filter import Filter
 from lofistream.lofi.layer import Layer
 from lofistream.lofi.model import Intake
 from lofistream.lofi.outputs import Scores
 from lofistream.lofi.readout import Readout
+from lofistream.lofi.refinement import Refinement
 from lofistream.naming import digest
+from lofistream.user_code import UserFunction
 
 # These names, and the names of each type's fields, are part of the stored format.
 _TYPES = {
@@ -30,14 +35,20 @@ _TYPES = {
         Cast,
         Eigenpairs,
         Filter,
+        Grammar,
+        HermiteLift,
         Intake,
         Labels,
         Layer,
+        Level,
+        Polynomial,
         Project,
         RandomLift,
         Readout,
+        Refinement,
         Scores,
         Standardize,
+        Truth,
     )
 }
 _CHUNK_BYTES = 2**23
@@ -54,7 +65,7 @@ def save_record(path: Path, value: Any) -> None:
             ] = array
 
 
-def load_record(path: Path, *, allow_code: bool, code_folder: Path | None = None) -> Any:
+def load_record(path: Path | str, *, allow_code: bool, code_folder: Path | None = None) -> Any:
     group = open_group(str(path))
     mark = mark_of(group)
     if mark.get("checksum") != digest(mark.get("record")):
@@ -92,7 +103,8 @@ def _encode(value: Any, name: str, arrays: dict[str, np.ndarray]) -> Any:
     if isinstance(value, tuple):
         return [_encode(item, f"{name}-{index}", arrays) for index, item in enumerate(value)]
     if dataclasses.is_dataclass(value):
-        fields = {k: _encode(v, f"{name}-{k}".lstrip("-"), arrays) for k, v in vars(value).items()}
+        keys = [field.name for field in dataclasses.fields(value)]
+        fields = {k: _encode(getattr(value, k), f"{name}-{k}".lstrip("-"), arrays) for k in keys}
         return {"type": type(value).__name__, "fields": fields}
     return value
 

@@ -41,7 +41,7 @@ def describe_model(job: Job, rows: int, model: Model) -> dict[str, Any]:
 def _describe_layer(layer: Layer) -> dict[str, Any]:
     facts: dict[str, Any] = {
         "scale": layer.scale,
-        "width": layer.lift and layer.lift.matrix.shape[1],
+        "width": layer.lift and layer.lift.width,
     }
     if found := layer.filter:
         facts |= {
@@ -55,4 +55,9 @@ def _describe_layer(layer: Layer) -> dict[str, Any]:
             "resolved": found.pairs.resolved,
             "numerical_rank": found.pairs.numerical_rank,
         }
+        if found.noise_edge is not None:
+            facts |= {"noise_edge": found.noise_edge, "significant": found.significant}
+    if refinement := layer.refinement:
+        scalars = {k: v for k, v in vars(refinement).items() if isinstance(v, int | float)}
+        facts["refinement"] = {**scalars, "strengths": refinement.strengths.tolist()}
     return facts

@@ -7,24 +7,21 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from lofistream.data.source import Source
+from lofistream.data.generators.gaussian import Truth
 from lofistream.engine.execution import Execution
-from lofistream.engine.passes import Features, Pass
 from lofistream.engine.runner import Runner
-from lofistream.engine.stream import run_once
 from lofistream.errors import LofiWarning, format_bytes, some_of
-from lofistream.lofi.labelling import constant_label
+from lofistream.lofi.labelling import target_variance
 from lofistream.lofi.model import Model
-from lofistream.lofi.outputs import Targets
-from lofistream.pipeline.files import load_pipeline
+from lofistream.pipeline.files import read_pipeline
 from lofistream.pipeline.fitting import Fitting
 from lofistream.pipeline.folder import RunFolder
 from lofistream.pipeline.forecast import Forecast, forecast
 from lofistream.pipeline.job import Job, drop_bad_rows, make_job, open_sources
+from lofistream.pipeline.overlaps import overlaps
 from lofistream.pipeline.results import describe_model, describe_task
 from lofistream.pipeline.settings import Pipeline
-from lofistream.pipeline.stages import differences, stage_inputs, stage_names
-from lofistream.sums.spread import Spread
+from lofistream.pipeline.stages import differences, stage_inputs
 
 
 def plan(
@@ -32,10 +29,11 @@ def plan(
 ) -> Forecast:
     """What `run` would do and use. Labels may be read, but x is not, and no worker is started."""
     execution = Execution(**where)
-    settings, code_folder = load_pipeline(pipeline, set or {})
-    sources = open_sources(settings)
+    draft = read_pipeline(pipeline)
+    settings = draft.settings(set or {})
+    sources = open_sources(settings, draft.folder)
     with execution.runner(start=False) as runner:
-        job = make_job(settings, code_folder, sources, runner, sketch=True)
+        job = make_job(settings, draft.folder, sources, runner, sketch=True)
         return forecast(
             job, execution.local_resources() if execution.starts_workers else runner.resources
         )
@@ -55,56 +53,72 @@ def run(
     holds the contents of result.json.
     """
     started, execution = time.monotonic(), Execution(**where)
-    settings, code_folder = load_pipeline(pipeline, set or {})
-    sources = open_sources(settings)
+    draft = read_pipeline(pipeline)
+    settings = draft.settings(set or {})
+    sources = open_sources(settings, draft.folder)
     folder = RunFolder(out, None if settings.keep_features else execution.scratch)
     with execution.runner() as runner:
-        job = make_job(settings, code_folder, sources, runner)
+        job = make_job(settings, draft.folder, sources, runner)
         planned = forecast(job, runner.resources)
-        if settings.data.bad_rows == "drop":
-            clean = {role: drop_bad_rows(s, "x", runner) for role, s in job.sources.items()}
-            job = replace(job, sources=clean)
-            planned = forecast(job, runner.resources)
-        train = job.train()
-        variance = _label_variance(job, train, runner)
-        inputs = stage_inputs(job, train.fingerprint())
-        stages = stage_names(inputs)
-        with folder.locked():
-            _begin(folder, job, train, inputs, planned, runner)
-            model = Fitting(job, train, variance, planned, stages, folder, runner).model()
-            result = describe_model(job, train.rows, model)
-            if test := job.test():
-                result["test"] = model.evaluate(test, runner)
-            folder.prune(stages, keep_features=settings.keep_features)
-            result |= {"stages": stages, "seconds": round(time.monotonic() - started, 3)}
-            model.result.update(folder.write("result.json", result))
-    for text in result["warnings"]:
+        if (clean := checked_job(job, runner)) is not job:
+            job, planned = clean, forecast(clean, runner.resources)
+        inputs = stage_inputs(job, job.train().fingerprint())
+        model = run_job(job, planned, inputs, folder, runner, started)
+    for text in model.result["warnings"]:
         warnings.warn(text, LofiWarning, stacklevel=2)
     return model
 
 
-def _label_variance(job: Job, train: Source, runner: Runner) -> float:
-    """Of the rows that are trained on: a subset can have a constant label too."""
-    work = Pass((Spread("target"),), (Targets(job.labels),))
-    (targets,) = run_once(Features(train.only("y")), work, runner)
-    if not targets.variance.any():
-        raise constant_label(job.labels.decode(targets.mean[None]).tolist()[0])
-    return float(targets.variance.mean())
+def checked_job(job: Job, runner: Runner) -> Job:
+    """Without its bad rows, if they are to be dropped, and known to have something to learn."""
+    if job.pipeline.data.bad_rows == "drop":
+        clean = {role: drop_bad_rows(source, "x", runner) for role, source in job.sources.items()}
+        job = replace(job, sources=clean)
+    if not job.costly_labels:
+        target_variance(job.train(), job.labels, runner)
+    return job
+
+
+def run_job(
+    job: Job,
+    planned: Forecast,
+    inputs: dict[str, dict[str, Any]],
+    folder: RunFolder,
+    runner: Runner,
+    started: float,
+) -> Model:
+    with folder.locked():
+        rows = job.train().rows
+        _begin(folder, job, rows, inputs, planned, runner)
+        fitting = Fitting(job, planned, inputs, folder, runner)
+        model = fitting.model()
+        result = describe_model(job, rows, model)
+        if test := job.test():
+            result["test"] = model.evaluate(test, runner)
+        if isinstance(truth := job.truth(), Truth):
+            runner.progress.step("comparing with the truth")
+            for index, facts in overlaps(model, truth, job.sources.get("test"), runner).items():
+                result["layers"][index] |= facts
+        if folder.shared:
+            result["in_sweep"] = True
+        else:
+            folder.prune(fitting.stages, keep_features=job.pipeline.keep_features)
+        result |= {"stages": fitting.stages, "seconds": round(time.monotonic() - started, 3)}
+        model.result.update(folder.write("result.json", result))
+    return model
 
 
 def _begin(
     folder: RunFolder,
     job: Job,
-    train: Source,
+    rows: int,
     inputs: dict[str, dict[str, Any]],
     planned: Forecast,
     runner: Runner,
 ) -> None:
     """Announce the run, and mark the folder as unfinished before anything in it changes."""
     resources, progress = runner.resources, runner.progress
-    progress.note(
-        f"{train.rows:,} training rows; {describe_task(job.labels)}; {job.pipeline.precision}"
-    )
+    progress.note(f"{rows:,} training rows; {describe_task(job.labels)}; {job.pipeline.precision}")
     budget = format_bytes(resources.worker_memory or resources.memory)
     where = (
         "this process"

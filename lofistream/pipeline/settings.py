@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PlainValidator, StrictBool, StrictInt, model_validator
 
-from lofistream.data.planted import PlantedRecipe
+from lofistream.data.generators.base import Recipe
+from lofistream.data.generators.recipes import recipe_type
 from lofistream.lofi.readout import GRID
 from lofistream.lofi.settings import LayerSettings, ReadoutSettings, SolverSettings
 from lofistream.naming import split_seed
@@ -14,11 +15,13 @@ from lofistream.settings import Count, Natural, Settings
 MOST_LAYERS = 100
 
 
-def _location(value: Any) -> str | PlantedRecipe:
+def _location(value: Any) -> str | Recipe:
     if isinstance(value, str | os.PathLike):
         return os.fspath(value)
-    if isinstance(value, dict | PlantedRecipe):
-        return PlantedRecipe.model_validate(value)
+    if isinstance(value, Recipe):
+        return value
+    if isinstance(value, dict):
+        return recipe_type(value).model_validate(value)
     raise ValueError(f"needs a store's path, a recipe file or a recipe table, not {value!r}.")
 
 
@@ -73,6 +76,11 @@ class Pipeline(Settings):
             raise ValueError("two layers have the same name. Rename one.")
         if not self.layers and self.readout.kind == "none":
             raise ValueError("there is nothing to fit. Add [[layers]], or a readout.")
+        if any(layer.null_draws for layer in [a for a in self.layers if a.rank is not None][1:]):
+            raise ValueError(
+                "null_draws is a fair test only in the first filter, whose input was not fitted "
+                "to the labels. Remove it from later layers."
+            )
         return self
 
     def stream_seed(self, stream: str, *index: str | int) -> int:

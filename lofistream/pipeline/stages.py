@@ -2,10 +2,12 @@
 
 from typing import Any
 
-from lofistream.features.user_code import UserFunction
 from lofistream.naming import digest
 from lofistream.pipeline.job import Job
+from lofistream.user_code import UserFunction
 from lofistream.version import FORMAT
+
+_SPECTRAL = ("linear", "weights", "center", "deflate", "order", "null_draws")
 
 
 def stage_inputs(job: Job, fingerprint: str) -> dict[str, dict[str, Any]]:
@@ -32,6 +34,8 @@ def stage_inputs(job: Job, fingerprint: str) -> dict[str, dict[str, Any]]:
                 "seeds.solver": pipeline.seeds.solver,
                 **_under("solver", task.solver.model_dump()),
             }
+        if task.settings.refine:
+            inputs["seeds.rows"] = pipeline.seeds.rows
         stages[f"layer{task.index}"] = inputs
     if job.readout:
         stages["readout"] = {
@@ -47,6 +51,18 @@ def stage_names(inputs: dict[str, dict[str, Any]]) -> list[str]:
         chain = digest(chain, values)
         names.append(f"{stage}-{chain}")
     return names
+
+
+def spectrum_name(before: str, inputs: dict[str, Any], *, any_rank: bool = False) -> str:
+    """The name of a layer's solve, from the stage `before` it and the layer's `inputs`."""
+    own = {
+        key.rpartition(".")[2]: value for key, value in inputs.items() if key.startswith("layers.")
+    }
+    solver = {
+        key: value for key, value in inputs.items() if key.startswith(("solver.", "seeds.solver"))
+    }
+    rank = None if any_rank else own["solve_rank"] or own["rank"]
+    return f"spectrum-{digest(before, rank, solver, [own[key] for key in _SPECTRAL])}"
 
 
 def differences(old: dict[str, dict[str, Any]], new: dict[str, dict[str, Any]]) -> list[str]:

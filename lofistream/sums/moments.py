@@ -2,15 +2,17 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from lofistream.arrays.cost import Cost, product_cost, sum_cost
+from lofistream.arrays.cost import Cost, sum_cost
 from lofistream.arrays.device import Array, namespace
-from lofistream.arrays.kernels import weighted_product
 from lofistream.arrays.symmetric import GramSum, Triangle, gram_cost
 from lofistream.arrays.tile import Fields, Tile
 from lofistream.engine.passes import Statistic
+from lofistream.features.views import View
 
 
 class ArraySum(Statistic[np.ndarray]):
@@ -33,13 +35,17 @@ class ArraySum(Statistic[np.ndarray]):
 class Linear(ArraySum):
     """u = Ê[w z], as [label, feature]."""
 
+    view: View = View()
+
     def term(self, tile: Tile) -> Array:
-        z = tile.flat()
-        return tile["w"].astype(z.dtype).T @ z
+        x, w = tile.flat(), tile["w"]
+        return self.view.unpack(
+            self.view.transposed(self.view.prepare(x), w.astype(x.dtype)), w.shape[1]
+        ).T
 
     def cost(self, fields: Fields) -> Cost:
-        x, values = fields["x"], fields["x"].width * fields["w"].width
-        return product_cost(2 * values, x.dtype) + sum_cost(values) + Cost(traffic=x.nbytes)
+        x, labels = fields["x"], fields["w"].width
+        return self.view.product_cost(x, labels) + sum_cost(labels * self.view.feature_count(x))
 
 
 @dataclass(frozen=True)
@@ -47,10 +53,10 @@ class MeanSquare(ArraySum):
     """Ê‖a‖² for the array `name`."""
 
     name: str
+    view: View = View()
 
     def term(self, tile: Tile) -> Array:
-        array = tile[self.name]
-        return namespace(array).vdot(array, array).reshape(1)
+        return self.view.square_sum(tile.flat(self.name)).reshape(1)
 
     def cost(self, fields: Fields) -> Cost:
         return sum_cost(1) + Cost(traffic=fields[self.name].nbytes / 2)
@@ -58,19 +64,28 @@ class MeanSquare(ArraySum):
 
 @dataclass(frozen=True)
 class Product(ArraySum):
-    """C V = Ê[w z (zᵀV)] for a block V [feature, column], without forming C."""
+    """C V = Ê[w z (zᵀV)] for a block V [feature, column], without forming C.
+
+    If w has a column for each of V's, each is multiplied by its own C.
+    """
 
     block: Array
+    view: View = View()
+
+    @cached_property
+    def _packed(self) -> Any:
+        return self.view.pack(self.block)
 
     def term(self, tile: Tile) -> Array:
-        z = tile.flat()
-        return weighted_product(z, tile["w"][:, 0].astype(z.dtype), self.block)
+        x = tile.flat()
+        return self.view.weighted(self.view.prepare(x), tile["w"].astype(x.dtype), self._packed)
+
+    def seal(self, accumulator: Array) -> Array:
+        return self.view.unpack(accumulator, self.block.shape[1])
 
     def cost(self, fields: Fields) -> Cost:
-        x = fields["x"]
-        # Both products copy z into BLAS's own layout, which is most of the time for a thin block.
-        copying = Cost(traffic=2 * x.nbytes, scratch=2 * self.block[0].nbytes)
-        return product_cost(4 * self.block.size, x.dtype) + sum_cost(self.block.size) + copying
+        product = self.view.product_cost(fields["x"], self.block.shape[1])
+        return product + product + sum_cost(self.block.size)
 
 
 @dataclass(frozen=True)

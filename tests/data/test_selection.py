@@ -3,10 +3,10 @@ import pickle
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
+from lofistream.data.planted import TEST_START, Planted, PlantedRecipe
 from scipy import stats
 
 from lofistream.data.memory import MemoryArray
-from lofistream.data.planted import TEST_START, Planted, PlantedRecipe
 from lofistream.data.selection import Subset, Without
 
 

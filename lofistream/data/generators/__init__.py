@@ -1,0 +1,1 @@
+"""Generators: rows that workers compute from a recipe, seeds and row numbers."""

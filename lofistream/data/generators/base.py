@@ -1,0 +1,116 @@
+"""What all generators share: a recipe, and the source that computes its rows."""
+
+import copy
+import math
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+import numpy as np
+from pydantic import Field as Setting
+from pydantic import model_validator
+
+from lofistream.arrays.tile import Fields
+from lofistream.data.source import Reader, Source
+from lofistream.naming import digest
+from lofistream.settings import Count, Settings
+
+MOST_ROWS = 2**42
+
+
+class Recipe(Settings):
+    generator: str
+    rows: Count | None = Setting(None, le=MOST_ROWS)
+    rows_exponent: float | None = Setting(None, gt=0, le=42)
+
+    @model_validator(mode="after")
+    def _check_rows(self) -> Self:
+        if (self.rows is None) == (self.rows_exponent is None):
+            raise ValueError("needs either rows (n) or rows_exponent (α in n = d^α), but not both.")
+        if (self.rows_exponent or 0) * math.log(self.width) > math.log(MOST_ROWS):
+            raise ValueError(f"rows_exponent gives more than {MOST_ROWS:,} rows. Lower it.")
+        return self
+
+    @property
+    def count(self) -> int:
+        return self.rows or round(self.width ** (self.rows_exponent or 0))
+
+    @property
+    def capacity(self) -> int:
+        """How many distinct rows there are, for training and test together."""
+        return 2 * MOST_ROWS
+
+    @property
+    @abstractmethod
+    def width(self) -> int:
+        """d, the number of values in a row."""
+
+    @property
+    @abstractmethod
+    def classes(self) -> tuple[Any, ...]:
+        """The label values; none for regression."""
+
+    @abstractmethod
+    def source(self, draw: "Draw") -> "Generated": ...
+
+    def teacher_settings(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude={"rows", "rows_exponent"})
+
+
+@dataclass(frozen=True)
+class Draw:
+    """Which of a recipe's rows."""
+
+    teacher_seed: int
+    row_seed: int
+    rows: int
+    role: Literal["train", "test"] = "train"
+    folder: str = "."  # where the user's own link is looked for
+
+
+class Generated(Source):
+    """Each row is a pure function of the seeds and its number. The learner sees only x and y."""
+
+    costly_labels = False  # whether y is worth storing, rather than computing in every pass
+
+    def __init__(self, recipe: Recipe, draw: Draw, fields: Fields) -> None:
+        self.recipe, self.draw, self.rows, self.fields = recipe, draw, draw.rows, fields
+
+    @abstractmethod
+    def truth(self) -> Any:
+        """What the labels were made from."""
+
+    @abstractmethod
+    def compute(self, numbers: np.ndarray) -> dict[str, np.ndarray]:
+        """The rows `numbers`. Arrays that are not in `fields` may be left out."""
+
+    def reader(self) -> Reader:
+        def read(start: int, stop: int) -> dict[str, np.ndarray]:
+            numbers = np.arange(start, stop)
+            # Test rows count down from the end, so the two sets never meet.
+            if self.draw.role == "test":
+                numbers = self.recipe.capacity - 1 - numbers
+            arrays = self.compute(numbers)
+            return {name: arrays[name] for name in self.fields}
+
+        return read
+
+    def only(self, name: str) -> Source:
+        other = copy.copy(self)
+        other.fields = {name: self.fields[name]}
+        return other
+
+    def origin(self) -> dict[str, Any]:
+        """What a store keeps, so that it can be told from another made by the same recipe."""
+        draw = self.draw
+        return {
+            "recipe": self.recipe.teacher_settings(),
+            "teacher": digest(self.recipe.teacher_settings(), draw.teacher_seed),
+            "row_seed": draw.row_seed,
+            "role": draw.role,
+            "rows": draw.rows,
+            "capacity": self.recipe.capacity,
+        }
+
+    def fingerprint(self) -> str:
+        return digest(self.origin())

@@ -1,0 +1,45 @@
+"""Gaussian rows whose label depends on a few hidden directions."""
+
+from typing import Literal, Self
+
+import numpy as np
+from pydantic import Field as Setting
+from pydantic import model_validator
+
+from lofistream.data.generators.base import Draw
+from lofistream.data.generators.gaussian import GaussianRecipe, GaussianRows, Level, Truth
+from lofistream.data.source import ReadCost
+
+
+class PlantedRecipe(GaussianRecipe):
+    """y = link(Σ_j c_j (z_j² − 1)) + noise, with x ~ N(0, I) and z its hidden coordinates."""
+
+    generator: Literal["planted"]
+    strengths: list[float] = Setting(min_length=1)
+
+    @model_validator(mode="after")
+    def _check_room(self) -> Self:
+        if len(self.strengths) > self.dimension:
+            raise ValueError(f"{len(self.strengths)} strengths need a dimension at least as large.")
+        return self
+
+    def source(self, draw: Draw) -> "Planted":
+        return Planted(self, draw)
+
+
+class Planted(GaussianRows):
+    def __init__(self, recipe: PlantedRecipe, draw: Draw) -> None:
+        super().__init__(recipe, draw)
+        self._strengths = np.array(recipe.strengths)
+        shape = (recipe.dimension, len(recipe.strengths))
+        gaussian = np.random.default_rng(draw.teacher_seed).standard_normal(shape)
+        self._level = Level(recipe.dimension, 1, np.linalg.qr(gaussian)[0].astype(np.float32))
+
+    def truth(self) -> Truth:
+        return Truth((self._level,))
+
+    def signal(self, x: np.ndarray) -> np.ndarray:
+        return self.link((self._level(x) ** 2 - 1) @ self._strengths)
+
+    def signal_cost(self, rows: int) -> ReadCost:
+        return ReadCost(5e-11 * self._level.directions.size, 24 * rows * len(self._strengths))

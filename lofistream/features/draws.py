@@ -1,0 +1,52 @@
+"""Maps that draw something for each row, as a pure function of a seed and the row's number."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from lofistream.arrays.cost import Cost
+from lofistream.arrays.counter import random_bits, random_choices
+from lofistream.arrays.device import Array, namespace
+from lofistream.arrays.tile import Field, Fields, Tile
+from lofistream.features.base import FeatureMap
+
+
+def _row_numbers(tile: Tile) -> Array:
+    return namespace(tile["y"]).arange(tile.start, tile.start + len(tile), dtype=np.uint64)
+
+
+@dataclass(frozen=True)
+class HoldOut(FeatureMap):
+    """Adds "held", true for about a `share` of the rows, and sets their weights to zero."""
+
+    seed: int
+    share: float
+
+    def __call__(self, tile: Tile) -> Tile:
+        held = random_bits(self.seed, _row_numbers(tile)) < np.uint64(self.share * 2**64)
+        return tile.updated(held=held, w=tile["w"] * ~held[:, None])
+
+    def fields(self, before: Fields) -> Fields:
+        return {**before, "held": Field((), np.dtype(bool))}
+
+    def cost(self, before: Fields) -> Cost:
+        return Cost(traffic=100, scratch=40)
+
+
+@dataclass(frozen=True)
+class NullWeights(FeatureMap):
+    """w becomes one column for each of `shifts`: draws from `pool` that know nothing of the row."""
+
+    seed: int
+    pool: Array
+    shifts: Array
+
+    def __call__(self, tile: Tile) -> Tile:
+        chosen = random_choices(self.seed, _row_numbers(tile), len(self.shifts), len(self.pool))
+        return tile.updated(w=self.pool[chosen] + self.shifts)
+
+    def fields(self, before: Fields) -> Fields:
+        return {**before, "w": Field(self.shifts.shape, np.dtype(np.float64))}
+
+    def cost(self, before: Fields) -> Cost:
+        return Cost(traffic=150 * len(self.shifts), scratch=32 * len(self.shifts))

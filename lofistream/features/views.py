@@ -1,0 +1,89 @@
+"""Views: how a statistic multiplies by the features Z, which need not have been formed."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from lofistream.arrays.cost import Cost, product_cost
+from lofistream.arrays.device import Array, namespace
+from lofistream.arrays.kernels import weighted_product
+from lofistream.arrays.tile import Field, Fields, Tile
+from lofistream.features.affine import Project
+from lofistream.features.base import FeatureMap
+
+
+@dataclass(frozen=True)
+class View:
+    """Z is x itself. A lift that is also a view takes x to be its input instead.
+
+    A block is `pack`ed once a pass, and a tile's rows are `prepare`d once for both products.
+    """
+
+    def feature_count(self, x: Field) -> int:
+        return x.width
+
+    def pack(self, block: Array) -> Any:
+        return block
+
+    def prepare(self, x: Array) -> Any:
+        return x
+
+    def times(self, rows: Any, packed: Any) -> Array:
+        """Z V, as [row, column]."""
+        return rows @ packed
+
+    def transposed(self, rows: Any, scores: Array) -> Array:
+        """Zᵀ S for scores [row, column], in a form that can be summed and then unpacked."""
+        return (scores.T @ rows).T
+
+    def weighted(self, rows: Any, weights: Array, packed: Any) -> Array:
+        """Zᵀ (weights ⊙ Z V), in the same form, with one column of weights or one for each of V."""
+        return weighted_product(rows, weights, packed)
+
+    def unpack(self, total: Array, columns: int) -> Array:
+        return total
+
+    def square_sum(self, x: Array) -> Array:
+        """‖Z‖²."""
+        return namespace(x).vdot(x, x)
+
+    def product_cost(self, x: Field, columns: int) -> Cost:
+        """Of one product, in either direction."""
+        # BLAS copies Z into its own layout, which is most of the time for a thin block.
+        copying = Cost(traffic=x.nbytes, scratch=columns * x.dtype.itemsize)
+        return product_cost(2 * x.width * columns, x.dtype) + copying
+
+    def projection(self, matrix: Array) -> FeatureMap:
+        """The map from x to Z @ matrix."""
+        return Project(matrix) if type(self) is View else _ViewProject(self, matrix)
+
+
+@dataclass(frozen=True)
+class _ViewProject(FeatureMap):
+    view: View
+    matrix: Array
+
+    @cached_property
+    def _packed(self) -> Any:
+        return self.view.pack(self.matrix)
+
+    def __call__(self, tile: Tile) -> Tile:
+        projected = self.view.times(self.view.prepare(tile.flat()), self._packed)
+        return tile.updated(x=namespace(projected).ascontiguousarray(projected))
+
+    def fields(self, before: Fields) -> Fields:
+        return Project(self.matrix).fields(before)
+
+    def cost(self, before: Fields) -> Cost:
+        return self.view.product_cost(before["x"], self.matrix.shape[1])
+
+
+def fuse(maps: tuple[FeatureMap, ...]) -> tuple[FeatureMap, ...]:
+    """The same maps, with each lift that is a view joined to the projection after it."""
+    fused: list[FeatureMap] = []
+    for feature_map in maps:
+        if fused and isinstance(view := fused[-1], View) and isinstance(feature_map, Project):
+            fused[-1] = view.projection(feature_map.matrix)
+        else:
+            fused.append(feature_map)
+    return tuple(fused)

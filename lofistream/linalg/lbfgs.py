@@ -1,0 +1,48 @@
+"""L-BFGS as a state -> state step that needs one evaluation each, since an evaluation is a pass."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+HISTORY = 8
+_SUFFICIENT = 1e-4  # Armijo's share of the predicted decrease
+
+
+@dataclass(frozen=True)
+class Descent:
+    """The best point so far. Vectors are flat."""
+
+    position: np.ndarray
+    value: float
+    gradient: np.ndarray
+    history: tuple[tuple[np.ndarray, np.ndarray], ...] = ()  # steps, and changes of the gradient
+    length: float = 1.0  # of the next trial, as a share of the quasi-Newton step
+
+    def trial(self, precondition: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        """The next point to evaluate. `precondition` is a rough inverse of the Hessian."""
+        direction, shares = self.gradient.copy(), []
+        curvatures = [step @ change for step, change in self.history]
+        for (step, change), curvature in zip(self.history[::-1], curvatures[::-1], strict=True):
+            shares.append(step @ direction / curvature)
+            direction -= shares[-1] * change
+        direction = precondition(direction)
+        if self.history:
+            change = self.history[-1][1]
+            direction *= curvatures[-1] / (change @ precondition(change))
+        for (step, change), curvature in zip(self.history, curvatures, strict=True):
+            direction += (shares.pop() - change @ direction / curvature) * step
+        return self.position - self.length * direction
+
+    def advance(self, position: np.ndarray, value: float, gradient: np.ndarray) -> "Descent":
+        """Move to the trial `position` if it is low enough; otherwise shorten the next trial."""
+        step = position - self.position
+        slope = float(self.gradient @ step)
+        if not value <= self.value + _SUFFICIENT * slope:
+            # The least of the parabola through both values and the first slope.
+            least = -slope / max(2 * (value - self.value - slope), 1e-300)
+            return replace(self, length=self.length * min(max(0.1, least), 0.5))
+        change, history = gradient - self.gradient, self.history
+        if step @ change > 1e-3 * -slope > 0:
+            history = (*history[1 - HISTORY :], (step, change))
+        return Descent(position, value, gradient, history)

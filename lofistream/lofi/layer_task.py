@@ -1,0 +1,198 @@
+"""Fitting one layer: filter, whiten, scale and lift. Planned from shapes, then fitted from rows."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lofistream.arrays.tile import Field, placeholder
+from lofistream.engine.passes import Features, Pass
+from lofistream.engine.plan import Plan
+from lofistream.engine.planner import Client, plan_passes
+from lofistream.engine.resources import Resources, client_threads
+from lofistream.engine.runner import Runner
+from lofistream.engine.stream import Stream
+from lofistream.errors import InputError
+from lofistream.features.affine import Project
+from lofistream.features.hermite import HermiteLift
+from lofistream.features.lift import RandomLift
+from lofistream.features.views import View
+from lofistream.features.weights import Weigh
+from lofistream.lofi.filter import Filter, filter_basis, find_filter
+from lofistream.lofi.labelling import fit_weights, label_spread
+from lofistream.lofi.layer import Layer
+from lofistream.lofi.noise import NoiseTask
+from lofistream.lofi.refinement import LEAST_ROWS, Refinement, RefinementTask
+from lofistream.lofi.routes import Route, Sequel, check_rank, choose_route
+from lofistream.lofi.settings import MOST_HERMITE_WIDTH, LayerSettings, SolverSettings
+from lofistream.lofi.whitening import fit_whitening, planned_whitening, whitening_statistic
+from lofistream.naming import split_seed
+from lofistream.user_code import UserFunction
+
+# Runs the solve that it is given, or returns the filter that an earlier one left.
+Remember = Callable[[Callable[[], Filter]], Filter]
+
+
+@dataclass(frozen=True)
+class LayerTask:
+    """All that determines a layer, apart from its input."""
+
+    index: int
+    settings: LayerSettings
+    solver: SolverSettings
+    weights: str | UserFunction
+    activation: str | UserFunction
+    lift_seed: int
+    solver_seed: int
+    held_seed: int = 0  # the same for every layer, so that all hold out the same rows
+
+    @property
+    def reads_rows(self) -> bool:
+        """A Hermite lift on its own has nothing to fit."""
+        settings = self.settings
+        return (settings.rank, settings.whiten, settings.lift) != (None, "none", "hermite")
+
+    def plan(self, features: Features, resources: Resources) -> tuple[Route | None, Plan]:
+        settings, x, key = self.settings, features.fields["x"], f"layers.{self.index}"
+        if settings.rank is None:
+            work = Pass((whitening_statistic(settings.whiten),))
+            client = Client(between=32 * x.width**2 if settings.whiten == "full" else 0)
+            return None, plan_passes(features, [(work, 1)], resources, client)
+        check_rank(settings.rank, x.width, features.rows, f"{key}.rank")
+        check_rank(settings.solve_rank or 0, x.width, features.rows, f"{key}.solve_rank")
+        if settings.refine and features.rows < LEAST_ROWS:
+            raise InputError(
+                f"{key}.refine holds rows out, so it needs at least {LEAST_ROWS}, but there are "
+                f"{features.rows}. Set it to 0."
+            )
+        route = choose_route(
+            features, settings, self.solver, self.solver_seed, resources, self._sequels
+        )
+        return route, route.plan
+
+    def planned(self, x: Field) -> Layer:
+        """A layer with this one's costs and shapes, and no parameters."""
+        settings, projection = self.settings, None
+        if settings.rank is not None:
+            projection = Project(self._planned_basis(x.width, x.dtype))
+            x = projection.fields({"x": x})["x"]
+        lift: RandomLift | HermiteLift | None = self._hermite(x.width)
+        if settings.width:
+            matrix = placeholder(x.width, settings.width, dtype=x.dtype)
+            lift = RandomLift(matrix, None, self.activation, 1.0)
+        return Layer(None, projection, planned_whitening(settings.whiten, x), 1.0, lift)
+
+    def fit(
+        self,
+        features: Features,
+        runner: Runner,
+        projected_store: Path | None = None,
+        remember: Remember = lambda solve: solve(),
+    ) -> Layer:
+        """Fit the layer. The last pass of a filter writes Vᵀz and y to `projected_store`."""
+        settings, x = self.settings, features.fields["x"]
+        if not self.reads_rows:
+            return self.planned(x)
+        route, plan = self.plan(features, runner.resources)
+        found, refinement, projection = None, None, None
+        if route is None:
+            self._say(runner, "measuring its input")
+            with Stream(features, plan, runner) as stream:
+                summary = stream.sum(whitening_statistic(settings.whiten))
+        else:
+            assert projected_store
+            weigh = fit_weights(features.source, self.weights, settings.center, runner)
+            with Stream(route.features.weighted(weigh), plan, runner) as stream:
+                found = remember(lambda: self._solve(stream, route, weigh, runner))
+                # One more eigenvector stands in for a linear direction that vanishes.
+                found = found.leading(
+                    (settings.rank or 0) + settings.linear - found.linear.shape[1]
+                )
+                directions = found.linear, found.pairs.vectors
+                refinement = self._refine(stream, route.view, found, runner)
+                if refinement and refinement.kept:
+                    directions = refinement.linear, refinement.vectors
+                projection = Project(filter_basis(*directions, x.dtype))
+                self._say(runner, "writing the filtered features")
+                work = self._projecting(route.view, projection.matrix)
+                (summary,) = stream.write(work, projected_store, "features", stage="projected")
+        with client_threads(20 * len(summary.mean) ** 3 * (settings.whiten == "full")):
+            whitening, scale = fit_whitening(settings.whiten, summary, x.dtype)
+        lift = self._lift(len(summary.mean), scale, x.dtype)
+        return Layer(found, projection, whitening, scale, lift, refinement)
+
+    def _solve(self, stream: Stream, route: Route, weigh: Weigh, runner: Runner) -> Filter:
+        settings = self.settings
+        found = find_filter(stream, route, settings, runner.progress, f"layer {self.index}")
+        if not settings.null_draws:
+            return found
+        self._say(runner, f"finding the noise edge from {settings.null_draws} sets of null labels")
+        removed = found.linear if settings.deflate else found.linear[:, :0]
+        edge = self._noise().edge(stream, route.view, weigh, removed, runner)
+        return found.against(edge, settings.order)
+
+    def _refine(
+        self, stream: Stream, view: View, found: Filter, runner: Runner
+    ) -> Refinement | None:
+        if not self.settings.refine or (found.significant == 0 and not found.linear.size):
+            return None
+        self._say(runner, "refining")
+        labels = label_spread(stream.features.source, runner)
+        task = self._refinement(len(found.pairs.values), bool(found.linear.size))
+        return task.fit(stream, view, labels, lambda text: self._say(runner, f"refining; {text}"))
+
+    def _lift(self, inputs: int, scale: float, dtype: np.dtype) -> Any:
+        settings = self.settings
+        if not settings.width:
+            return self._hermite(inputs)
+        return RandomLift.draw(
+            inputs,
+            settings.width,
+            scale=scale,
+            activation=self.activation,
+            bias=settings.bias,
+            sphere=settings.rows == "sphere",
+            seed=self.lift_seed,
+            dtype=dtype,
+        )
+
+    def _hermite(self, inputs: int) -> HermiteLift | None:
+        if self.settings.lift != "hermite":
+            return None
+        lift = HermiteLift(inputs, self.settings.degree)
+        if lift.width > MOST_HERMITE_WIDTH:
+            raise InputError(
+                f"A Hermite lift of {inputs:,} inputs has {lift.width:,} features at degree "
+                f"{lift.degree}; the limit is {MOST_HERMITE_WIDTH:,}. Filter to fewer inputs first."
+            )
+        return lift
+
+    def _sequels(self, view: View, x: Field) -> list[Sequel]:
+        settings, basis = self.settings, self._planned_basis(view.feature_count(x), x.dtype)
+        sequels = [Sequel([(self._projecting(view, basis), 1)])]
+        if settings.null_draws:
+            sequels.append(self._noise().sequel(view, x))
+        if settings.refine:
+            sequels.append(self._refinement(settings.rank or 0, settings.linear).sequel(view, x))
+        return sequels
+
+    def _noise(self) -> NoiseTask:
+        settings = self.settings
+        return NoiseTask(settings.null_draws, settings.order, split_seed(self.solver_seed, "null"))
+
+    def _refinement(self, rank: int, linear: bool) -> RefinementTask:
+        settings, seed = self.settings, split_seed(self.solver_seed, "refine")
+        return RefinementTask(rank, linear, settings.order, settings.refine, seed, self.held_seed)
+
+    def _planned_basis(self, width: int, dtype: np.dtype) -> np.ndarray:
+        kept = min((self.settings.rank or 0) + self.settings.linear, width)
+        return placeholder(width, kept, dtype=dtype)
+
+    def _projecting(self, view: View, basis: np.ndarray) -> Pass:
+        statistic = whitening_statistic(self.settings.whiten)
+        return Pass((statistic,), (view.projection(basis),), writes=("x", "y"))
+
+    def _say(self, runner: Runner, text: str) -> None:
+        runner.progress.step(f"layer {self.index}: {text}")

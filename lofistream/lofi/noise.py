@@ -1,0 +1,74 @@
+"""The noise edge: how large an eigenvalue gets when the labels say nothing about the rows."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from lofistream.arrays.tile import Field, placeholder
+from lofistream.data.selection import Subset
+from lofistream.engine.passes import Features, Pass
+from lofistream.engine.planner import Client
+from lofistream.engine.runner import Runner
+from lofistream.engine.stream import Stream, run_once
+from lofistream.features.draws import NullWeights
+from lofistream.features.views import View
+from lofistream.features.weights import Weigh
+from lofistream.linalg.operator import Deflated
+from lofistream.linalg.orthogonal import gaussian_like
+from lofistream.linalg.quadrature import tridiagonalize
+from lofistream.lofi.routes import Sequel
+from lofistream.naming import split_seed
+from lofistream.sums.moments import Product
+from lofistream.sums.operators import StreamedMoment
+from lofistream.sums.rows import Collect
+from lofistream.sums.spread import Spread
+
+_STEPS = 16
+_POOL_ROWS = 2**16
+
+
+@dataclass(frozen=True)
+class NoiseTask:
+    """One Lanczos vector for each of `draws` sets of null labels, all in the same passes."""
+
+    draws: int
+    order: str
+    seed: int
+
+    def sequel(self, view: View, x: Field) -> Sequel:
+        block = placeholder(view.feature_count(x), self.draws, dtype=x.dtype)
+        nulls = NullWeights(0, placeholder(_POOL_ROWS), placeholder(self.draws))
+        work = Pass((Product(block, view),), (nulls,))
+        return Sequel([(work, _STEPS)], Client(held=6 * 8 * block.size))
+
+    def edge(
+        self, stream: Stream, view: View, weigh: Weigh, removed: np.ndarray, runner: Runner
+    ) -> float:
+        """The strongest eigenvalue of any draw, with the orthonormal columns `removed` deflated."""
+        nulls = self.null_weights(Features(stream.features.source.only("y"), (weigh,)), runner)
+        operator = Deflated(StreamedMoment(stream, view, (nulls,)), removed)
+        starts = gaussian_like(removed, (len(removed), self.draws), self.seed)
+        steps = min(_STEPS, len(removed))
+        tridiagonal = tridiagonalize(operator.__matmul__, starts, steps)
+        if steps == len(removed):
+            return float(self._strongest(tridiagonal).max())
+        # At the edge of a bulk a Ritz value is short by about 1/steps², so add what it has yet to
+        # gain. An edge that is too low would make noise significant.
+        late, early = (self._strongest(tridiagonal[:, :m, :m]) for m in (steps, steps - 4))
+        return float((late + (late - early) / ((steps / (steps - 4)) ** 2 - 1)).max())
+
+    def null_weights(self, weights: Features, runner: Runner) -> NullWeights:
+        """Draws from the real weights, shifted to their exact mean, as a permutation would be."""
+        sample = weights.source
+        if sample.rows > _POOL_ROWS:
+            sample = Subset(sample, _POOL_ROWS, split_seed(self.seed, "pool"))
+        (pool,) = run_once(Features(sample, weights.maps), Pass((Collect("w"),)), runner)
+        nulls = NullWeights(self.seed, pool[:, 0], np.zeros(self.draws))
+        real, drawn = (
+            run_once(weights, Pass((Spread("w"),), maps), runner)[0].mean for maps in ((), (nulls,))
+        )
+        return replace(nulls, shifts=real - drawn)
+
+    def _strongest(self, tridiagonal: np.ndarray) -> np.ndarray:
+        values = np.linalg.eigvalsh(tridiagonal, UPLO="L")
+        return (np.abs(values) if self.order == "magnitude" else values).max(axis=1)

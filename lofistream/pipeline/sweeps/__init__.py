@@ -1,0 +1,1 @@
+"""Sweeps: one pipeline over a grid of settings."""

@@ -1,0 +1,170 @@
+"""The [sweep] table: its axes, and the points that they span. docs/sweeps.md explains each key."""
+
+import itertools
+import json
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from lofistream.errors import InputError, suggest
+from lofistream.settings import Natural, Settings
+
+MOST_POINTS = 10_000
+_Name = Annotated[str, Field(pattern=r"^\w[\w +-]{0,59}$")]
+
+
+class PlotSettings(Settings):
+    x: str | None = None
+    columns: str | None = None
+    y: list[str] | None = Field(None, min_length=1, max_length=12)
+
+
+class _SweepSettings(Settings):
+    seeds: Annotated[Natural, Field(ge=1, le=MOST_POINTS)] | list[Natural] | None = None
+    grid: dict[str, Any] = Field(default={})
+    zip: dict[_Name, dict[str, Any]] = Field(default={})
+    cases: dict[_Name, dict[_Name, dict[str, Any]]] = Field(default={})
+    plot: PlotSettings = PlotSettings()
+
+
+@dataclass(frozen=True)
+class Axis:
+    name: str
+    labels: list[Any]  # all numbers, or all text
+    overrides: list[dict[str, Any]]  # for each label
+    zipped: dict[str, list[Any]]  # the labels of each key that moves with it
+
+    @property
+    def repeats(self) -> bool:
+        """Whether it changes only seeds, and so gives error bars."""
+        keys = {key.partition(".")[0] for override in self.overrides for key in override}
+        return bool(keys) and keys <= {"seed", "seeds"}
+
+    @property
+    def numeric(self) -> bool:
+        return not isinstance(self.labels[0], str)
+
+
+@dataclass(frozen=True)
+class Grid:
+    axes: tuple[Axis, ...]
+    plot: PlotSettings
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(len(axis.labels) for axis in self.axes)
+
+    def points(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Each point's description and overrides, with the last axis moving fastest."""
+        for index in itertools.product(*map(range, self.shape)):
+            pairs = list(zip(self.axes, index, strict=True))
+            name = ", ".join(f"{axis.name} = {axis.labels[i]}" for axis, i in pairs)
+            yield name, {key: value for a, i in pairs for key, value in a.overrides[i].items()}
+
+
+def read_grid(table: Any, typed: Mapping[str, Any], origin: str) -> Grid:
+    """`typed` holds the --set overrides, of which those under "sweep." change the table."""
+    own = {key.removeprefix("sweep."): v for key, v in typed.items() if key.startswith("sweep.")}
+    if not isinstance(table, dict | None):
+        raise InputError(f"{origin}: sweep needs a table, headed [sweep].")
+    sweep = _SweepSettings.parse(_nested(_dotted(table or {}) | own, origin), f"{origin}: sweep")
+    axes = [
+        Axis(name, list(cases), list(cases.values()), {}) for name, cases in sweep.cases.items()
+    ]
+    axes += [_zipped(name, keys, origin) for name, keys in sweep.zip.items()]
+    axes += [_zipped(key, {key: values}, origin) for key, values in sweep.grid.items()]
+    if sweep.seeds is not None:
+        seeds = list(range(sweep.seeds)) if isinstance(sweep.seeds, int) else sweep.seeds
+        axes.append(_zipped("seed", {"seed": seeds}, origin))
+    grid = Grid(tuple(axes), sweep.plot)
+    _check(grid, typed.keys(), origin)
+    return grid
+
+
+def _check(grid: Grid, typed: Any, origin: str) -> None:
+    if not grid.axes:
+        raise InputError(
+            f"{origin} has nothing to sweep. Add a table [sweep.grid] with a list for each "
+            "setting, such as layers.0.rank = [4, 8, 16]."
+        )
+    if (count := math.prod(grid.shape)) > MOST_POINTS:
+        raise InputError(f"{origin} sweeps {count:,} points; the limit is {MOST_POINTS:,}.")
+    names = [axis.name for axis in grid.axes]
+    if twice := [
+        name for name in names if names.count(name) > 1 or name in ("direction", "folder")
+    ]:
+        raise InputError(f"{origin}: the name {twice[0]!r} is in use twice. Rename that axis.")
+    owners = dict.fromkeys(typed, "--set")
+    for axis in grid.axes:
+        for key in {key for override in axis.overrides for key in override}:
+            if key in owners:
+                raise InputError(
+                    f"{origin}: {key} is set by both {owners[key]} and the axis {axis.name!r}. "
+                    "Remove one; to change an axis, use --set sweep.grid.KEY=[...] or the like."
+                )
+            owners[key] = f"the axis {axis.name!r}"
+    choices = [axis.name for axis in grid.axes]
+    for key, name in (("x", grid.plot.x), ("columns", grid.plot.columns)):
+        if name is not None and name not in choices:
+            raise InputError(f"{origin}: sweep.plot.{key} names no axis. {suggest(name, choices)}")
+    if grid.plot.x and grid.plot.x == grid.plot.columns:
+        raise InputError(f"{origin}: sweep.plot.x and columns name the same axis. Change one.")
+
+
+def _zipped(name: str, keys: dict[str, Any], origin: str) -> Axis:
+    for key, values in keys.items():
+        if not (isinstance(values, list) and values):
+            raise InputError(
+                f"{origin}: the sweep needs a list of values for {key}, not {values!r}."
+            )
+    if len({len(values) for values in keys.values()}) > 1:
+        lengths = ", ".join(f"{key} has {len(values)}" for key, values in keys.items())
+        raise InputError(
+            f"{origin}: the lists of sweep.zip.{name} must be equally long: {lengths}."
+        )
+    overrides = [
+        dict(zip(keys, values, strict=True)) for values in zip(*keys.values(), strict=True)
+    ]
+    if len({json.dumps(each, default=str) for each in overrides}) < len(overrides):
+        raise InputError(f"{origin}: the axis {name!r} lists a value twice. Remove one.")
+    zipped = {key: _labels(values) for key, values in keys.items()}
+    first = next(iter(zipped.values()))
+    labels = first if len(set(first)) == len(first) else list(range(len(first)))
+    return Axis(name, labels, overrides, zipped if len(keys) > 1 else {})
+
+
+def _labels(values: list[Any]) -> list[Any]:
+    if all(isinstance(value, int | float) and not isinstance(value, bool) for value in values):
+        return values
+    return [value if isinstance(value, str) else json.dumps(value, default=str) for value in values]
+
+
+def _dotted(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """One spelling for a.b = 1, "a.b" = 1 and a = {b = 1}. An empty table stays."""
+    flat = {}
+    for key, value in table.items():
+        flat |= (
+            _dotted(value, f"{prefix}{key}.")
+            if value and isinstance(value, dict)
+            else {prefix + key: value}
+        )
+    return flat
+
+
+def _nested(flat: Mapping[str, Any], origin: str) -> dict[str, Any]:
+    """Tables again, down to where a pipeline's own dotted keys begin."""
+    table: dict[str, Any] = {}
+    for key, value in flat.items():
+        *path, last = key.split(".", {"zip": 2, "cases": 3}.get(key.partition(".")[0], 1))
+        if value is None:
+            continue
+        node = table
+        for part in path:
+            node = node.setdefault(part, {})
+            if not isinstance(node, dict):
+                raise InputError(f"{origin}: sweep.{key} lies inside {part}, which is not a table.")
+        node[last] = value
+    return table

@@ -1,0 +1,80 @@
+"""A sweep's results as one Dataset and one table."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xarray
+
+from lofistream.data.writing import new_store
+from lofistream.pipeline.sweeps.grid import Grid
+
+OUTPUTS = ("results.csv", "plot.png")
+_MEASURED = ("train", "test", "layers", "readout", "seconds")
+_TABLED_DIRECTIONS = 8
+
+
+def gather_results(grid: Grid, points: list[tuple[str, dict[str, Any]]]) -> xarray.Dataset:
+    """Every number of each point's result.json, by its dotted key; NaN where a point has none."""
+    numbers = [
+        dict(_numbers({key: result[key] for key in _MEASURED if key in result}))
+        for _, result in points
+    ]
+    dims = tuple(axis.name for axis in grid.axes)
+    longest = max(
+        (len(v) for each in numbers for v in each.values() if isinstance(v, list)), default=0
+    )
+    variables: dict[str, Any] = {}
+    for key in {key: None for each in numbers for key in each}:
+        listed = any(isinstance(each.get(key), list) for each in numbers)
+        values = np.full((len(points), longest if listed else 1), np.nan)
+        for row, each in zip(values, numbers, strict=True):
+            row[: np.size(each.get(key, ()))] = each.get(key, ())
+        # A swept setting and the result of the same name are one thing.
+        if key not in dims and not any(key in axis.zipped for axis in grid.axes):
+            shape = (*grid.shape, longest) if listed else grid.shape
+            variables[key] = ((*dims, "direction")[: len(shape)], values.reshape(shape))
+    converged = [
+        bool(result) and all(layer.get("converged", True) for layer in result["layers"])
+        for _, result in points
+    ]
+    variables["converged"] = dims, np.reshape(converged, grid.shape)
+    variables["folder"] = dims, _array([f"points/{name}" for name, _ in points]).reshape(grid.shape)
+    coordinates = {axis.name: (axis.name, _array(axis.labels)) for axis in grid.axes}
+    for axis in grid.axes:
+        coordinates |= {key: (axis.name, _array(labels)) for key, labels in axis.zipped.items()}
+    return xarray.Dataset(variables, coordinates)
+
+
+def write_results(results: xarray.Dataset, folder: Path) -> None:
+    with new_store(folder / "results.zarr", "sweep") as group:
+        marked = results.assign_attrs(group.attrs.asdict())
+        marked.to_zarr(group.store, mode="a", consolidated=False)
+    table = results.drop_dims("direction", errors="ignore")
+    for name, values in results.items():
+        if str(name).endswith(".eigenvalues"):
+            for index in range(min(values.sizes["direction"], _TABLED_DIRECTIONS)):
+                table[f"{name}.{index}"] = values.isel(direction=index)
+    frame = table.to_dataframe(results["converged"].dims).reset_index().dropna(axis=1, how="all")
+    frame.map(_as_text).to_csv(folder / "results.csv", index=False, float_format="%.9g")
+
+
+def _numbers(node: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    if isinstance(node, list) and node and isinstance(node[0], dict):
+        node = dict(enumerate(node))
+    if isinstance(node, dict):
+        for name, value in node.items():
+            yield from _numbers(value, f"{key}.{name}".lstrip("."))
+    elif isinstance(node, int | float) or (isinstance(node, list) and node):
+        yield key, node
+
+
+def _array(labels: list[Any]) -> np.ndarray:
+    return np.array(labels, object if isinstance(labels[0], str) else None)
+
+
+def _as_text(value: Any) -> Any:
+    """So that a spreadsheet does not take a label such as "= 2 * d" for a formula of its own."""
+    risky = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{value}" if risky else value
