@@ -30,7 +30,7 @@ def normal_rows(seed: int, rows: Array, width: int) -> Array:
 
 
 def random_choices(seed: int, rows: Array, width: int, count: int) -> Array:
-    """Uniform integers [row, width] below `count`, which is under 2³², for the row numbers `rows`."""
+    """Uniform integers [row, width] below `count`, at most 2³², for the row numbers `rows`."""
     index = rows.astype(np.uint64)[:, None] * np.uint64(width)
     bits = random_bits(seed, index + namespace(rows).arange(width, dtype=np.uint64))
     return ((bits >> np.uint64(32)) * np.uint64(count) >> np.uint64(32)).astype(np.int64)

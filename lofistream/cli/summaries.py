@@ -22,9 +22,8 @@ def summarize_result(result: dict[str, Any], out: str) -> str:
     ]
     if readout := result.get("readout"):
         unexplained = f"training MSE {result['train']['mse']:.3g} of the label's variance"
-        lines.append(
-            f"Readout: {result['settings']['readout']['kind']}, penalty {readout['penalty']:.3g}; {unexplained}"
-        )
+        kind = result["settings"]["readout"]["kind"]
+        lines.append(f"Readout: {kind}, penalty {readout['penalty']:.3g}; {unexplained}")
     if test := result.get("test"):
         error = f"error {test['error']:.2%}, " if "error" in test else ""
         lines.append(
@@ -53,7 +52,8 @@ def _layer(layer: dict[str, Any]) -> str:
         lines.append(f"{layer['significant']} beyond the noise edge of {layer['noise_edge']:.3g}")
     if refinement := layer.get("refinement"):
         lines.append(
-            f"refinement {'kept' if refinement['kept'] else 'discarded'} after {refinement['passes']} passes: "
+            f"refinement {'kept' if refinement['kept'] else 'discarded'} "
+            f"after {refinement['passes']} passes: "
             f"held-out MSE {refinement['spectral_mse']:.3g} -> {refinement['refined_mse']:.3g}"
         )
     overlaps = {"spectral": layer.get("spectral_overlap")}

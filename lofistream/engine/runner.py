@@ -50,7 +50,7 @@ class Runner(ABC):
 
     @abstractmethod
     def side_by_side(self, jobs: Sequence["WholeJob"]) -> Iterator[tuple[int, Any]]:
-        """Run whole jobs in order, one in each slot at a time. Yields (index, result) as they end."""
+        """Run whole jobs in order, one to a slot. Yields (index, result) as they end."""
 
     @abstractmethod
     def release(self) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+History = tuple[tuple[np.ndarray, np.ndarray], ...]  # steps, and their changes of the gradient
 HISTORY = 8
 _SUFFICIENT = 1e-4  # Armijo's share of the predicted decrease
 
@@ -16,7 +17,7 @@ class Descent:
     position: np.ndarray
     value: float
     gradient: np.ndarray
-    history: tuple[tuple[np.ndarray, np.ndarray], ...] = ()  # steps, and changes of the gradient
+    history: History = ()
     length: float = 1.0  # of the next trial, as a share of the quasi-Newton step
 
     def trial(self, precondition: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:

@@ -55,9 +55,9 @@ class Filter:
         pairs, rank = self.pairs, len(self.pairs.values)
         if self.significant == 0:
             return (
-                f"{subject} found nothing: its leading eigenvalue, {pairs.values[0]:.3g}, is inside "
-                f"the noise edge, {self.noise_edge:.3g}, that random labels reach. Its eigenvectors "
-                "are noise. Use more rows."
+                f"{subject} found nothing: its leading eigenvalue, {pairs.values[0]:.3g}, is "
+                f"inside the noise edge, {self.noise_edge:.3g}, that random labels reach. Its "
+                "eigenvectors are noise. Use more rows."
             )
         if not pairs.converged:
             return (

@@ -62,11 +62,6 @@ class LayerTask:
             return None, plan_passes(features, [(work, 1)], resources, client)
         check_rank(settings.rank, x.width, features.rows, f"{key}.rank")
         check_rank(settings.solve_rank or 0, x.width, features.rows, f"{key}.solve_rank")
-        if settings.refine and features.rows < LEAST_ROWS:
-            raise InputError(
-                f"{key}.refine holds rows out, so it needs at least {LEAST_ROWS}, but there are "
-                f"{features.rows}. Set it to 0."
-            )
         route = choose_route(
             features, settings, self.solver, self.solver_seed, resources, self._sequels
         )
@@ -136,7 +131,8 @@ class LayerTask:
     def _refine(
         self, stream: Stream, view: View, found: Filter, runner: Runner
     ) -> Refinement | None:
-        if not self.settings.refine or (found.significant == 0 and not found.linear.size):
+        nothing = found.significant == 0 and not found.linear.size
+        if not self.settings.refine or nothing or stream.features.rows < LEAST_ROWS:
             return None
         self._say(runner, "refining")
         labels = label_spread(stream.features.source, runner)

@@ -61,7 +61,8 @@ class ReadoutTask:
         if (terms := polynomial.fields({"x": x})["x"].width) > MOST_TERMS:
             raise InputError(
                 f"A polynomial readout of degree {polynomial.degree} in {x.width:,} features has "
-                f"{terms:,} terms; the limit is {MOST_TERMS:,}. End with a narrow filter, or use ridge."
+                f"{terms:,} terms; the limit is {MOST_TERMS:,}. "
+                "End with a narrow filter, or use ridge."
             )
         return *planned_whitening("centred", x), polynomial
 

@@ -1,7 +1,6 @@
 """Residual refinement of a filter. docs/method.md has the model and the schedule."""
 
 import math
-import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -13,27 +12,26 @@ from lofistream.engine.passes import Pass
 from lofistream.engine.planner import Client
 from lofistream.engine.stream import Stream
 from lofistream.features.draws import HoldOut
-from lofistream.features.link import Link, best_coefficients, mean_square_error
+from lofistream.features.link import Link
 from lofistream.features.views import View
 from lofistream.linalg.convergence import Goal
 from lofistream.linalg.lanczos import Lanczos
-from lofistream.linalg.lbfgs import HISTORY, Descent
-from lofistream.linalg.orthogonal import fix_signs
+from lofistream.linalg.lbfgs import HISTORY, Descent, History
 from lofistream.lofi.routes import Sequel
+from lofistream.lofi.single_index import SingleIndex, held_error
 from lofistream.sums.moments import Linear, MeanSquare
 from lofistream.sums.operators import StreamedMoment
-from lofistream.sums.residuals import Residuals, ResidualSums
+from lofistream.sums.residuals import Residuals
 from lofistream.sums.spread import Columns, Spread
 
-K = lambda n, v: type(v)(os.environ.get(n, v))
 LEAST_ROWS = 500
-_START_PASSES = K("START", 8)
-_STRETCH_PASSES = K("STRETCH", 12)
-_PATIENCE = K("PAT", 3)
-_FIRST_STRENGTH = K("KAPPA", 2.0)
-_DECAY = K("DECAY", 0.7)
-_DAMPING = K("DAMP", 0.1)
-_SPARE_SIZE = K("SPARE", 0.3)
+_START_PASSES, _STRETCH_PASSES = 8, 10
+_SPARE_SIZE = 0.3  # at the start, of the columns beyond the rank
+_FIRST_STRENGTH, _DECAY = 2.0, 0.7  # of the penalty; 2 is the edge of the gradient's noise
+# Shares of the held-out error that a stretch must gain: to keep its spare columns, and to count.
+_SLOW, _STALLED = 0.1, 0.01
+_PATIENCE = 3
+_EXACT = 1e-5
 
 
 @dataclass(frozen=True)
@@ -78,14 +76,15 @@ class RefinementTask:
         hold_out = HoldOut(self.held_seed, min(max(0.04, 2000 / rows), 0.2, 20_000 / rows))
         problem, position = self._start(stream, view, hold_out, labels)
         sums = problem.sums(position)
-        spectral = best = _Candidate(_held_error(sums), position, 0.0)
-        strength, stalled, history = _FIRST_STRENGTH, 0, ()
+        spectral = best = _Candidate(held_error(sums), problem, position)
+        strength, stalled = _FIRST_STRENGTH, 0
+        history: History = ()
 
         def left() -> int:
             return self.most_passes - (stream.passes - first_pass)
 
-        while left() > 1 and stalled < _PATIENCE:
-            before = best.error
+        while left() > 1 and stalled < _PATIENCE and best.error > _EXACT:
+            before = held_error(sums)
             problem = replace(problem, link=problem.link.refitted(sums.fitted))
             sums = problem.sums(position)
             problem = problem.penalized(sums, strength)
@@ -96,17 +95,16 @@ class RefinementTask:
                 descent = descent.advance(trial, *problem.objective(trial, tried))
                 if descent.position is trial:
                     position, sums = trial, tried
-                    if (error := _held_error(sums)) < best.error:
-                        best = _Candidate(error, position, problem.penalty)
-            history = descent.history if K("KEEP", 1) else ()
-            stalled = 0 if best.error < 0.99 * before - 1e-6 else stalled + 1
-            if os.environ.get("TRACE"):
-                print(
-                    f"{self.most_passes - left()} k={strength:.3f} mu={problem.penalty:.4f} train={mean_square_error(sums.fitted, problem.link.coefficients):.4f} held={_held_error(sums):.4f} spread={problem.link.spread:.3f}",
-                    np.round(problem.directions(position, 99)[2] / problem.link.spread, 2)[:14],
-                    flush=True,
-                )
-            strength = max(strength * _DECAY, K("FLOOR", 0.0))
+                    if (error := held_error(sums)) < best.error:
+                        best = _Candidate(error, problem, position)
+            history, gain = descent.history, 1 - held_error(sums) / (before or 1.0)
+            strength *= _DECAY
+            # Spare columns help the search early on, and later only fit the training rows' noise.
+            if (spare := len(problem.signs) - self.linear - self.rank) and gain < _SLOW:
+                problem, position = problem.narrowed(position, self.rank + int(0.7 * spare))
+                history = ()
+            else:
+                stalled = stalled + 1 if gain < _STALLED else 0
             report(f"held-out MSE {best.error:.3g} after {self.most_passes - left()} passes")
 
         held_rows = round(sums.held[0, 0])
@@ -114,25 +112,25 @@ class RefinementTask:
         kept = bool(best.error < spectral.error * (0.99 - 20 / max(held_rows, 1)))
         return Refinement(
             kept,
-            *problem.directions(best.position, self.rank),
-            best.penalty,
+            *best.problem.directions(best.position, self.rank),
+            best.problem.penalty,
             spectral.error,
             best.error,
             held_rows,
             stream.passes - first_pass,
-            stalled == _PATIENCE,
+            stalled == _PATIENCE or best.error <= _EXACT,
         )
 
     def _lanczos(self, width: int) -> Lanczos:
         """Twice the rank: the signs of the directions still hidden in the noise are not known."""
-        count = min(int(K("OVER", 2.0) * self.rank), width)
+        count = min(2 * self.rank, width)
         capacity = Lanczos.least_capacity(width, count, count) if count else 0
         order = "ends" if self.order == "magnitude" else self.order
         return Lanczos(Goal(count, order, 1e-2, 3e-3, 1e-6), width, count, capacity, self.seed)
 
     def _start(
         self, stream: Stream, view: View, hold_out: HoldOut, labels: Columns
-    ) -> tuple["_Problem", np.ndarray]:
+    ) -> tuple[SingleIndex, np.ndarray]:
         """The spectral filter again, without the held-out rows, so that they judge both fairly."""
         x = stream.features.fields["x"]
         width = view.feature_count(x)
@@ -159,7 +157,7 @@ class RefinementTask:
         sizes[self.linear + self.rank :] *= _SPARE_SIZE**2
         sizes /= math.sqrt(sizes**2 @ variances) or 1.0
         block = columns * np.where(signs == 0, sizes, np.sqrt(sizes))
-        problem = _Problem(
+        problem = SingleIndex(
             stream, view, hold_out, signs, labels, float(square[0]) / width or 1.0, Link(0, 1)
         )
         centre = sizes @ np.where(signs == 0, mean, signs * (variance + mean**2))
@@ -169,82 +167,5 @@ class RefinementTask:
 @dataclass(frozen=True)
 class _Candidate:
     error: float
+    problem: SingleIndex
     position: np.ndarray
-    penalty: float
-
-
-@dataclass(frozen=True)
-class _Problem:
-    """½ Ê(φ(s) − y)² + ½ μ‖V‖² for one link φ and penalty μ. A position is V, flat, and then b."""
-
-    stream: Stream
-    view: View
-    hold_out: HoldOut
-    signs: np.ndarray
-    labels: Columns
-    feature_square: float  # Ê z², for one feature
-    link: Link
-    penalty: float = 0.0
-
-    def isotropic_mean(self, block: np.ndarray) -> float:
-        """The score's mean, were the features white. Subtracting it uncouples V's size from b."""
-        return self.feature_square * float(np.einsum("fc,fc->c", block, block) @ self.signs)
-
-    def sums(self, position: np.ndarray) -> ResidualSums:
-        block = self._block(position)
-        residuals = Residuals(
-            block.astype(self.stream.features.fields["x"].dtype),
-            self.signs,
-            float(position[-1]) + self.isotropic_mean(block),
-            self.link,
-            float(self.labels.mean[0]),
-            math.sqrt(self.labels.variance[0]),
-            self.view,
-        )
-        return self.stream.run(Pass((residuals,), (self.hold_out,)))[0]
-
-    def penalized(self, sums: ResidualSums, strength: float) -> "_Problem":
-        """With μ at `strength` times the noise in Ê[w z zᵀ], which falls with the residuals."""
-        noise = math.sqrt(sums.weights[1] * len(sums.gradient)) / sums.fitted[0, 0]
-        return replace(self, penalty=strength * noise * self.feature_square)
-
-    def objective(self, position: np.ndarray, sums: ResidualSums) -> tuple[float, np.ndarray]:
-        block, rows = self._block(position), sums.fitted[0, 0]
-        mean_weight = sums.weights[0] / rows
-        error = mean_square_error(sums.fitted, self.link.coefficients)
-        shrinking = self.penalty - 2 * self.feature_square * mean_weight * self.signs
-        gradient = np.append(sums.gradient / rows + block * shrinking, -mean_weight)
-        return (error + self.penalty * float(np.vdot(block, block))) / 2, gradient
-
-    def preconditioner(self, sums: ResidualSums) -> Callable[[np.ndarray], np.ndarray]:
-        """Gauss–Newton across the columns, so that weak directions move as fast as strong ones."""
-        curvature = sums.curvature / sums.fitted[0, 0]
-        columns = self.feature_square * curvature[:-1, :-1]
-        damping = self.penalty + _DAMPING * columns.diagonal().max() or 1.0
-        inverse = np.linalg.inv(columns + damping * np.eye(len(columns)))
-        return lambda vector: np.append(
-            self._block(vector) @ inverse, vector[-1] / (curvature[-1, -1] or 1.0)
-        )
-
-    def directions(
-        self, position: np.ndarray, rank: int
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The linear direction, and the leading eigenvectors and values of V diag(signs) Vᵀ."""
-        block, squared = self._block(position), self.signs != 0
-        basis, triangle = np.linalg.qr(block[:, squared])
-        values, rotation = np.linalg.eigh((triangle * self.signs[squared]) @ triangle.T)
-        leading = np.argsort(-np.abs(values))[:rank]
-        linear = block[:, ~squared] / (np.linalg.norm(block[:, ~squared]) or 1.0)
-        return linear, fix_signs(basis @ rotation[:, leading]), values[leading]
-
-    def _block(self, vector: np.ndarray) -> np.ndarray:
-        return vector[:-1].reshape(-1, len(self.signs))
-
-
-def _held_error(sums: ResidualSums) -> float:
-    """With the link fitted to the held-out rows too: later layers will learn their own."""
-    gram = sums.held
-    variance = (gram[-1, -1] - gram[0, -1] ** 2 / max(gram[0, 0], 1)) / max(gram[0, 0], 1)
-    return (
-        float(mean_square_error(gram, best_coefficients(gram)) / variance) if variance > 0 else 1.0
-    )

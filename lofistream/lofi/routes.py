@@ -81,14 +81,10 @@ def choose_route(
                 refusals.append(error)
     if not routes:
         raise min(refusals, key=lambda error: error.needed)
-    # A cap on passes that the matrix-free route is likely to hit speaks for the dense one.
-    return min(
-        routes,
-        key=lambda route: (
-            route.max_steps < _expected_steps(route.lanczos),
-            route.plan.estimate.seconds,
-        ),
-    )
+    # A cap on passes that the matrix-free route is likely to hit is worth some time on the other.
+    capped = [route.max_steps < _expected_steps(route.lanczos) for route in routes]
+    times = [r.plan.estimate.seconds * (1 + 3 * c) + c for r, c in zip(routes, capped, strict=True)]
+    return routes[times.index(min(times))]
 
 
 def _solvers(

@@ -31,7 +31,7 @@ class RunFolder:
     def __init__(
         self, location: str | Path, scratch: str | Path | None = None, kind: str = "run"
     ) -> None:
-        """Refuses a folder that holds anything but a run, or a sweep, as `kind` says. Changes nothing."""
+        """Refuses a folder that holds anything but its `kind`: run or sweep. Changes nothing."""
         self.path = output_path(location)
         self.models, self.features = self.path / "model", self.path / "features"
         if scratch:

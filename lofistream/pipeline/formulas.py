@@ -11,7 +11,7 @@ import simpleeval
 from lofistream.errors import InputError, suggest
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
-    function.__name__: function  # type: ignore[attr-defined, misc]
+    function.__name__: function
     for function in (round, min, max, math.floor, math.ceil, math.sqrt, math.log)
 }
 _LONGEST = 200

@@ -111,7 +111,7 @@ def open_sources(pipeline: Pipeline, folder: Path) -> dict[str, Source]:
             test_rows = (data.test_rows or location.count) if role == "test" else None
             sources[role] = generated = recipe_source(pipeline, location, folder, test_rows)
             origins.append(generated.origin())
-        elif location is not None:
+        elif location:
             sources[role] = open_data(location, data.x, data.y, absent=data.absent)
             origins.append(origin_of(location))
     if "test" in sources:

@@ -42,7 +42,7 @@ class _Beside(FeatureMap):
 def overlaps(
     model: Model, truth: Truth, test: Source | None, runner: Runner
 ) -> dict[int, dict[str, Overlap]]:
-    """By layer: the i-th filter against the i-th level, as it is used and as the spectrum gave it."""
+    """By layer: the i-th filter against the i-th level, as it is used and before refinement."""
     filtering = [index for index, layer in enumerate(model.layers) if layer.filter]
     hidden: tuple[FeatureMap, ...] = (Cast("float32"),)
     found = {}

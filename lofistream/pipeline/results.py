@@ -6,6 +6,7 @@ from lofistream.data.labels import Labels
 from lofistream.errors import some_of
 from lofistream.lofi.layer import Layer
 from lofistream.lofi.model import Model
+from lofistream.lofi.refinement import LEAST_ROWS
 from lofistream.pipeline.job import Job
 
 
@@ -31,6 +32,10 @@ def describe_model(job: Job, rows: int, model: Model) -> dict[str, Any]:
         for index, layer in enumerate(model.layers)
         if layer.filter
     ]
+    if rows < LEAST_ROWS and any(task.settings.refine for task in job.layers):
+        doubts.append(
+            f"No filter was refined: holding rows out needs at least {LEAST_ROWS} of them."
+        )
     if readout := model.readout:
         result["train"]["mse"] = readout.train_mse
         result["readout"] = {"penalty": readout.penalty, "precision": readout.precision}

@@ -72,7 +72,7 @@ class GrammarRecipe(Recipe):
 
     @property
     def coded_nodes(self) -> int:
-        """How many of the choices, from the root down, fit in a row's 62-bit code with its class."""
+        """How many of the choices, from the root down, fit in a row's code beside its class."""
         bits = math.log2(_MOST_CODES / self.class_count) - 1
         return min(self.nodes, int(bits / math.log2(max(self.synonyms, 2))))
 

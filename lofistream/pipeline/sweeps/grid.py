@@ -13,13 +13,14 @@ from lofistream.errors import InputError, suggest
 from lofistream.settings import Natural, Settings
 
 MOST_POINTS = 10_000
-_Name = Annotated[str, Field(pattern=r"^\w[\w +-]{0,59}$")]
+_Name = Annotated[str, Field(pattern=r"^\w[\w '()+-]{0,59}$")]
 
 
 class PlotSettings(Settings):
     x: str | None = None
+    x_label: str | None = None
     columns: str | None = None
-    y: list[str] | None = Field(None, min_length=1, max_length=12)
+    y: list[str] | None = Field(default=None, min_length=1, max_length=12)
 
 
 class _SweepSettings(Settings):
@@ -144,7 +145,7 @@ def _labels(values: list[Any]) -> list[Any]:
 
 def _dotted(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """One spelling for a.b = 1, "a.b" = 1 and a = {b = 1}. An empty table stays."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in table.items():
         flat |= (
             _dotted(value, f"{prefix}{key}.")

@@ -70,7 +70,7 @@ def plot_results(results: xarray.Dataset, grid: Grid, path: Path) -> None:
             top.set_title(
                 ", ".join(str(v) if isinstance(v, str) else f"{k} = {v}" for k, v in panel.items())
             )
-            bottom.set_xlabel(x.name)
+            bottom.set_xlabel(grid.plot.x_label or x.name)
         if x.numeric and max(x.labels) >= 16 * min(x.labels) > 0:
             _log_scale(axes[0, 0], "x")
         entries = {

@@ -73,7 +73,7 @@ def _result(point: Point, sweep: RunFolder) -> dict[str, Any]:
 
 
 def _divide(points: list[Point], runner: Runner) -> tuple[list[_Planned], list[_Planned]]:
-    """A point is small if it fits one slot, and the other slots would not be left waiting for it."""
+    """A point is small if it fits one slot, and would not leave the other slots waiting."""
     slots, one = runner.resources.slots()
     alone = {}
     for point in points:
