@@ -1,15 +1,16 @@
 """The runner on a `distributed` cluster."""
 
+import threading
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
-from distributed import Client, KilledWorker, wait
+from distributed import Client, KilledWorker
 
 from lofistream.engine.progress import Progress
 from lofistream.engine.resources import Resources
@@ -51,6 +52,7 @@ class ClusterRunner(Runner):
         """A job's plan takes all of a worker, so each gets its next one only when it is free."""
         one, waiting = self.resources.slots()[1], deque((index, 1) for index in range(len(jobs)))
         running: dict[Any, tuple[str, int, int]] = {}
+        ended = threading.Event()
         try:
             while waiting or running:
                 busy = {address for address, *_ in running.values()}
@@ -60,8 +62,9 @@ class ClusterRunner(Runner):
                     job = partial(run_alone, jobs[index], one)
                     future = self._client.submit(job, workers=[address], pure=False)
                     running[future] = address, index, attempt
-                with suppress(TimeoutError):
-                    wait(list(running), timeout=1, return_when="FIRST_COMPLETED")
+                    future.add_done_callback(lambda _: ended.set())
+                ended.wait(1)  # a job whose worker is lost never ends, so look anyway
+                ended.clear()
                 alive = self._client.nthreads()
                 for future, (address, index, attempt) in list(running.items()):
                     if future.status == "finished" or (future.done() and address in alive):

@@ -30,6 +30,16 @@ for route in ("dense", "matrix-free"):
     found = lofistream.directions(pair, 2, route=route, tolerance=1e-5)
     assert twin.overlap(found.vectors, twin.top_pairs(matrix, 2)[1]) > 1 - 1e-6
 
+for degree in (2, 3):
+    lifted = {
+        "lift": {"lift": "hermite", "degree": degree},
+        "route": "matrix-free",
+        "tolerance": 1e-4,
+    }
+    found = lofistream.directions((pair[0][:, :8], pair[1]), 2, **lifted)
+    expected = twin.top_pairs(twin.moments(twin.hermite(x[:, :8], degree), y)[1], 2)[0]
+    np.testing.assert_allclose(found.eigenvalues, expected, rtol=1e-4)
+
 t = np.linspace(-3, 3, 50)
 for name, activation in ACTIVATIONS.items():
     np.testing.assert_allclose(
@@ -61,6 +71,8 @@ filtered = [
 jobs = [
     (y, filtered, {"rows": 1500, "bad_rows": "drop"}),
     (np.where(y > 0.5, "high", "low"), filtered, {}),
+    (y, [{"lift": "hermite"}, {"rank": 2, "refine": 20, "null_draws": 3, "lift": "hermite"}], {}),
+    (y, [{"rank": 3, "lift": "hermite", "degree": 3}, {"rank": 0, "refine": 12}], {}),
     (np.digitize(y, [0, 1]), [{"width": 30}], {}),
 ]
 local_resources = lofistream.Execution.local_resources

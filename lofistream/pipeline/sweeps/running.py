@@ -76,6 +76,8 @@ def _divide(points: list[Point], runner: Runner) -> tuple[list[_Planned], list[_
     """A point is small if it fits one slot, and would not leave the other slots waiting."""
     slots, one = runner.resources.slots()
     alone = {}
+    # The highest ranks first, so that one too high is refused in its own point's name.
+    points = sorted(points, key=lambda p: -sum(a.rank or 0 for a in p.job.pipeline.layers))
     for point in points:
         with naming(point.description):
             try:
