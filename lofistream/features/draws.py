@@ -9,6 +9,7 @@ from lofistream.arrays.counter import random_bits, random_choices
 from lofistream.arrays.device import Array, namespace
 from lofistream.arrays.tile import Field, Fields, Tile
 from lofistream.features.base import FeatureMap
+from lofistream.naming import split_seed
 
 
 def _row_numbers(tile: Tile) -> Array:
@@ -35,15 +36,23 @@ class HoldOut(FeatureMap):
 
 @dataclass(frozen=True)
 class NullWeights(FeatureMap):
-    """w becomes one column for each of `shifts`: draws from `pool` that know nothing of the row."""
+    """w becomes one column of null weights for each of `shifts`, which are added to them.
+
+    The first half are draws from `pool`. The rest are the row's own weight, at a random side of
+    `centre`: rows of large norm often have large weights, which alone widens the bulk.
+    """
 
     seed: int
     pool: Array
+    centre: float
     shifts: Array
 
     def __call__(self, tile: Tile) -> Tile:
-        chosen = random_choices(self.seed, _row_numbers(tile), len(self.shifts), len(self.pool))
-        return tile.updated(w=self.pool[chosen] + self.shifts)
+        numbers, draws = _row_numbers(tile), len(self.shifts) // 2
+        drawn = self.pool[random_choices(self.seed, numbers, draws, len(self.pool))]
+        signs = 2 * random_choices(split_seed(self.seed, "signs"), numbers, draws, 2) - 1
+        flipped = signs * (tile["w"] - self.centre)
+        return tile.updated(w=namespace(drawn).concatenate([drawn, flipped], 1) + self.shifts)
 
     def fields(self, before: Fields) -> Fields:
         return {**before, "w": Field(self.shifts.shape, np.dtype(np.float64))}

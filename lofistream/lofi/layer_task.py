@@ -123,7 +123,7 @@ class LayerTask:
         found = find_filter(stream, route, settings, runner.progress, f"layer {self.index}")
         if not settings.null_draws:
             return found
-        self._say(runner, f"finding the noise edge from {settings.null_draws} sets of null labels")
+        self._say(runner, "finding the noise edge from null labels")
         removed = found.linear if settings.deflate else found.linear[:, :0]
         edge = self._noise().edge(stream, route.view, weigh, removed, runner)
         return found.against(edge, settings.order)

@@ -29,15 +29,15 @@ _POOL_ROWS = 2**16
 
 @dataclass(frozen=True)
 class NoiseTask:
-    """One Lanczos vector for each of `draws` sets of null labels, all in the same passes."""
+    """One Lanczos vector for each of `draws` null labellings of both kinds, all in the same passes."""
 
     draws: int
     order: str
     seed: int
 
     def sequel(self, view: View, x: Field) -> Sequel:
-        block = placeholder(view.feature_count(x), self.draws, dtype=x.dtype)
-        nulls = NullWeights(0, placeholder(_POOL_ROWS), placeholder(self.draws))
+        block = placeholder(view.feature_count(x), 2 * self.draws, dtype=x.dtype)
+        nulls = NullWeights(0, placeholder(_POOL_ROWS), 0, placeholder(2 * self.draws))
         work = Pass((Product(block, view),), (nulls,))
         return Sequel([(work, _STEPS)], Client(held=6 * 8 * block.size))
 
@@ -47,7 +47,7 @@ class NoiseTask:
         """The strongest eigenvalue of any draw, with the orthonormal columns `removed` deflated."""
         nulls = self.null_weights(Features(stream.features.source.only("y"), (weigh,)), runner)
         operator = Deflated(StreamedMoment(stream, view, (nulls,)), removed)
-        starts = gaussian_like(removed, (len(removed), self.draws), self.seed)
+        starts = gaussian_like(removed, (len(removed), 2 * self.draws), self.seed)
         steps = min(_STEPS, len(removed))
         tridiagonal = tridiagonalize(operator.__matmul__, starts, steps)
         if steps == len(removed):
@@ -58,16 +58,17 @@ class NoiseTask:
         return float((late + (late - early) / ((steps / (steps - 4)) ** 2 - 1)).max())
 
     def null_weights(self, weights: Features, runner: Runner) -> NullWeights:
-        """Draws from the real weights, shifted to their exact mean, as a permutation would be."""
+        """Shifted to the exact mean of the real weights, as a permutation would be."""
         sample = weights.source
         if sample.rows > _POOL_ROWS:
             sample = Subset(sample, _POOL_ROWS, split_seed(self.seed, "pool"))
         (pool,) = run_once(Features(sample, weights.maps), Pass((Collect("w"),)), runner)
-        nulls = NullWeights(self.seed, pool[:, 0], np.zeros(self.draws))
-        real, drawn = (
-            run_once(weights, Pass((Spread("w"),), maps), runner)[0].mean for maps in ((), (nulls,))
-        )
-        return replace(nulls, shifts=real - drawn)
+
+        def mean(*maps: NullWeights) -> np.ndarray:
+            return run_once(weights, Pass((Spread("w"),), maps), runner)[0].mean
+
+        nulls = NullWeights(self.seed, pool[:, 0], float(mean()[0]), np.zeros(2 * self.draws))
+        return replace(nulls, shifts=nulls.centre - mean(nulls))
 
     def _strongest(self, tridiagonal: np.ndarray) -> np.ndarray:
         values = np.linalg.eigvalsh(tridiagonal, UPLO="L")

@@ -125,8 +125,14 @@ def test_a_plain_store_without_the_truth_gives_the_same_model(learned, tmp_path)
     assert plain.result["test"]["mse"] < 0.01
 
 
-def test_below_the_threshold_it_finds_nothing_and_says_so(tmp_path):
-    below = {"data.train.dimension": 40, "data.train.rows_exponent": 2, "data.test_rows": 3000}
+@pytest.mark.parametrize("seed", range(4))
+def test_below_the_threshold_it_finds_nothing_and_says_so(seed, tmp_path):
+    below = {
+        "seed": seed,
+        "data.train.dimension": 40,
+        "data.train.rows_exponent": 2,
+        "data.test_rows": 3000,
+    }
     with pytest.warns(LofiWarning, match="Layer 1 found nothing"):
         result = lofistream.run(PIPELINE, tmp_path, set=below).result
     assert result["layers"][1]["significant"] == 0
@@ -149,6 +155,8 @@ def test_the_noise_edge_is_the_strongest_eigenvalue_of_any_null_draw(width, slac
         )
     np.testing.assert_allclose(nulls.mean(0), 0, atol=1e-12)
     np.testing.assert_allclose(nulls.std(0), y.std(), rtol=0.1)
+    np.testing.assert_allclose(abs(nulls[:, 19:]).T, [abs(y - y.mean())] * 19, atol=0.15)
+    assert abs(nulls.T @ y).max() < 0.15 * len(y) * y.var()
     edge = max(abs(np.linalg.eigvalsh(twin.moments(x, w)[1])).max() for w in nulls.T)
     assert edge * (1 - slack / 4) <= result["noise_edge"] <= edge * (1 + slack)
     assert (
@@ -164,7 +172,7 @@ def test_planning_for_d_1024_draws_no_teacher_and_no_row(monkeypatch):
     route, plan = lofistream.plan(PIPELINE, set=large, memory="32GB").steps["layer 1"]
     one_column = 2 * 1024**2 * 1024**2.5
     assert route == "matrix-free"
-    assert 300 * 64 < plan.estimate.operations / one_column < 400 * 64
+    assert 300 * 64 < plan.estimate.operations / one_column < 450 * 64
 
 
 def test_a_changed_refinement_keeps_nothing_stale(tmp_path):
