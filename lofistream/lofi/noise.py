@@ -29,7 +29,7 @@ _POOL_ROWS = 2**16
 
 @dataclass(frozen=True)
 class NoiseTask:
-    """One Lanczos vector for each of `draws` null labellings of both kinds, all in the same passes."""
+    """One Lanczos vector for each null labelling, `draws` of both kinds, in the same passes."""
 
     draws: int
     order: str

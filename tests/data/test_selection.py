@@ -3,9 +3,10 @@ import pickle
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
-from lofistream.data.planted import TEST_START, Planted, PlantedRecipe
 from scipy import stats
 
+from lofistream.data.generators.base import Draw
+from lofistream.data.generators.planted import PlantedRecipe
 from lofistream.data.memory import MemoryArray
 from lofistream.data.selection import Subset, Without
 
@@ -48,11 +49,11 @@ def test_generated_rows_follow_their_recipe_for_any_chunking():
     recipe = PlantedRecipe(
         generator="planted", dimension=7, rows=900, strengths=[1, -0.5], noise=0.1
     )
-    source = Planted(recipe, 1, 2, 900)
+    source = recipe.source(Draw(1, 2, 900))
     whole, part = source.reader()(0, 900), source.reader()(313, 700)
     np.testing.assert_array_equal(part["x"], whole["x"][313:700])
     np.testing.assert_allclose(part["y"], whole["y"][313:700], atol=1e-5)
-    noise = whole["y"] - np.tanh(((whole["x"] @ source.directions) ** 2 - 1) @ [1, -0.5])
+    noise = whole["y"] - np.tanh((source.truth().hidden(whole["x"])[0] ** 2 - 1) @ [1, -0.5])
     assert 0.09 < noise.std() < 0.11
-    test = Planted(recipe, 1, 2, 900, TEST_START).reader()(0, 900)
+    test = recipe.source(Draw(1, 2, 900, "test")).reader()(0, 900)
     assert not {row.tobytes() for row in test["x"]} & {row.tobytes() for row in whole["x"]}

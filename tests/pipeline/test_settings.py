@@ -7,7 +7,7 @@ from samples import fit, quadratic_rows
 import lofistream
 from lofistream import InputError
 from lofistream.lofi.settings import LayerSettings, ReadoutSettings, SolverSettings
-from lofistream.pipeline.files import load_pipeline, parse_assignment
+from lofistream.pipeline.files import parse_assignment, read_pipeline
 from lofistream.pipeline.settings import DataSettings, Seeds
 
 ROOT = Path(__file__).parents[2]
@@ -24,7 +24,7 @@ width = 10
 
 def load(tmp_path, *assignments, text=TEXT):
     (tmp_path / "p.toml").write_text(text, encoding="utf-8")
-    return load_pipeline(tmp_path / "p.toml", dict(map(parse_assignment, assignments)))[0]
+    return read_pipeline(tmp_path / "p.toml").settings(dict(map(parse_assignment, assignments)))
 
 
 def test_overrides_by_index_by_name_and_as_a_shell_leaves_them(tmp_path):
@@ -124,7 +124,7 @@ def test_seed_streams_are_independent(tmp_path):
 
 @pytest.mark.parametrize("file", sorted((ROOT / "pipelines").glob("*.toml")), ids=lambda f: f.name)
 def test_shipped_pipelines_are_valid(file):
-    assert load_pipeline(file, {})[0].layers
+    assert read_pipeline(file).settings({}).layers
 
 
 def test_the_docs_list_exactly_the_settings_that_exist():
