@@ -14,6 +14,7 @@ from pathlib import Path
 
 import psutil
 
+ROOT = Path(__file__).parent.parent
 PROGRAMS = Path(__file__).parent / "programs"
 
 
@@ -77,3 +78,14 @@ def compare(repeats, *contenders):
         )
         for runs in zip(*turns, strict=True)
     ]
+
+
+def warm(store):
+    """Into the page cache, so that the first contender does not pay for the disk."""
+    for file in filter(Path.is_file, store.rglob("*")):
+        file.read_bytes()
+    return store
+
+
+def report(work, measured, target, met):
+    print(f"| {work} | {measured} | {target} | {'met' if met else 'MISSED'} |", flush=True)

@@ -1,18 +1,14 @@
 """Measure each speed and memory target, as whole processes beside their baselines."""
 
 import argparse
+import compileall
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
-from measure import compare, pipeline, program
-
-ROOT = Path(__file__).parent.parent
-
-
-def report(work, measured, target, met):
-    print(f"| {work} | {measured} | {target} | {'met' if met else 'MISSED'} |", flush=True)
+from hierarchy import authors, large, planning, recovery, spectral
+from measure import ROOT, compare, pipeline, program, report, warm
 
 
 def gaussian(data, rows, width):
@@ -22,13 +18,6 @@ def gaussian(data, rows, width):
         script = Path(__file__).with_name("stores.py")
         subprocess.run([sys.executable, script, path, str(rows), str(width)], check=True)
     return warm(path)
-
-
-def warm(store):
-    """Into the page cache, so that the first contender does not pay for the disk."""
-    for file in filter(Path.is_file, store.rglob("*")):
-        file.read_bytes()
-    return store
 
 
 def cifar10(data, repeats):
@@ -104,7 +93,8 @@ def scaling(data, repeats):
 
 
 if __name__ == "__main__":
-    benchmarks = {run.__name__: run for run in (cifar10, directions, moments, scaling)}
+    runs = (cifar10, directions, moments, scaling, spectral, large, recovery, authors, planning)
+    benchmarks = {run.__name__: run for run in runs}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"from {', '.join(benchmarks)}; all by default")
     parser.add_argument("--data", type=Path, default=ROOT / "data", help="needs 17 GB free")
@@ -113,6 +103,7 @@ if __name__ == "__main__":
     if unknown := set(options.names) - set(benchmarks):
         parser.error(f"no benchmark named {unknown.pop()}")
     options.data.mkdir(parents=True, exist_ok=True)
+    compileall.compile_dir(ROOT / "lofistream", quiet=1)  # as installing does for any library
     print("| Work | Measured | Target | |\n|---|---|---|---|")
     for name in options.names or benchmarks:
         benchmarks[name](options.data.absolute(), options.repeats)

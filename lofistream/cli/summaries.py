@@ -121,7 +121,7 @@ def summarize_forecast(forecast: Forecast) -> str:
             *lines,
             "",
             f"{resources.workers} worker(s) with {resources.threads} thread(s). Budget: {limits}.",
-            f"Times assume {speed}. Matrix-free passes are typical counts, not limits.",
+            f"Times assume {speed}. Lanczos is counted at its typical passes, refinement at its most.",
         ]
     )
 
