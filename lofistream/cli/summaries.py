@@ -1,6 +1,8 @@
 """Results and plans as text."""
 
 import json
+import re
+from collections import Counter
 from dataclasses import asdict
 from typing import Any
 
@@ -79,8 +81,13 @@ def summarize_sweep(results: Any, out: str) -> str:
     for name in default_quantities(results):
         if "direction" not in (values := results[name]).dims:
             lines.append(f"{name}: {float(values.min()):.3g} to {float(values.max()):.3g}")
-    if doubtful := int((~converged).sum()):
-        lines.append(f"{doubtful} points did NOT CONVERGE; the plot marks them.")
+    # A warning's kind is its opening, without the figures.
+    kinds = Counter(
+        re.sub(r"(?<!Layer )\b\d[\d.e+-]*", "…", text.partition(":")[0])
+        for texts in results["warnings"].values.flat
+        for text in texts.splitlines()
+    )
+    lines += [f"Warning, at {count} of the points: {kind}." for kind, count in kinds.items()]
     return "\n".join([*lines, f"results.zarr, results.csv and plot.png are in {out}"])
 
 
@@ -121,7 +128,7 @@ def summarize_forecast(forecast: Forecast) -> str:
             *lines,
             "",
             f"{resources.workers} worker(s) with {resources.threads} thread(s). Budget: {limits}.",
-            f"Times assume {speed}. Lanczos is counted at its typical passes, refinement at its most.",
+            f"Times assume {speed}. Lanczos counts its typical passes, refinement its most.",
         ]
     )
 

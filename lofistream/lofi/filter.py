@@ -54,10 +54,11 @@ class Filter:
         """A warning, if the directions are less than what was asked for."""
         pairs, rank = self.pairs, len(self.pairs.values)
         if self.significant == 0:
+            beyond = " beyond its linear direction" * bool(self.linear.size)
             return (
-                f"{subject} found nothing: its leading eigenvalue, {pairs.values[0]:.3g}, is "
-                f"inside the noise edge, {self.noise_edge:.3g}, that random labels reach. Its "
-                "eigenvectors are noise. Use more rows."
+                f"{subject} found nothing{beyond}: its leading eigenvalue, "
+                f"{pairs.values[0]:.3g}, is inside the noise edge, {self.noise_edge:.3g}, that "
+                "random labels reach. Its eigenvectors are noise; more rows may reveal some."
             )
         if not pairs.converged:
             return (

@@ -16,6 +16,7 @@ from lofistream.sums.residuals import Residuals, ResidualSums
 from lofistream.sums.spread import Columns
 
 _DAMPING = 0.1
+_LEAST_VARIANCE = 1e-4  # of standardised labels; held-out ones that hardly vary can judge nothing
 
 
 @dataclass(frozen=True)
@@ -99,5 +100,7 @@ def held_error(sums: ResidualSums) -> float:
     gram = sums.held
     variance = (gram[-1, -1] - gram[0, -1] ** 2 / max(gram[0, 0], 1)) / max(gram[0, 0], 1)
     return (
-        float(mean_square_error(gram, best_coefficients(gram)) / variance) if variance > 0 else 1.0
+        float(mean_square_error(gram, best_coefficients(gram)) / variance)
+        if variance > _LEAST_VARIANCE
+        else 1.0
     )

@@ -85,6 +85,7 @@ class Draft:
         values = copy.deepcopy({key: value for key, value in self.values.items() if key != "sweep"})
         if isinstance(data := values.get("data"), dict):
             data.update({k: _locate(data[k], self.folder) for k in _LOCATIONS if k in data})
+        assigned: dict[tuple[Any, ...], str] = {}
         for overrides in (typed, swept):
             for key, value in overrides.items():
                 if key in _TEXT_KEYS[:2] and isinstance(value, str | Path):
@@ -93,7 +94,13 @@ class Draft:
                     value = _locate(
                         value, self.folder if overrides is swept or elsewhere else Path()
                     )
-                _assign(values, key, copy.deepcopy(value))
+                path = _assign(values, key, copy.deepcopy(value))
+                undone = [k for p, k in assigned.items() if p[: len(path)] == path]
+                if undone and overrides is swept:
+                    raise InputError(
+                        f"The sweep's {key} would undo {undone[0]}. Remove one of them."
+                    )
+                assigned[path] = key
         origin = self.origin + " with --set" * bool(typed)
         if isinstance(data := values.get("data"), dict):
             for role in (role for role in _LOCATIONS if isinstance(data.get(role), dict)):
@@ -107,7 +114,8 @@ def _locate(location: Any, folder: Path) -> Any:
     path = absolute(location, folder)
     if path.lower().endswith(".toml") and not is_url(path):
         _derived_recipe(values := read_toml(Path(path)), path)  # so that an error names this file
-        return values
+        own_link = ":" in str(values.get("link"))
+        return {"link_folder": str(Path(path).parent), **values} if own_link else values
     return path
 
 
@@ -139,7 +147,8 @@ def _sizes(values: dict[str, Any], origin: str) -> dict[str, int]:
     return sizes
 
 
-def _assign(values: dict[str, Any], key: str, value: Any) -> None:
+def _assign(values: dict[str, Any], key: str, value: Any) -> tuple[Any, ...]:
+    """Returns where the value went, spelt the same way for every key that leads there."""
     parts = key.split(".")
     layers = values.get("layers")
     if (
@@ -149,6 +158,7 @@ def _assign(values: dict[str, Any], key: str, value: Any) -> None:
     ):
         parts.insert(0, "layers")
     node: Any = values
+    path = []
     for depth, part in enumerate(parts):
         inside = ".".join(parts[:depth])
         place: Any = part
@@ -162,17 +172,20 @@ def _assign(values: dict[str, Any], key: str, value: Any) -> None:
             place = places[part]
         elif not isinstance(node, dict):
             raise InputError(f"--set {key}: {inside} is a single value, with nothing inside it.")
+        sizes_recipe = place in _ROW_KEYS and "generator" in node
+        path.append("rows" if sizes_recipe else place)
         if depth < len(parts) - 1:
             empty: Any = [] if (depth, part) == (0, "layers") else {}
             node = node.setdefault(place, empty) if isinstance(node, dict) else node[place]
         elif value is not None:
             node[place] = value
-            if place in _ROW_KEYS and "generator" in node:  # one way to give n replaces the other
+            if sizes_recipe:  # one way to give n replaces the other
                 node.pop(next(key for key in _ROW_KEYS if key != place), None)
         elif isinstance(node, list) or place in node:
             del node[place]
         else:
             node[place] = None  # so that a misspelt key is still refused
+    return tuple(path)
 
 
 def _names(layers: list[Any]) -> dict[str, int]:

@@ -2,6 +2,7 @@
 
 import ast
 import math
+import re
 from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
@@ -50,6 +51,8 @@ def _evaluate(formula: str, sizes: Mapping[str, int], key: str) -> int | float:
         return int(value) if value.is_integer() else value
     except simpleeval.NameNotDefined as error:
         hint = suggest(error.name, sizes) if sizes else "No size is known here."
+        if re.fullmatch(r"d\d", error.name):
+            hint = f"Only a generated hierarchy has that width; give a number, with --set {key}=N."
         raise InputError(
             f"{key}: {formula!r} uses {error.name!r}, which is not known here. {hint}"
         ) from None

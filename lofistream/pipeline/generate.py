@@ -81,12 +81,10 @@ def origin_of(location: str) -> dict[str, Any]:
 def check_apart(train: Mapping[str, Any], test: Mapping[str, Any]) -> None:
     """Refuse generated training and test rows that overlap, or that follow different teachers."""
     fix = "Make the test rows with the training rows' recipe and seed, and --test-rows N."
-    if train["recipe"] != test["recipe"]:  # a shift of distribution, on purpose
-        if (train["row_seed"], train["role"]) != (test["row_seed"], test["role"]):
-            return
-    elif train["teacher"] != test["teacher"]:
+    if train["teacher_seed"] != test["teacher_seed"]:
         raise InputError(f"The training and test rows come from different teachers. {fix}")
-    if train["role"] == test["role"] or train["row_seed"] != test["row_seed"]:
+    same_seed = train["row_seed"] == test["row_seed"]
+    if train["role"] == test["role"] if same_seed else train["discrete"]:
         raise InputError(f"The training and test sets share rows. {fix}")
     if train["rows"] + test["rows"] > train["capacity"]:
         raise InputError(

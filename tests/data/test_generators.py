@@ -113,7 +113,11 @@ def test_a_generated_store_holds_the_recipes_rows_and_truth(recipe, tmp_path, cl
 
 
 def test_rows_that_overlap_or_follow_another_teacher_are_refused(tmp_path):
-    stores = {"train": {}, "test": {"test_rows": 50}, "other": {"seed": 1, "test_rows": 50}}
+    stores = {
+        "train": {},
+        "test": {"test_rows": 50},
+        "other": {"seed": 1, "test_rows": 50, "set": {"noise": 0.1}},
+    }
     for name, options in stores.items():
         lofistream.generate(HIERARCHY, tmp_path / name, **options)
     train, test = (
@@ -142,6 +146,7 @@ def test_a_link_of_ones_own(tmp_path):
     stored = xarray.open_zarr(tmp_path / "a.zarr", consolidated=False)
     score = lofistream.truth(tmp_path / "a.zarr").hidden(stored.x.values)[-1][:, 0]
     assert len(score) == 180
+    assert lofistream.plan(lofistream.Pipeline(data={"train": tmp_path / "r.toml"})).total.passes
     assert np.corrcoef(score**3, stored.y)[0, 1] > 1 - 1e-6
 
 

@@ -102,6 +102,12 @@ def test_on_labels_of_pure_noise_the_spectral_filter_is_returned(tmp_path):
     np.testing.assert_allclose(refined.basis, spectral.basis, atol=1e-9)
 
 
+def test_held_out_rows_of_one_class_keep_no_refinement(tmp_path):
+    x, y = quadratic_rows(2000)[0], np.arange(2000) == 0
+    refinement = fit(tmp_path, (x, y), layers=[{"rank": 2, "refine": 30}]).layers[0].refinement
+    assert (refinement.kept, refinement.refined_mse) == (False, 1)
+
+
 def test_too_few_rows_to_hold_out_are_not_refined(tmp_path):
     with pytest.warns(LofiWarning, match="No filter was refined"):
         model = fit(tmp_path, quadratic_rows(200), layers=[{"rank": 2, "refine": 50}])

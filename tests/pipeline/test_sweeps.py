@@ -164,6 +164,26 @@ def test_the_command_keeps_labels_as_text_and_a_failed_point_loses_no_other(file
     assert result["layers"][0]["width"] == 24
 
 
+def test_kept_features_outlive_a_sweep_that_does_not_keep_its_own(file, tmp_path):
+    one, out = file(STORED + "[sweep]\nseeds = 1"), tmp_path / "out"
+    lofistream.sweep(one, out, set={"keep_features": True})
+    lofistream.sweep(one, out)
+    assert len(list((out / "features").iterdir())) == 2
+
+
+def test_a_case_replaces_a_recipe_and_results_keep_warnings_and_chosen_values(file, tmp_path):
+    text = """
+        data.train = { generator = "planted", dimension = 9, rows = 900, strengths = [1.0] }
+        layers = [{ lift = "hermite" }, { rank = 1, linear = false, null_draws = 19 }]
+        sweep.grid.readout.penalty = ["gcv", 2.0]
+        [sweep.cases.data."noise 99.5"]
+        data.train = { generator = "hierarchy", dimension = 9, rows = 300, noise = 99.5 }
+    """
+    results = lofistream.sweep(file(text), tmp_path / "out").sel(data="noise 99.5")
+    assert results["readout.penalty.value"][1] == 2 != results["readout.penalty.value"][0]
+    assert all("found nothing" in texts for texts in results["warnings"].values)
+
+
 def test_a_run_and_a_sweep_never_share_a_folder(file, tmp_path):
     one = file(STORED + "[sweep]\nseeds = 1")
     lofistream.run(one, tmp_path / "run")
@@ -185,6 +205,11 @@ def test_a_run_and_a_sweep_never_share_a_folder(file, tmp_path):
         ("[sweep.zip.a]\nseed = [1]\nlayers.0.rank = [1, 2]", "equally long"),
         ("[sweep]\nseeds = 2\ngrid.seed = [4]", "twice"),
         ("[sweep]\nseeds = 9000\ngrid.layers.0.rank = [1, 2]", "limit is 10,000"),
+        ("[sweep.zip.a]", "is empty"),
+        ("[sweep.cases.a]", "is empty"),
+        ("[sweep.zip.converged]\nseed = [1]", "Rename"),
+        ("[sweep.grid]\nlayers.0.rank = [1]\nlayers.0.name = ['a']\na.rank = [2]", "would undo"),
+        ("[sweep]\ncases.a.b.layers.0.rank = 1\ngrid.layers = [[]]", "would undo"),
         ("[sweep]\nseeds = 2\nplot.x = 'sead'", "Did you mean 'seed'"),
     ],
 )

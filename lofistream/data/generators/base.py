@@ -41,6 +41,11 @@ class Recipe(Settings):
         return 2 * MOST_ROWS
 
     @property
+    def discrete(self) -> bool:
+        """Whether two seeds can draw the same row."""
+        return False
+
+    @property
     @abstractmethod
     def width(self) -> int:
         """d, the number of values in a row."""
@@ -54,7 +59,7 @@ class Recipe(Settings):
     def source(self, draw: "Draw") -> "Generated": ...
 
     def teacher_settings(self) -> dict[str, Any]:
-        return self.model_dump(mode="json", exclude={"rows", "rows_exponent"})
+        return self.model_dump(mode="json", exclude={"rows", "rows_exponent", "link_folder"})
 
 
 @dataclass(frozen=True)
@@ -105,11 +110,12 @@ class Generated(Source):
         draw = self.draw
         return {
             "recipe": self.recipe.teacher_settings(),
-            "teacher": digest(self.recipe.teacher_settings(), draw.teacher_seed),
+            "teacher_seed": draw.teacher_seed,
             "row_seed": draw.row_seed,
             "role": draw.role,
             "rows": draw.rows,
             "capacity": self.recipe.capacity,
+            "discrete": self.recipe.discrete,
         }
 
     def fingerprint(self) -> str:

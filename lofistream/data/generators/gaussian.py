@@ -16,7 +16,7 @@ from lofistream.arrays.hermite import Hermite, Packed
 from lofistream.arrays.tile import Field, even_ranges
 from lofistream.data.generators.base import Draw, Generated, Recipe
 from lofistream.data.source import ReadCost
-from lofistream.naming import digest, split_seed
+from lofistream.naming import split_seed
 from lofistream.settings import Count, name_or_function
 from lofistream.user_code import UserFunction, named_function
 
@@ -68,6 +68,7 @@ class Truth:
 class GaussianRecipe(Recipe):
     dimension: Count = Setting(le=2**20)
     link: Annotated[str, BeforeValidator(lambda name: name_or_function(name, _LINKS))] = "tanh"
+    link_folder: str | None = None  # of the user's own link; a recipe file's own folder by default
     noise: float = Setting(0.0, ge=0)
 
     @property
@@ -86,7 +87,7 @@ class GaussianRows(Generated):
         single = np.dtype(np.float32)
         fields = {"x": Field((recipe.dimension,), single), "y": Field((), single)}
         super().__init__(recipe, draw, fields)
-        self._link = named_function(recipe.link, draw.folder)
+        self._link = named_function(recipe.link, recipe.link_folder or draw.folder)
 
     @abstractmethod
     def signal(self, x: np.ndarray) -> np.ndarray:
@@ -126,5 +127,5 @@ class GaussianRows(Generated):
     def origin(self) -> dict[str, Any]:
         origin = super().origin()
         if isinstance(self._link, UserFunction):
-            origin["teacher"] = digest(origin["teacher"], self._link.source)
+            origin["link_source"] = self._link.source
         return origin

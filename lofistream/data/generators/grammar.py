@@ -66,6 +66,10 @@ class GrammarRecipe(Recipe):
         return tuple(range(self.class_count))
 
     @property
+    def discrete(self) -> bool:
+        return True
+
+    @property
     def nodes(self) -> int:
         """How many synonyms are chosen for a row."""
         return (self.leaves - 1) // (self.branching - 1)

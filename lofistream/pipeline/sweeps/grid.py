@@ -1,5 +1,6 @@
 """The [sweep] table: its axes, and the points that they span. docs/sweeps.md explains each key."""
 
+import copy
 import itertools
 import json
 import math
@@ -13,7 +14,8 @@ from lofistream.errors import InputError, suggest
 from lofistream.settings import Natural, Settings
 
 MOST_POINTS = 10_000
-_Name = Annotated[str, Field(pattern=r"^\w[\w '()+-]{0,59}$")]
+_RESERVED = ("direction", "folder", "converged", "warnings", "seconds")
+_Name = Annotated[str, Field(pattern=r"^\w[\w .,='()+-]{0,59}$")]
 
 
 class PlotSettings(Settings):
@@ -24,7 +26,11 @@ class PlotSettings(Settings):
 
 
 class _SweepSettings(Settings):
-    seeds: Annotated[Natural, Field(ge=1, le=MOST_POINTS)] | list[Natural] | None = None
+    seeds: (
+        Annotated[Natural, Field(ge=1, le=MOST_POINTS)]
+        | list[Annotated[Natural, Field(lt=2**63)]]
+        | None
+    ) = None
     grid: dict[str, Any] = Field(default={})
     zip: dict[_Name, dict[str, Any]] = Field(default={})
     cases: dict[_Name, dict[_Name, dict[str, Any]]] = Field(default={})
@@ -68,15 +74,18 @@ class Grid:
 
 def read_grid(table: Any, typed: Mapping[str, Any], origin: str) -> Grid:
     """`typed` holds the --set overrides, of which those under "sweep." change the table."""
-    own = {key.removeprefix("sweep."): v for key, v in typed.items() if key.startswith("sweep.")}
     if not isinstance(table, dict | None):
         raise InputError(f"{origin}: sweep needs a table, headed [sweep].")
-    sweep = _SweepSettings.parse(_nested(_dotted(table or {}) | own, origin), f"{origin}: sweep")
+    table = copy.deepcopy(table or {})
+    for key in (key for key in typed if key.startswith("sweep.")):
+        _override(table, key.removeprefix("sweep."), typed[key], origin)
+    sweep = _SweepSettings.parse(table, f"{origin}: sweep")
     axes = [
-        Axis(name, list(cases), list(cases.values()), {}) for name, cases in sweep.cases.items()
+        Axis(name, list(cases), list(map(_dotted, cases.values())), {})
+        for name, cases in sweep.cases.items()
     ]
-    axes += [_zipped(name, keys, origin) for name, keys in sweep.zip.items()]
-    axes += [_zipped(key, {key: values}, origin) for key, values in sweep.grid.items()]
+    axes += [_zipped(name, _dotted(keys), origin) for name, keys in sweep.zip.items()]
+    axes += [_zipped(key, {key: values}, origin) for key, values in _dotted(sweep.grid).items()]
     if sweep.seeds is not None:
         seeds = list(range(sweep.seeds)) if isinstance(sweep.seeds, int) else sweep.seeds
         axes.append(_zipped("seed", {"seed": seeds}, origin))
@@ -91,12 +100,12 @@ def _check(grid: Grid, typed: Any, origin: str) -> None:
             f"{origin} has nothing to sweep. Add a table [sweep.grid] with a list for each "
             "setting, such as layers.0.rank = [4, 8, 16]."
         )
+    if empty := [axis.name for axis in grid.axes if not axis.labels]:
+        raise InputError(f"{origin}: the axis {empty[0]!r} is empty. Fill it, or remove it.")
     if (count := math.prod(grid.shape)) > MOST_POINTS:
         raise InputError(f"{origin} sweeps {count:,} points; the limit is {MOST_POINTS:,}.")
     names = [axis.name for axis in grid.axes]
-    if twice := [
-        name for name in names if names.count(name) > 1 or name in ("direction", "folder")
-    ]:
+    if twice := [name for name in names if names.count(name) > 1 or name in _RESERVED]:
         raise InputError(f"{origin}: the name {twice[0]!r} is in use twice. Rename that axis.")
     owners = dict.fromkeys(typed, "--set")
     for axis in grid.axes:
@@ -132,40 +141,33 @@ def _zipped(name: str, keys: dict[str, Any], origin: str) -> Axis:
     if len({json.dumps(each, default=str) for each in overrides}) < len(overrides):
         raise InputError(f"{origin}: the axis {name!r} lists a value twice. Remove one.")
     zipped = {key: _labels(values) for key, values in keys.items()}
-    first = next(iter(zipped.values()))
+    first = next(iter(zipped.values()), [])
     labels = first if len(set(first)) == len(first) else list(range(len(first)))
     return Axis(name, labels, overrides, zipped if len(keys) > 1 else {})
 
 
 def _labels(values: list[Any]) -> list[Any]:
-    if all(isinstance(value, int | float) and not isinstance(value, bool) for value in values):
+    if all(type(value) in (int, float) and abs(value) < 2**63 for value in values):
         return values
     return [value if isinstance(value, str) else json.dumps(value, default=str) for value in values]
 
 
 def _dotted(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """One spelling for a.b = 1, "a.b" = 1 and a = {b = 1}. An empty table stays."""
+    """One spelling for a.b = 1, "a.b" = 1 and a = {b = 1}. A recipe is one value."""
     flat: dict[str, Any] = {}
     for key, value in table.items():
-        flat |= (
-            _dotted(value, f"{prefix}{key}.")
-            if value and isinstance(value, dict)
-            else {prefix + key: value}
-        )
-    return flat
+        if isinstance(value, dict) and not isinstance(value.get("generator"), str):
+            flat |= _dotted(value, f"{prefix}{key}.")
+        else:
+            flat[prefix + key] = value
+    return {key: value for key, value in flat.items() if value is not None}
 
 
-def _nested(flat: Mapping[str, Any], origin: str) -> dict[str, Any]:
-    """Tables again, down to where a pipeline's own dotted keys begin."""
-    table: dict[str, Any] = {}
-    for key, value in flat.items():
-        *path, last = key.split(".", {"zip": 2, "cases": 3}.get(key.partition(".")[0], 1))
-        if value is None:
-            continue
-        node = table
-        for part in path:
-            node = node.setdefault(part, {})
-            if not isinstance(node, dict):
-                raise InputError(f"{origin}: sweep.{key} lies inside {part}, which is not a table.")
-        node[last] = value
-    return table
+def _override(table: dict[str, Any], key: str, value: Any, origin: str) -> None:
+    """Past an axis's name, or a case's, the rest of `key` is a pipeline's own dotted key."""
+    *path, last = key.split(".", {"zip": 2, "cases": 3}.get(key.partition(".")[0], 1))
+    for part in path:
+        if not isinstance(table := table.setdefault(part, {}), dict):
+            raise InputError(f"{origin}: sweep.{key} lies inside {part}, which is not a table.")
+    if table.pop(last, None) is None or value is not None:
+        table[last] = value

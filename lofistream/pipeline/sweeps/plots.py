@@ -43,9 +43,9 @@ def plot_results(results: xarray.Dataset, grid: Grid, path: Path) -> None:
 
     quantities = grid.plot.y or default_quantities(results)
     for name in quantities:
-        if name not in results or results[name].dtype == object:
+        if name not in results.data_vars or results[name].dtype == object:
             raise InputError(
-                f"sweep.plot.y: no point has a number {name!r}. {suggest(name, results)} "
+                f"sweep.plot.y: no point has a number {name!r}. {suggest(name, results.data_vars)} "
                 "Run the sweep again; its points are kept."
             )
     x, columns, lines, repeats = _roles(grid)

@@ -4,6 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any
 
 import locket
 
-from lofistream.data.generators.base import Recipe
+from lofistream.data.generators.base import Generated, Recipe
 from lofistream.engine.runner import Runner
 from lofistream.errors import InputError
 from lofistream.naming import digest
@@ -69,9 +70,20 @@ class Point:
 
     def run(self, planned: Forecast, sweep: RunFolder, runner: Runner) -> str | None:
         """Returns what was wrong, if its data or settings turn out to be."""
+        # A generator keeps the teacher that it draws, so draw it in a copy that ends with the run.
+        sources = {
+            k: deepcopy(s) if isinstance(s, Generated) else s for k, s in self.job.sources.items()
+        }
         try:
             folder = PointFolder(sweep, self.name)
-            run_job(self.job, planned, self.inputs, folder, runner, time.monotonic())
+            run_job(
+                replace(self.job, sources=sources),
+                planned,
+                self.inputs,
+                folder,
+                runner,
+                time.monotonic(),
+            )
         except InputError as error:
             return f"At {self.description}: {error}"
         return None

@@ -25,25 +25,28 @@ def gather_results(grid: Grid, points: list[tuple[str, dict[str, Any]]]) -> xarr
     longest = max(
         (len(v) for each in numbers for v in each.values() if isinstance(v, list)), default=0
     )
+    coordinates = {axis.name: (axis.name, _array(axis.labels)) for axis in grid.axes}
+    for axis in grid.axes:
+        coordinates |= {key: (axis.name, _array(labels)) for key, labels in axis.zipped.items()}
     variables: dict[str, Any] = {}
     for key in {key: None for each in numbers for key in each}:
         listed = any(isinstance(each.get(key), list) for each in numbers)
         values = np.full((len(points), longest if listed else 1), np.nan)
         for row, each in zip(values, numbers, strict=True):
             row[: np.size(each.get(key, ()))] = each.get(key, ())
-        # A swept setting and the result of the same name are one thing.
-        if key not in dims and not any(key in axis.zipped for axis in grid.axes):
-            shape = (*grid.shape, longest) if listed else grid.shape
-            variables[key] = ((*dims, "direction")[: len(shape)], values.reshape(shape))
+        shape = (*grid.shape, longest) if listed else grid.shape
+        # A swept number is its own result, but "gcv" or a formula leads to one.
+        if key not in coordinates or coordinates[key][1].dtype == object:
+            name = f"{key}.value" if key in coordinates else key
+            variables[name] = ((*dims, "direction")[: len(shape)], values.reshape(shape))
     converged = [
         bool(result) and all(layer.get("converged", True) for layer in result["layers"])
         for _, result in points
     ]
     variables["converged"] = dims, np.reshape(converged, grid.shape)
     variables["folder"] = dims, _array([f"points/{name}" for name, _ in points]).reshape(grid.shape)
-    coordinates = {axis.name: (axis.name, _array(axis.labels)) for axis in grid.axes}
-    for axis in grid.axes:
-        coordinates |= {key: (axis.name, _array(labels)) for key, labels in axis.zipped.items()}
+    texts = ["\n".join(result.get("warnings", ())) for _, result in points]
+    variables["warnings"] = dims, _array(texts).reshape(grid.shape)
     return xarray.Dataset(variables, coordinates)
 
 
@@ -57,6 +60,7 @@ def write_results(results: xarray.Dataset, folder: Path) -> None:
             for index in range(min(values.sizes["direction"], _TABLED_DIRECTIONS)):
                 table[f"{name}.{index}"] = values.isel(direction=index)
     frame = table.to_dataframe(results["converged"].dims).reset_index().dropna(axis=1, how="all")
+    frame["warnings"] = frame["warnings"].str.replace("\n", " ")
     frame.map(_as_text).to_csv(folder / "results.csv", index=False, float_format="%.9g")
 
 

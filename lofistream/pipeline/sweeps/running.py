@@ -125,11 +125,16 @@ def _run_all(
     seconds |= {point.name: p.total.seconds / min(slots, len(small)) for point, p in small}
     progress.note(
         f"{total} points: {done} done already, {len(small)} side by side, {len(large)} one at a "
-        f"time; planned for at most {format_seconds(sum(seconds.values()))}"
+        f"time; planned for {format_seconds(sum(seconds.values()))}"
     )
     progress.expect(sum(seconds.values()))
     users = Counter(stage for point, _ in small + large for stage in point.stages)
     kept = {stage for p, _ in small + large if p.job.pipeline.keep_features for stage in p.stages}
+    for earlier in folder.path.glob("points/" + "[0-9a-f]" * 16):
+        if (result := PointFolder(folder, earlier.name).read("result.json")) and result["settings"][
+            "keep_features"
+        ]:
+            kept.update(result["stages"])
 
     def outcomes() -> Iterator[tuple[Point, str | None]]:
         for point, planned in large:
