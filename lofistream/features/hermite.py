@@ -56,8 +56,8 @@ class HermiteLift(View, FeatureMap):
     def unpack(self, total: Array, columns: int) -> Array:
         return self._hermite.unpack(total, columns)
 
-    def square_sum(self, x: Array) -> Array:
-        return self._hermite.square_norms(x).sum()
+    def square_norms(self, x: Array) -> Array:
+        return self._hermite.square_norms(x)
 
     def product_cost(self, x: Field, columns: int) -> Cost:
         packed, size = self._hermite.packed_size(columns), x.dtype.itemsize

@@ -43,9 +43,9 @@ class View:
     def unpack(self, total: Array, columns: int) -> Array:
         return total
 
-    def square_sum(self, x: Array) -> Array:
-        """‖Z‖²."""
-        return namespace(x).vdot(x, x)
+    def square_norms(self, x: Array) -> Array:
+        """‖z‖² for each row."""
+        return namespace(x).einsum("ij,ij->i", x, x)
 
     def product_cost(self, x: Field, columns: int) -> Cost:
         """Of one product, in either direction."""

@@ -18,7 +18,7 @@ from lofistream.linalg.orthogonal import gaussian_like
 from lofistream.linalg.quadrature import tridiagonalize
 from lofistream.lofi.routes import Sequel
 from lofistream.naming import split_seed
-from lofistream.sums.moments import Product
+from lofistream.sums.moments import Product, Trace
 from lofistream.sums.operators import StreamedMoment
 from lofistream.sums.rows import Collect
 from lofistream.sums.spread import Spread
@@ -39,13 +39,21 @@ class NoiseTask:
         block = placeholder(view.feature_count(x), 2 * self.draws, dtype=x.dtype)
         nulls = NullWeights(0, placeholder(_POOL_ROWS), 0, placeholder(2 * self.draws))
         work = Pass((Product(block, view),), (nulls,))
-        return Sequel([(work, _STEPS)], Client(held=6 * 8 * block.size))
+        return Sequel([(work, _STEPS), (Pass((Trace(view),)), 1)], Client(held=6 * 8 * block.size))
 
     def edge(
         self, stream: Stream, view: View, weigh: Weigh, removed: np.ndarray, runner: Runner
     ) -> float:
-        """The strongest eigenvalue of any draw, with the orthonormal columns `removed` deflated."""
+        """How far noise reaches, with the orthonormal columns `removed` deflated."""
         nulls = self.null_weights(Features(stream.features.source.only("y"), (weigh,)), runner)
+        reach = self._reach(stream, view, nulls, removed)
+        # Weights that lean on the rows' norms move the whole bulk, which no null does. A move
+        # beyond the bulk's own reach comes from a few strong eigenvalues, which must still count.
+        move = abs(float(stream.sum(Trace(view, nulls.centre))[0])) / len(removed)
+        return reach + min(move, reach)
+
+    def _reach(self, stream: Stream, view: View, nulls: NullWeights, removed: np.ndarray) -> float:
+        """The strongest eigenvalue of any draw."""
         operator = Deflated(StreamedMoment(stream, view, (nulls,)), removed)
         starts = gaussian_like(removed, (len(removed), 2 * self.draws), self.seed)
         steps = min(_STEPS, len(removed))

@@ -56,10 +56,24 @@ class MeanSquare(ArraySum):
     view: View = View()
 
     def term(self, tile: Tile) -> Array:
-        return self.view.square_sum(tile.flat(self.name)).reshape(1)
+        return self.view.square_norms(tile.flat(self.name)).sum(keepdims=True)
 
     def cost(self, fields: Fields) -> Cost:
         return sum_cost(1) + Cost(traffic=fields[self.name].nbytes / 2)
+
+
+@dataclass(frozen=True)
+class Trace(ArraySum):
+    """Ê[(w − centre)‖z‖²] for each column of w: the trace of C, if `centre` is 0."""
+
+    view: View = View()
+    centre: float = 0
+
+    def term(self, tile: Tile) -> Array:
+        return self.view.square_norms(tile.flat()) @ (tile["w"] - self.centre)
+
+    def cost(self, fields: Fields) -> Cost:
+        return sum_cost(fields["w"].width) + Cost(traffic=fields["x"].nbytes / 2)
 
 
 @dataclass(frozen=True)

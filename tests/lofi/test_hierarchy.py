@@ -157,13 +157,25 @@ def test_the_noise_edge_is_the_strongest_eigenvalue_of_any_null_draw(width, slac
     np.testing.assert_allclose(nulls.std(0), y.std(), rtol=0.1)
     np.testing.assert_allclose(abs(nulls[:, 19:]).T, [abs(y - y.mean())] * 19, atol=0.15)
     assert abs(nulls.T @ y).max() < 0.15 * len(y) * y.var()
-    edge = max(abs(np.linalg.eigvalsh(twin.moments(x, w)[1])).max() for w in nulls.T)
+    reach = max(abs(np.linalg.eigvalsh(twin.moments(x, w)[1])).max() for w in nulls.T)
+    edge = reach + min(reach, abs(twin.moments(x, y - y.mean())[1].trace()) / width)
     assert edge * (1 - slack / 4) <= result["noise_edge"] <= edge * (1 + slack)
     assert (
         result["significant"]
         == sum(abs(np.array(result["eigenvalues"])) > result["noise_edge"])
         > 0
     )
+
+
+@pytest.mark.filterwarnings("ignore:Layer 0 found nothing")
+@pytest.mark.parametrize(("width", "gain", "significant"), [(200, 0.6, 0), (1, 5, 1)])
+def test_a_bulk_that_the_norms_have_moved_is_still_noise(width, gain, significant, tmp_path):
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((4000, width))
+    y = gain * ((x**2).sum(1) - width) / np.sqrt(2 * width) + rng.standard_normal(len(x))
+    layer = {"rank": 1, "linear": False, "null_draws": 19, "weights": "raw"}
+    result = fit(tmp_path, (x, y), layers=[layer], data={"standardize": False}).result["layers"][0]
+    assert result["significant"] == significant
 
 
 def test_planning_for_d_1024_draws_no_teacher_and_no_row(monkeypatch):
