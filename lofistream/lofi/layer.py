@@ -1,6 +1,6 @@
 """A fitted layer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -27,6 +27,12 @@ class Layer:
     def refined(self) -> Refinement | None:
         """The refinement, if its directions replaced the spectral ones."""
         return self.refinement if self.refinement and self.refinement.kept else None
+
+    def doubt(self, subject: str) -> str | None:
+        found, refined = self.filter, self.refined
+        if found and refined and refined.refined_mse < 0.75 * refined.spectral_mse:
+            found = replace(found, significant=None)  # refinement found what C's noise hides
+        return found.doubt(subject, "solver.max_passes") if found else None
 
     @property
     def vectors(self) -> np.ndarray | None:

@@ -131,8 +131,7 @@ class LayerTask:
     def _refine(
         self, stream: Stream, view: View, found: Filter, runner: Runner
     ) -> Refinement | None:
-        nothing = found.significant == 0 and not found.linear.size
-        if not self.settings.refine or nothing or stream.features.rows < LEAST_ROWS:
+        if not self.settings.refine or stream.features.rows < LEAST_ROWS:
             return None
         self._say(runner, "refining")
         labels = label_spread(stream.features.source, runner)

@@ -27,11 +27,7 @@ def describe_model(job: Job, rows: int, model: Model) -> dict[str, Any]:
         "dropped_rows": {role: job.stored_rows[role] - s.rows for role, s in job.sources.items()},
         "layers": [_describe_layer(layer) for layer in model.layers],
     }
-    doubts = [
-        layer.filter.doubt(f"Layer {index}", "solver.max_passes")
-        for index, layer in enumerate(model.layers)
-        if layer.filter
-    ]
+    doubts = [layer.doubt(f"Layer {index}") for index, layer in enumerate(model.layers)]
     if rows < LEAST_ROWS and any(task.settings.refine for task in job.layers):
         doubts.append(
             f"No filter was refined: holding rows out needs at least {LEAST_ROWS} of them."

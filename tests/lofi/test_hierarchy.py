@@ -140,6 +140,16 @@ def test_below_the_threshold_it_finds_nothing_and_says_so(seed, tmp_path):
     assert result["test"]["mse"] > 0.9
 
 
+def test_refinement_recovers_degree_3_from_inside_the_noise_edge(tmp_path):
+    cubic = {"degree": 3, "dimension": 12, "rows_exponent": 3.7}
+    settings = {f"data.train.{key}": value for key, value in cubic.items()}
+    settings |= {"layers.0.degree": 3, "data.test_rows": 3000}
+    result = lofistream.run(PIPELINE, tmp_path, set=settings).result
+    assert result["layers"][1]["significant"] == 0
+    assert result["layers"][1]["overlap"]["canonical"] > 0.9
+    assert not result["warnings"]
+
+
 @pytest.mark.filterwarnings("ignore:Layer 0 found nothing")
 @pytest.mark.parametrize(("width", "slack"), [(12, 1e-6), (300, 0.04)])
 def test_the_noise_edge_is_the_strongest_eigenvalue_of_any_null_draw(width, slack, tmp_path):
