@@ -64,6 +64,11 @@ def mark_of(group: zarr.Group) -> dict[str, Any]:
     return dict(group.attrs.get(MARK) or {})  # type: ignore[arg-type]
 
 
+def origin_of(location: str) -> dict[str, Any]:
+    """What `Generated.origin` said of a store's rows; nothing if they were not generated."""
+    return mark_of(open_group(location)).get("origin", {})
+
+
 def open_arrays(location: str, names: dict[str, str], *, fill: bool = False) -> list[Source]:
     """One source for each of `names`, which maps our name for an array to its stored name."""
     group = open_group(location)

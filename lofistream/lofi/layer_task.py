@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -138,7 +137,7 @@ class LayerTask:
         task = self._refinement(len(found.pairs.values), bool(found.linear.size))
         return task.fit(stream, view, labels, lambda text: self._say(runner, f"refining; {text}"))
 
-    def _lift(self, inputs: int, scale: float, dtype: np.dtype) -> Any:
+    def _lift(self, inputs: int, scale: float, dtype: np.dtype) -> RandomLift | HermiteLift | None:
         settings = self.settings
         if not settings.width:
             return self._hermite(inputs)

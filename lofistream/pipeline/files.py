@@ -10,7 +10,7 @@ from typing import Any
 from lofistream.data.generators.base import Recipe
 from lofistream.data.generators.hierarchy import HierarchyRecipe
 from lofistream.data.generators.recipes import parse_recipe
-from lofistream.data.stores import absolute, is_url, mark_of, open_group, require_path
+from lofistream.data.stores import absolute, is_url, origin_of, require_path
 from lofistream.engine.inputs import open_data
 from lofistream.errors import InputError, suggest
 from lofistream.pipeline.formulas import derive
@@ -140,7 +140,7 @@ def _sizes(values: dict[str, Any], origin: str) -> dict[str, int]:
     else:
         source = open_data(train, settings.x, settings.y)
         sizes = {"d": source.fields["x"].width, "n": source.rows}
-        if made := mark_of(open_group(train)).get("origin"):
+        if made := origin_of(train):
             recipe = parse_recipe({**made["recipe"], "rows": 1}, train)
     if isinstance(recipe, HierarchyRecipe):
         sizes |= {f"d{level}": width for level, (_, width) in enumerate(recipe.shapes(), 1)}

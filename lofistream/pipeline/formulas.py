@@ -24,7 +24,7 @@ def is_formula(value: Any) -> bool:
     return isinstance(value, str) and value.lstrip().startswith("=")
 
 
-def derive(value: Any, sizes: Callable[[], Mapping[str, int]], key: str = "") -> Any:
+def derive(value: Any, sizes: Callable[[], Mapping[str, int]]) -> Any:
     """`value` with every formula inside it replaced. `sizes` is called only if there is one."""
     sizes = cache(sizes)
 
@@ -37,7 +37,7 @@ def derive(value: Any, sizes: Callable[[], Mapping[str, int]], key: str = "") ->
             return [walk(item, f"{key}.{index}") for index, item in enumerate(value)]
         return _evaluate(value, sizes(), key) if is_formula(value) else value
 
-    return walk(value, key)
+    return walk(value, "")
 
 
 def _evaluate(formula: str, sizes: Mapping[str, int], key: str) -> int | float:

@@ -6,7 +6,7 @@ from typing import Any
 
 from lofistream.data.generators.base import Draw, Generated, Recipe
 from lofistream.data.generators.gaussian import GaussianRows
-from lofistream.data.stores import absolute, mark_of, open_group
+from lofistream.data.stores import absolute, origin_of
 from lofistream.data.writing import claim_output
 from lofistream.engine.execution import Execution
 from lofistream.engine.passes import Features, Pass
@@ -71,11 +71,6 @@ def recipe_source(
         )
     rows = test_rows or recipe.count
     return recipe.source(Draw(*seeds, rows, "test" if test_rows else "train", str(folder)))
-
-
-def origin_of(location: str) -> dict[str, Any]:
-    """What `Generated.origin` said of a store's rows; nothing if they were not generated."""
-    return mark_of(open_group(location)).get("origin", {})
 
 
 def check_apart(train: Mapping[str, Any], test: Mapping[str, Any]) -> None:

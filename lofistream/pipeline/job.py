@@ -8,6 +8,7 @@ from lofistream.data.generators.base import Generated, Recipe
 from lofistream.data.labels import Encoded, Labels
 from lofistream.data.selection import Subset, Without
 from lofistream.data.source import Source
+from lofistream.data.stores import origin_of
 from lofistream.engine.inputs import open_data
 from lofistream.engine.passes import Features, Pass
 from lofistream.engine.runner import Runner
@@ -18,7 +19,7 @@ from lofistream.lofi.labelling import check_test_labels, read_labels
 from lofistream.lofi.layer_task import LayerTask
 from lofistream.lofi.model import check_row_shape
 from lofistream.lofi.readout import ReadoutTask
-from lofistream.pipeline.generate import check_apart, origin_of, recipe_source, truth
+from lofistream.pipeline.generate import check_apart, recipe_source, truth
 from lofistream.pipeline.settings import Pipeline
 from lofistream.sums.rows import BadRows
 from lofistream.user_code import named_function

@@ -9,6 +9,7 @@ from pydantic import Field as Setting
 from pydantic import model_validator
 
 from lofistream.arrays.hermite import Hermite, monomial_count
+from lofistream.arrays.tile import aligned_ranges
 from lofistream.data.generators.base import Draw
 from lofistream.data.generators.gaussian import (
     SLAB_ROWS,
@@ -134,9 +135,9 @@ class Hierarchy(GaussianRows):
 
 def _orthonormal(columns: np.ndarray) -> np.ndarray:
     """Gram–Schmidt through a Cholesky factor: unlike QR's, its signs are the same everywhere."""
-    starts = range(0, len(columns), 8192)
-    gram = sum((part := columns[i : i + 8192].astype(np.float64)).T @ part for i in starts)
+    slabs = aligned_ranges(0, len(columns), 8192)
+    gram = sum((part := columns[low:high].astype(np.float64)).T @ part for low, high in slabs)
     inverse = np.linalg.inv(np.linalg.cholesky(gram)).T
-    for i in starts:
-        columns[i : i + 8192] = columns[i : i + 8192] @ inverse
+    for low, high in slabs:
+        columns[low:high] = columns[low:high] @ inverse
     return columns
