@@ -17,11 +17,12 @@ from lofistream.engine.stream import Stream, run_once
 from lofistream.errors import InputError, LofiWarning, suggest
 from lofistream.features.affine import Cast, working_dtype
 from lofistream.features.weights import Weigh
-from lofistream.lofi.filter import find_filter
+from lofistream.lofi.filter import Filter, find_filter
 from lofistream.lofi.labelling import fit_weights
 from lofistream.lofi.layer_task import LayerTask
 from lofistream.lofi.routes import check_rank, choose_route
 from lofistream.lofi.settings import LayerSettings, SolverSettings, WeightsName
+from lofistream.lofi.tensor_cores import Precision, tensor_core_rule
 from lofistream.naming import split_seed
 from lofistream.settings import Natural, Settings
 from lofistream.sums.moments import Linear, Quadratic
@@ -36,7 +37,7 @@ class _Options(Settings):
     x: str = "x"
     y: str = "y"
     absent: Literal["error", "fill"] = "error"
-    precision: Literal["auto", "float32", "float64"] = "auto"
+    precision: Precision = "auto"
     weights: WeightsName = "raw"
     center: bool = False
     lift: dict[str, Any] | str | None = None
@@ -53,14 +54,16 @@ def moments(data: Any, **options: Any) -> xarray.Dataset:
     weights, center: put "tanh" of y, or "module:function" of it, in its place; subtract the mean.
     lift, seed: first lift x, with a layer's keys: lift={"width": 2000}, lift="hermite" or
         lift={"lift": "hermite", "degree": 3}.
-    precision: of the products; float32 by default, unless x needs float64.
+    precision: of the products; float32 by default, unless x needs float64. On a GPU, "tf32"
+        is several times faster and keeps about three digits of each term.
     absent: "fill" reads a store's absent chunks as its fill value.
     client, cluster, memory, ...: where to run; see `Execution`.
     """
-    with _weighted(data, options, "moments") as (features, weigh, runner, _):
+    with _weighted(data, options, "moments") as (features, weigh, runner, asked):
         features = features.weighted(weigh)
         labels = features.fields["w"].width
-        work = Pass((Linear(), *map(Quadratic, range(labels))))
+        rounded = asked.precision == "tf32" and runner.resources.device == "cuda"
+        work = Pass((Linear(), *map(Quadratic, range(labels))), tensor_cores=rounded)
         linear, *quadratic = run_once(features, work, runner, "summing the moments")
     axes: tuple[str, ...] = ("label",) if features.fields["y"].shape else ()
     matrices = np.stack(quadratic) if labels > 1 else quadratic[0][None]
@@ -87,23 +90,30 @@ def directions(
     """The leading eigenpairs of C = Ê[y x xᵀ], by "magnitude" or the "largest" algebraic value.
 
     Returns vectors[feature, direction], eigenvalues and residuals ‖C v − λ v‖, with the attributes
-    converged, resolved, numerical_rank, passes and route. By default directions inside the noise
-    bulk are not resolved from each other; a `tolerance` resolves every one to that share of its
-    eigenvalue. `route` is "dense", "matrix-free" or "auto". Other keywords are as for `moments`.
+    converged, resolved, numerical_rank, passes, route and tensor_cores. By default directions
+    inside the noise bulk are not resolved from each other; a `tolerance` resolves every one to that
+    share of its eigenvalue. `route` is "dense", "matrix-free" or "auto". On a GPU, TF32 is used
+    and checked unless precision="float32". Other keywords are as for `moments`.
     """
     layer = LayerSettings.parse({"rank": rank, "order": order, "linear": False}, "directions")
     solver = SolverSettings.parse(
         {"route": route, "tolerance": tolerance, "max_passes": max_passes, "block": block},
         "directions",
     )
-    with _weighted(data, options, "directions", one_label=True) as (features, weigh, runner, seed):
+    with _weighted(data, options, "directions", one_label=True) as (features, weigh, runner, asked):
         check_rank(layer.rank or 0, features.fields["x"].width, features.rows, "rank")
-        chosen = choose_route(
-            features, layer, solver, split_seed(seed, "solver", 0), runner.resources
+        seed, rule = (
+            split_seed(asked.seed, "solver", 0),
+            tensor_core_rule(asked.precision, solver.tolerance),
         )
+        chosen = choose_route(features, layer, solver, seed, runner.resources, rule)
         runner.progress.expect(chosen.plan.estimate.seconds)
-        with Stream(chosen.features.weighted(weigh), chosen.plan, runner) as stream:
-            found = find_filter(stream, chosen, layer, runner.progress, "directions")
+
+        def solve(driver: Runner) -> Filter:
+            with Stream(chosen.features.weighted(weigh), chosen.plan, driver) as stream:
+                return find_filter(stream, chosen, layer, driver.progress, "directions")
+
+        found = runner.drive(solve)
     if doubt := found.doubt("The solver", "max_passes"):
         warnings.warn(doubt, LofiWarning, stacklevel=2)
     pairs = found.pairs
@@ -120,6 +130,7 @@ def directions(
             "numerical_rank": pairs.numerical_rank,
             "passes": found.passes,
             "route": found.route,
+            "tensor_cores": found.tensor_cores,
         },
     )
 
@@ -127,8 +138,8 @@ def directions(
 @contextmanager
 def _weighted(
     data: Any, options: dict[str, Any], caller: str, *, one_label: bool = False
-) -> Iterator[tuple[Features, Weigh, Runner, int]]:
-    """The features, their weights, a runner, and the seed."""
+) -> Iterator[tuple[Features, Weigh, Runner, _Options]]:
+    """The features, their weights, a runner, and the other keywords."""
     execution = Execution(**{key: options.pop(key) for key in _WHERE if key in options})
     for key in options.keys() - _Options.model_fields.keys():
         known = [*_Options.model_fields, *_WHERE, *SolverSettings.model_fields, "order"]
@@ -156,4 +167,4 @@ def _weighted(
             task = LayerTask(0, settings, SolverSettings(), "raw", activation, seed, 0)
             features = features.then(*task.fit(features, runner).maps)
         weigh = fit_weights(source, named_function(asked.weights), asked.center, runner)
-        yield features, weigh, runner, asked.seed
+        yield features, weigh, runner, asked

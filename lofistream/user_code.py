@@ -12,7 +12,7 @@ from typing import Any
 
 import cloudpickle
 
-from lofistream.arrays.device import Array, namespace
+from lofistream.arrays.device import Array, namespace, on_gpu
 from lofistream.errors import InputError, suggest
 from lofistream.naming import digest
 
@@ -52,7 +52,11 @@ class UserFunction:
         try:
             result = self._function(values)
         except Exception as error:
-            raise InputError(f"{self.reference!r} raised {error!r}. Fix that function.") from error
+            fix = "On a GPU it gets a CuPy array: use operators and NumPy's ufuncs."
+            raise InputError(
+                f"{self.reference!r} raised {error!r}. "
+                + (fix if on_gpu(values) else "Fix that function.")
+            ) from error
         if getattr(result, "shape", None) != values.shape:
             raise InputError(
                 f"{self.reference!r} must return an array of its argument's shape, {values.shape}, "

@@ -1,3 +1,6 @@
+import sys
+from pathlib import Path
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -9,6 +12,30 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="use CuPy, not its stand-in on the host")
+
+
+def pytest_configure(config):
+    if not config.getoption("gpu"):  # worker processes inherit this path
+        sys.path.insert(0, str(Path(__file__).parent / "gpu/stand_in"))
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request, monkeypatch):
+    """Run the test twice. The second time, whatever runs in this process is on the GPU."""
+    from lofistream import Execution
+
+    if request.param == "cuda":
+        chosen = Execution._device_for
+        monkeypatch.setattr(
+            Execution,
+            "_device_for",
+            lambda self, data: chosen(self, data if self.joins_cluster else "cuda"),
+        )
+    return request.param
 
 
 @pytest.fixture(scope="session")

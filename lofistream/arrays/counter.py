@@ -4,7 +4,26 @@ import math
 
 import numpy as np
 
-from lofistream.arrays.device import Array, namespace
+from lofistream.arrays.cuda.fused import fused
+from lofistream.arrays.device import Array, namespace, on_gpu
+from lofistream.arrays.tile import even_ranges
+
+# `random_bits` and `normal_rows` again, for one value. The tests hold the two forms equal.
+_NORMAL = """
+typedef unsigned long long Bits;
+__device__ float half_word(Bits seed, Bits first, Index half) {
+    Bits bits = (first + half / 2) * 0x9E3779B97F4A7C15ull + seed;
+    bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9ull;
+    bits = (bits ^ bits >> 27) * 0x94D049BB133111EBull;
+    return (unsigned)((bits ^ bits >> 31) >> 32 * (half & 1));
+}
+__device__ float normal(Bits seed, Bits row, Index pairs, Index column) {
+    const Index pair = column < pairs ? column : column - pairs;
+    const float share = (half_word(seed, row * pairs, pair) + 0.5f) / 4294967296.0f;
+    const float turns = half_word(seed, row * pairs, pairs + pair) / 2147483648.0f;
+    return sqrtf(-2 * logf(share)) * (column < pairs ? cospif(turns) : sinpif(turns));
+}"""
+_CACHED_VALUES = 2**16
 
 
 def random_bits(seed: int, index: Array) -> Array:
@@ -20,13 +39,22 @@ def random_bits(seed: int, index: Array) -> Array:
 
 def normal_rows(seed: int, rows: Array, width: int) -> Array:
     """Standard normal float32 values [row, width] for the row numbers `rows`, by Box–Muller."""
-    xp = namespace(rows)
-    pairs = (width + 1) // 2
-    index = rows.astype(np.uint64)[:, None] * np.uint64(pairs) + xp.arange(pairs, dtype=np.uint64)
-    halves = random_bits(seed, index).view(np.uint32).astype(np.float32)
-    radius = xp.sqrt(-2 * xp.log((halves[:, :pairs] + 0.5) * 2.0**-32))
-    angle = halves[:, pairs:] * (2 * math.pi * 2.0**-32)
-    return xp.concatenate([radius * xp.cos(angle), radius * xp.sin(angle)], axis=1)[:, :width]
+    pairs, out = (width + 1) // 2, namespace(rows).empty((len(rows), width), np.float32)
+    if on_gpu(rows):
+        sizes = {"seed": np.uint64(seed), "pairs": np.int64(pairs)}
+        return fused(
+            "normal(seed, row, pairs, b)", out, helpers=_NORMAL, row=rows[:, None], **sizes
+        )
+    for start, stop in even_ranges(len(rows), max(1, _CACHED_VALUES // width)):
+        firsts = rows[start:stop, None].astype(np.uint64) * np.uint64(pairs)
+        bits = random_bits(seed, firsts + np.arange(pairs, dtype=np.uint64))
+        halves = bits.view(np.uint32).astype(np.float32)
+        radius = np.sqrt(-2 * np.log((halves[:, :pairs] + 0.5) * 2.0**-32))
+        angle = halves[:, pairs:] * (2 * math.pi * 2.0**-32)
+        np.multiply(radius, np.cos(angle), out=out[start:stop, :pairs])
+        sines = np.sin(angle)[:, : width - pairs]
+        np.multiply(radius[:, : width - pairs], sines, out=out[start:stop, pairs:])
+    return out
 
 
 def random_choices(seed: int, rows: Array, width: int, count: int) -> Array:

@@ -14,21 +14,38 @@ T = TypeVar("T")
 
 
 def device_of(array: Array) -> Device:
-    return "cuda" if is_cupy_array(array) else "cpu"
+    return "cuda" if on_gpu(array) else "cpu"
+
+
+def library(device: Device) -> Any:
+    return import_module("cupy") if device == "cuda" else np
 
 
 def namespace(array: Array) -> Any:
-    return import_module("cupy") if is_cupy_array(array) else np
+    return library(device_of(array))
+
+
+def on_gpu(array: Array) -> bool:
+    return is_cupy_array(array)
+
+
+def fits_gpu(dtype: np.dtype) -> bool:
+    return dtype.kind in "biuf"
+
+
+def beside(model: Array, value: T) -> T:
+    """The arrays in `value`, on the device of `model`."""
+    return to_device(value, device_of(model))
 
 
 def scipy_module(name: str, array: Array) -> Any:
     """`scipy.<name>`, or its CuPy counterpart for an array on a GPU."""
-    return import_module(f"cupyx.scipy.{name}" if is_cupy_array(array) else f"scipy.{name}")
+    return import_module(f"cupyx.scipy.{name}" if on_gpu(array) else f"scipy.{name}")
 
 
 def map_arrays(function: Callable[[Array], Array], value: Any) -> Any:
     """Rebuild nested dataclasses, tuples, lists and dicts with `function` applied to each array."""
-    if isinstance(value, np.ndarray) or is_cupy_array(value):
+    if isinstance(value, np.ndarray) or on_gpu(value):
         return function(value)
     if isinstance(value, tuple | list):
         return type(value)(map_arrays(function, item) for item in value)
@@ -53,18 +70,12 @@ def array_bytes(value: object) -> int:
 
 
 def to_host(value: T) -> T:
-    return map_arrays(lambda array: array.get() if is_cupy_array(array) else array, value)
+    return map_arrays(lambda array: array.get() if on_gpu(array) else array, value)
 
 
 def to_device(value: T, device: Device) -> T:
     """Move the numeric arrays in `value`. Text stays on the host."""
     if device == "cpu":
-        return value
+        return to_host(value)
     cupy = import_module("cupy")
-    return map_arrays(lambda a: cupy.asarray(a) if a.dtype.kind in "biuf" else a, value)
-
-
-def free_device_memory() -> int:
-    """Bytes that CuPy could still allocate on this process's GPU. Creates a CUDA context."""
-    cupy = import_module("cupy")
-    return cupy.cuda.runtime.memGetInfo()[0] + cupy.get_default_memory_pool().free_bytes()
+    return map_arrays(lambda a: cupy.asarray(a) if fits_gpu(a.dtype) else a, value)

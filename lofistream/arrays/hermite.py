@@ -11,7 +11,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lofistream.arrays.device import Array, namespace
+from lofistream.arrays.cuda.fused import fused, fused_sums
+from lofistream.arrays.device import Array, namespace, on_gpu
+from lofistream.arrays.kernels import empty_matrix, matmul, square_norms
 
 _STRIP_PRODUCTS = 96  # columns × inputs of a strip: the least that keeps BLAS near its full rate
 
@@ -23,7 +25,7 @@ def monomial_count(inputs: int, degree: int) -> int:
 def raise_degree(lower: Array, x: Array, degree: int) -> Array:
     """The monomials of `degree` from those one degree lower. All arrays are [feature, row]."""
     xp = namespace(x)
-    raised = xp.empty((monomial_count(len(x), degree), x.shape[1]), x.dtype)
+    raised = empty_matrix(monomial_count(len(x), degree), x.shape[1], x)
     for last in range(len(x)):
         start, stop = monomial_count(last, degree), monomial_count(last + 1, degree)
         xp.multiply(lower[: stop - start], x[last], out=raised[start:stop])
@@ -60,8 +62,8 @@ class Hermite:
         return monomial_count(self.inputs, self.degree)
 
     def factors(self, x: Array) -> Factors:
-        xp = namespace(x)
-        inputs = xp.ascontiguousarray(x.T)
+        xp, inputs = namespace(x), empty_matrix(self.inputs, len(x), x)
+        inputs[...] = x.T
         if self.degree == 2:
             return Factors(inputs, inputs, xp.ones_like(inputs[:1]), x)
         pairs = raise_degree(inputs, inputs, 2)
@@ -77,7 +79,7 @@ class Hermite:
 
     def square_norms(self, x: Array) -> Array:
         """‖z‖² for each row."""
-        r = namespace(x).einsum("ij,ij->i", x, x).astype(np.float64)
+        r = square_norms(x).astype(np.float64)
         if self.degree == 2:
             return (r * (r - 2) + self.inputs) / 2
         return r * (r * (r - 6) + 3 * (self.inputs + 2)) / 6
@@ -96,11 +98,16 @@ class Hermite:
 
     def times(self, factors: Factors, packed: Packed) -> Array:
         """Z V, as [column, row]."""
-        xp, columns = namespace(factors.x), len(packed.traces)
-        product = xp.dot(-packed.traces, factors.lowest)
+        x, columns = factors.x, len(packed.traces)
+        # NumPy's matmul is slow where the sum has one term, as at degree 2.
+        product = (matmul if on_gpu(x) else np.dot)(-packed.traces, factors.lowest)
         for (low, high, lower), strip in zip(self._strips(columns), packed.strips, strict=True):
-            partial = (strip @ factors.lower[:lower]).reshape(columns, high - low, -1)
-            product += xp.einsum("cir,ir->cr", partial, factors.x[low:high])
+            partial = matmul(strip, factors.lower[:lower], empty_matrix(len(strip), x.shape[1], x))
+            partial = partial.reshape(columns, high - low, -1)
+            if on_gpu(x):
+                fused_sums("p * x", product[:, None], high - low, p=partial, x=x[low:high])
+            else:
+                product += np.einsum("cir,ir->cr", partial, x[low:high])
         return product
 
     def transposed(self, factors: Factors, scores: Array) -> Array:
@@ -108,11 +115,16 @@ class Hermite:
         xp, (columns, rows) = namespace(scores), scores.shape
         flat, used = xp.empty(self.packed_size(columns), scores.dtype), 0
         for low, high, lower in self._strips(columns):
-            scaled = (scores[:, None] * factors.x[low:high]).reshape(-1, rows)
+            scaled = empty_matrix(columns * (high - low), rows, scores)
+            spread, inputs = scaled.reshape(columns, -1, rows), factors.x[low:high]
+            if on_gpu(scores):
+                fused("s * x", spread, s=scores[:, None], x=inputs)
+            else:
+                np.multiply(scores[:, None], inputs, out=spread)
             out = flat[used : used + len(scaled) * lower].reshape(-1, lower)
-            xp.matmul(scaled, factors.lower_rows[:, :lower], out=out)
+            matmul(scaled, factors.lower_rows[:, :lower], out)
             used += out.size
-        flat[used:] = (factors.lowest @ scores.T).ravel()
+        flat[used:] = matmul(factors.lowest, scores.T).ravel()
         return flat
 
     def unpack(self, flat: Array, columns: int) -> Array:

@@ -1,15 +1,16 @@
-"""The two products that dominate a run, each in the form that its device runs fastest."""
+"""The products that dominate a run, each in the form that its device runs fastest."""
 
 import ctypes
 import math
 from collections.abc import Callable
 from functools import cache
-from importlib import import_module
 
 import numpy as np
 from scipy.linalg import cython_blas
 
-from lofistream.arrays.device import Array, device_of, namespace
+from lofistream.arrays.cuda.blas import gemm, padded_empty
+from lofistream.arrays.cuda.fused import fused, row_sums
+from lofistream.arrays.device import Array, namespace, on_gpu
 from lofistream.arrays.tile import aligned_ranges
 
 # OpenBLAS multiplies without first copying its operands while m·n·k stays under a million.
@@ -17,6 +18,8 @@ _SMALL_PRODUCT = 10**6
 _THIN_BLOCK = 12
 _SLAB_ROWS = 96
 CACHE_LINE = 64
+# A GPU sums a Gram matrix in bands of columns, and its float32 sums run straight down the rows.
+_BAND, _DEPTH = 512, 8192
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -27,11 +30,33 @@ def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     return buffer[start : start + size].view(dtype).reshape(shape)
 
 
+def empty_matrix(rows: int, width: int, like: Array, dtype: np.dtype | str | None = None) -> Array:
+    """A matrix to be multiplied, on the device of `like`. On a GPU its rows are padded."""
+    if on_gpu(like):
+        return padded_empty(rows, width, dtype or like.dtype)
+    return np.empty((rows, width), dtype or like.dtype)
+
+
+def matmul(left: Array, right: Array, out: Array | None = None) -> Array:
+    """left @ right for two matrices. Every product of a tile goes through here."""
+    if not on_gpu(left):
+        return np.matmul(left, right, out=out)
+    if out is None:
+        dtype = np.promote_types(left.dtype, right.dtype)
+        out = namespace(left).empty((len(left), right.shape[1]), dtype)
+    return gemm(left, right, out)
+
+
+def square_norms(x: Array) -> Array:
+    """Of each row."""
+    return row_sums("x * x", x, x.dtype) if on_gpu(x) else np.einsum("ij,ij->i", x, x)
+
+
 def gram_zeros(like: Array) -> Array:
     """A square matrix for `add_gram`, with the width, dtype and device of the rows `like`."""
     width = like.shape[1]
-    if device_of(like) == "cuda":
-        return namespace(like).zeros((width, width), like.dtype)
+    if on_gpu(like):
+        return fused("0", padded_empty(width, width, like.dtype))
     # An odd number of cache lines from row to row keeps the rows out of each other's cache sets.
     line = CACHE_LINE // like.itemsize
     matrix = aligned_empty((width, line * (math.ceil(width / line) | 1)), like.dtype)
@@ -39,12 +64,33 @@ def gram_zeros(like: Array) -> Array:
     return matrix[:, :width]
 
 
-def add_gram(matrix: Array, rows: Array, sign: float) -> None:
-    """matrix += sign·rowsᵀrows, in the upper triangle only. `matrix` is from `gram_zeros`."""
-    if device_of(rows) == "cuda":
-        cublas = import_module("cupy.cublas")
-        cublas.syrk("T", rows, out=matrix, alpha=sign, beta=1.0, lower=False)
-        return
+def add_gram(matrix: Array, rows: Array, weights: Array | None = None) -> None:
+    """matrix += Σ weight·row rowᵀ, right only in the upper triangle. It is from `gram_zeros`."""
+    if on_gpu(rows):
+        _add_bands(matrix, rows, weights)
+    elif weights is None:
+        _add_syrk(matrix, rows, 1.0)
+    else:
+        for sign in (1.0, -1.0):
+            if len(chosen := np.flatnonzero(sign * weights > 0)):
+                scaled = np.take(rows, chosen, axis=0)
+                scaled *= np.sqrt(sign * weights[chosen, None]).astype(rows.dtype)
+                _add_syrk(matrix, scaled, sign)
+
+
+def _add_bands(matrix: Array, rows: Array, weights: Array | None) -> None:
+    """Unlike syrk, general products take weights of both signs without waiting to count them."""
+    scaled, width = rows, rows.shape[1]
+    if weights is not None:
+        scaled = fused("x * (T)w", empty_matrix(len(rows), width, rows), x=rows, w=weights[:, None])
+    depth = _DEPTH * max(1, 4096 // width)  # cuBLAS splits the sums of a narrow product itself
+    for start, stop in aligned_ranges(0, len(rows), depth):
+        for top in range(0, width, _BAND):
+            band = rows[start:stop, top : top + _BAND].T
+            gemm(band, scaled[start:stop, top:], matrix[top : top + _BAND, top:], add=True)
+
+
+def _add_syrk(matrix: np.ndarray, rows: np.ndarray, sign: float) -> None:
     if (rows.dtype, rows.shape[1]) != (matrix.dtype, len(matrix)) or not rows.flags.c_contiguous:
         raise ValueError("add_gram needs contiguous rows of the matrix's width and dtype")
     real = np.ctypeslib.as_ctypes_type(rows.dtype)
@@ -73,7 +119,10 @@ def weighted_product(z: Array, weights: Array, block: Array) -> Array:
     """zᵀ (weights ⊙ z block) as [feature, column], for one weight a row or one a column."""
     weights = weights.reshape(len(z), -1)
     thin = block.shape[1] <= _THIN_BLOCK and 1024 <= len(block) <= 8192
-    if thin and device_of(z) == "cpu":
+    if on_gpu(z):
+        scores = matmul(z, block, empty_matrix(len(z), block.shape[1], z))
+        return matmul(fused("s * w", scores, s=scores, w=weights).T, z).T
+    if thin:
         return _thin_product(z, weights, np.asfortranarray(block)).T
     return ((weights * (z @ block)).T @ z).T
 

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from lofistream.arrays.cost import Cost, product_cost
-from lofistream.arrays.device import Array, namespace
+from lofistream.arrays.device import Array, namespace, on_gpu
 from lofistream.arrays.kernels import add_gram, gram_zeros
 
 PANEL_ROWS = 128
 # float32 products move into the float64 total after this many rows, which bounds their error.
 FLUSH_ROWS = 32_768
+_FLUSH_ROWS_ON_GPU = 2**17
 
 
 @dataclass(frozen=True)
@@ -53,25 +54,27 @@ class Triangle:
             corner = band[:, : len(panel)]
             corner[...] = xp.triu(corner) + xp.triu(corner, 1).T
             # Mirror square by square: a transposed copy is fast only while it stays in cache.
-            for left in range(stop, len(matrix), PANEL_ROWS):
-                square = band[:, left - top : left - top + PANEL_ROWS].copy()
-                matrix[left : left + PANEL_ROWS, top:stop] = square.T
+            side = self.width if on_gpu(matrix) else PANEL_ROWS
+            for left in range(stop, len(matrix), side):
+                square = band[:, left - top : left - top + side].copy()
+                matrix[left : left + side, top:stop] = square.T
         return matrix
 
 
 class GramSum:
-    """A running sum of ±rowsᵀrows at half the cost of a general product."""
+    """A running sum of weight·row rowᵀ at half the cost of a general product."""
 
     def __init__(self, like: Array) -> None:
         self._recent = gram_zeros(like)
         self._recent_rows = 0
         self._total: Triangle | None = None
 
-    def add(self, rows: Array, sign: float = 1.0) -> None:
-        if self._recent_rows >= FLUSH_ROWS and rows.dtype != np.float64:
+    def add(self, rows: Array, weights: Array | None = None) -> None:
+        most = _FLUSH_ROWS_ON_GPU if on_gpu(rows) else FLUSH_ROWS
+        if self._recent_rows >= most and rows.dtype != np.float64:
             self._flush(np.dtype(np.float64))
         if len(rows):
-            add_gram(self._recent, rows, sign)
+            add_gram(self._recent, rows, weights)
             self._recent_rows += len(rows)
 
     def triangle(self) -> Triangle:

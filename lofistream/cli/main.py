@@ -42,15 +42,24 @@ def _execution_options(command: Command) -> Command:
             "WHERE",
             "local, cuda, a scheduler's address or a scheduler file. [default: threads]",
         ),
+        "--device": (
+            "KIND",
+            "cuda or cpu. [default: cpu, or the GPU workers of a cluster that has them]",
+        ),
         "--memory": (
             "SIZE",
             "Budget of a whole local run, or of each worker of a cluster, as 2GB.",
         ),
         "--device-memory": ("SIZE", "Budget of each GPU."),
         "--scratch": ("DIR", "Folder for features that are not kept. All workers must see it."),
+        "--interface": ("NAME", "Network interface of workers that we start. [default: loopback]"),
+        "--protocol": ("NAME", "tls, or ucx for --cluster cuda. [default: tls]"),
     }
+    defaults = {"--device": "auto", "--protocol": "tls"}
     for name, (metavar, text) in reversed(options.items()):
-        command = click.option(name, metavar=metavar, help=text)(command)
+        command = click.option(name, metavar=metavar, default=defaults.get(name), help=text)(
+            command
+        )
     return command
 
 

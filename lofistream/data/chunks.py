@@ -1,5 +1,6 @@
-"""Reading Zarr chunks so that a lost or damaged one is an error, never a run of zeros."""
+"""Zarr chunks, read so that a lost or damaged one is an error, never a run of zeros."""
 
+import uuid
 from pathlib import Path
 from typing import Any
 
@@ -50,8 +51,8 @@ def codec_names(array: zarr.Array) -> list[str]:
 class PlainChunks:
     """Local chunks of plain numbers, with or without zstd and a checksum.
 
-    These are decoded in the calling thread, straight into their destination: twice the speed of
-    Zarr's own read, which makes two more copies and hands each chunk between threads.
+    These are coded in the calling thread, straight to their destination: twice the speed of Zarr's
+    own way, which makes two more copies and passes every thread's chunks through one loop.
     """
 
     def __init__(self, array: zarr.Array, codecs: list[str]) -> None:
@@ -67,6 +68,19 @@ class PlainChunks:
         little = np.little_endian and array.dtype.isnative and endian == "little"
         plain = first == "bytes" and rest in ([], ["zstd"], ["crc32c"], ["zstd", "crc32c"])
         return cls(array, rest) if little and plain else None
+
+    def encode(self, index: tuple[int, ...], chunk: np.ndarray) -> None:
+        """Store a whole, C-ordered chunk. A repeated task may write it twice, so it is renamed."""
+        path = self._folder / self._array.metadata.encode_chunk_key(index)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        encoded: Any = chunk.reshape(-1).view(np.uint8)
+        if "zstd" in self._codecs:
+            encoded = numcodecs.Zstd().encode(encoded)
+        with (draft := path.with_suffix(f".{uuid.uuid4().hex}.partial")).open("wb") as file:
+            file.write(encoded)
+            if "crc32c" in self._codecs:
+                file.write(numcodecs.CRC32C.checksum(encoded).to_bytes(4, "little"))
+        draft.replace(path)
 
     def decode(self, index: tuple[int, ...], out: np.ndarray) -> None:
         """Fill `out`, which is C-ordered and has the chunk's shape."""

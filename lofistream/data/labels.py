@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from lofistream.arrays.device import Array, namespace, to_host
+from lofistream.arrays.device import Array, Device, namespace, to_host
 from lofistream.arrays.tile import Field
 from lofistream.data.source import ReadCost, Reader, Source
 from lofistream.naming import digest
@@ -106,7 +106,8 @@ class Encoded(Source):
 
     def read_cost(self, rows: int) -> ReadCost:
         base, size = self._base.read_cost(rows), self._base.fields["y"].nbytes
-        return ReadCost(base.seconds + 2e-8, base.memory + rows * (3 * size + 32))
+        seconds = 2e-8 if self._labels.classes or self.device == "cpu" else 0
+        return ReadCost(base.seconds + seconds, base.memory + rows * (3 * size + 32))
 
     def fingerprint(self) -> str:
         return digest(self._base.fingerprint(), self._labels.classes, self._labels.positive)
@@ -117,6 +118,9 @@ class Encoded(Source):
 
     def part(self, start: int, stop: int) -> Source:
         return Encoded(self._base.part(start, stop), self._labels)
+
+    def near(self, device: Device) -> Source:
+        return Encoded(self._base.near(device), self._labels)
 
     def locate(self, name: str, row: int) -> str:
         return self._base.locate(name, row)

@@ -34,7 +34,9 @@ class MemoryArray(Source):
         resident = isinstance(array, np.ndarray) or is_cupy_array(array)
         if resident and array.flags.c_contiguous and array.dtype == field.dtype:
             return ReadCost(0, 0)
-        return ReadCost(field.nbytes / 1e9, 2 * rows * field.nbytes)
+        return ReadCost(
+            field.nbytes / (1e9 if self.device == "cpu" else 5e11), 2 * rows * field.nbytes
+        )
 
     def fingerprint(self) -> str:
         field, read, hashed = self.fields[self._name], self.reader(), hashlib.sha256()

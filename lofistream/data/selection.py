@@ -7,13 +7,13 @@ from abc import abstractmethod
 import numpy as np
 
 from lofistream.arrays.counter import random_bits
-from lofistream.arrays.device import Array, namespace
+from lofistream.arrays.device import Array, Device, namespace
 from lofistream.arrays.tile import aligned_ranges, row_bytes
 from lofistream.data.source import ReadCost, Reader, Source
 from lofistream.naming import digest
 
 _SPAN = 2**16
-_PIECE_BYTES = 2**23
+_PIECE_BYTES = {"cpu": 2**23, "cuda": 2**26}
 
 
 class Selection(Source):
@@ -42,7 +42,10 @@ class Selection(Source):
         piece_rows, size = self._piece_rows(), row_bytes(self.fields)
         base = self._base.read_cost(piece_rows)
         skipped = min(self._base.rows / max(self.rows, 1), piece_rows)
-        return ReadCost(base.seconds * skipped + size / 2e9, base.memory + rows * (2 * size + 32))
+        return ReadCost(
+            base.seconds * skipped + size / (2e9 if self.device == "cpu" else 2e11),
+            base.memory + rows * (2 * size + 32),
+        )
 
     def only(self, name: str) -> Source:
         return self._over(self._base.only(name))
@@ -51,16 +54,20 @@ class Selection(Source):
         first, last = self.origins(start, start + 1)[0], self.origins(stop - 1, stop)[0]
         return self._over(self._base.part(int(first), int(last) + 1))
 
+    def near(self, device: Device) -> Source:
+        return self._over(self._base.near(device))
+
     def locate(self, name: str, row: int) -> str:
         return self._base.locate(name, int(self.origins(row, row + 1)[0]))
 
     def _piece_rows(self) -> int:
-        chunk, fitting = self._base.chunk_rows, max(1, _PIECE_BYTES // row_bytes(self.fields))
+        chunk = self._base.chunk_rows
+        fitting = max(1, _PIECE_BYTES[self.device] // row_bytes(self.fields))
         return chunk * max(1, fitting // chunk) if chunk <= 8 * fitting else fitting
 
     def _over(self, base: Source) -> Source:
         other = copy.copy(self)
-        other._base, other.fields = base, base.fields
+        other._base, other.fields, other.device = base, base.fields, base.device
         return other
 
 

@@ -15,7 +15,9 @@ Reader: TypeAlias = Callable[[int, int], dict[str, Array]]
 
 @dataclass(frozen=True)
 class ReadCost:
-    seconds: float  # for each row, on one nominal core
+    """On the source's own device."""
+
+    seconds: float  # for each row, on one nominal core or GPU
     memory: int  # bytes alive during one read, the rows returned included
 
 
@@ -45,6 +47,14 @@ class Source(ABC):
     def part(self, start: int, stop: int) -> "Source":
         """What a worker needs to read [start, stop), under the same row numbers."""
         return self
+
+    def near(self, device: Device) -> "Source":
+        """The same rows, made on `device` if they are computed rather than stored."""
+        return self
+
+    def members(self) -> list["Source"]:
+        """The sources that this one holds side by side."""
+        return [self]
 
     def locate(self, name: str, row: int) -> str:
         """Where the user would look for a row of an array."""
@@ -79,5 +89,20 @@ class Zip(Source):
     def part(self, start: int, stop: int) -> Source:
         return Zip(*(source.part(start, stop) for source in self._sources))
 
+    def near(self, device: Device) -> Source:
+        return Zip(*(source.near(device) for source in self._sources))
+
+    def members(self) -> list[Source]:
+        return [member for source in self._sources for member in source.members()]
+
     def locate(self, name: str, row: int) -> str:
         return self.only(name).locate(name, row)
+
+
+def sides(source: Source, device: Device) -> tuple[Zip | None, Zip | None]:
+    """The arrays that must be fetched from the host to reach `device`, and the others."""
+    fetched: list[Source] = []
+    direct: list[Source] = []
+    for member in source.near(device).members():
+        (fetched if (member.device, device) == ("cpu", "cuda") else direct).append(member)
+    return Zip(*fetched) if fetched else None, Zip(*direct) if direct else None

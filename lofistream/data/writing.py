@@ -14,8 +14,8 @@ import numpy as np
 import zarr
 from zarr.codecs import Crc32cCodec, ZstdCodec
 
-from lofistream.arrays.device import to_host
-from lofistream.arrays.tile import Field, Fields, Tile
+from lofistream.arrays.tile import Field, Fields
+from lofistream.data.chunks import PlainChunks
 from lofistream.data.source import Source, Zip
 from lofistream.data.stores import MARK, is_url, mark_of
 from lofistream.data.zarr_array import ZarrArray
@@ -126,6 +126,15 @@ class Sink:
             for name, field in fields.items()
         }
 
+    def write(self, start: int, arrays: Mapping[str, np.ndarray]) -> None:
+        """One whole object of each array, from its first row."""
+        for name, rows in arrays.items():
+            array = self.arrays[name]
+            if len(rows) == self.layout.chunk_rows and (plain := PlainChunks.of(array)):
+                plain.encode((start // len(rows), *[0] * (rows.ndim - 1)), rows)
+            else:
+                array[start : start + len(rows)] = rows
+
     def source(self, location: str = "") -> Source:
         return Zip(*self._sources(location))
 
@@ -155,29 +164,3 @@ def dimension_names(name: str, field: Field) -> list[str]:
     if name != "x":
         return ["sample", *["label"] * len(field.shape)]
     return ["sample", *_ROW_AXES[len(field.shape)]]
-
-
-class RowWriter:
-    """Gathers consecutive tiles, from the first row of an object on, into whole objects."""
-
-    def __init__(self, sink: Sink) -> None:
-        self._sink = sink
-        self._buffers: Mapping[str, np.ndarray] = {
-            name: np.empty((sink.layout.object_rows, *field.shape), field.dtype)
-            for name, field in sink.fields.items()
-        }
-
-    def add(self, tile: Tile) -> None:
-        size = self._sink.layout.object_rows
-        arrays = to_host({name: tile[name] for name in self._buffers})
-        done = 0
-        while done < len(tile):
-            offset = (tile.start + done) % size
-            count = min(size - offset, len(tile) - done)
-            for name, buffer in self._buffers.items():
-                buffer[offset : offset + count] = arrays[name][done : done + count]
-            done += count
-            stop, filled = tile.start + done, offset + count
-            if filled == size or stop == self._sink.rows:
-                for name, array in self._sink.arrays.items():
-                    array[stop - filled : stop] = self._buffers[name][:filled]

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from lofistream.arrays.device import Array, namespace
+from lofistream.arrays.device import Array, on_gpu
 from lofistream.arrays.kernels import CACHE_LINE, aligned_empty
 from lofistream.arrays.tile import Tile
 
@@ -10,7 +10,8 @@ from lofistream.arrays.tile import Tile
 class Cache:
     """Keeps the first tiles offered until it is full: eviction never hits on a cyclic scan.
 
-    Tiles are copied into one block, which gets huge pages and goes back to the system whole.
+    On the host, tiles are copied into one block, which gets huge pages and goes back to the system
+    whole. On a GPU only views are copied, as they would keep the rest of their array alive.
     """
 
     def __init__(self, room: int) -> None:
@@ -25,11 +26,13 @@ class Cache:
             self.tiles[tile.start] = Tile(tile.start, kept)
 
     def _copy(self, array: Array) -> Array:
-        xp, start = namespace(array), self._used
+        start = self._used
         self._used += _padded(array)
+        if on_gpu(array):
+            whole = array.base is None or array.base.nbytes == array.nbytes
+            return array if whole else array.copy()
         if self._block is None:
-            allocate = aligned_empty if xp is np else xp.empty
-            self._block = allocate((self._room,), np.dtype(np.uint8))
+            self._block = aligned_empty((self._room,), np.dtype(np.uint8))
         kept = self._block[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
         kept[...] = array
         return kept

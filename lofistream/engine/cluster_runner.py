@@ -2,17 +2,21 @@
 
 import threading
 import time
+import uuid
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import CancelledError
-from contextlib import contextmanager
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import count
 from typing import Any
 
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
-from distributed import Client, KilledWorker
+from distributed import Client, KilledWorker, get_worker, worker_client
 
+from lofistream.arrays.cuda.card import trim_pool
 from lofistream.engine.progress import Progress
+from lofistream.engine.relay import Relay, receive
 from lofistream.engine.resources import Resources
 from lofistream.engine.runner import (
     ATTEMPTS,
@@ -24,26 +28,65 @@ from lofistream.engine.runner import (
     run_alone,
     trim_heap,
 )
+from lofistream.engine.survey import gpu_workers
 from lofistream.errors import ClusterError
 
 WAIT_SECONDS = 120
 
 
 class ClusterRunner(Runner):
-    def __init__(self, client: Client, resources: Resources, progress: Progress) -> None:
+    """With `only_marked`, it uses only GPU workers. `home` is the worker that it runs on."""
+
+    def __init__(
+        self,
+        client: Client,
+        resources: Resources,
+        progress: Progress,
+        *,
+        only_marked: bool = False,
+        home: str | None = None,
+    ) -> None:
         super().__init__(resources, progress)
-        self._client = client
-        self._addresses = sorted(client.nthreads())
+        self._client, self._only_marked, self._home = client, only_marked, home
+        self._addresses = self._workers()
+        if home:
+            self.device = resources.device
+
+    def drive(self, job: WholeJob) -> Any:
+        """The client may have no GPU, so the first worker runs the job, as a client itself."""
+        if self.device == self.resources.device:
+            return job(self)
+        topic, future = f"lofistream-{uuid.uuid4().hex}", None
+        driver = partial(_drive, self.resources, self._only_marked, topic)
+        self._client.subscribe_topic(topic, partial(receive, self.progress))
+        try:
+            for _ in range(ATTEMPTS):
+                with suppress(WorkerLost), self._noticing_losses():
+                    sent, first = self.share(job), self._addresses[:1]
+                    future = self._client.submit(driver, sent, workers=first, pure=False)
+                    return future.result()
+                self.progress.note("The worker that ran the solvers was lost; starting again.")
+        finally:
+            self._client.unsubscribe_topic(topic)
+            if future:
+                future.cancel()
+        raise _repeated_deaths()
 
     def place(self, values: Sequence[Any]) -> list[Any]:
+        # From a task's own thread, Dask would keep every value on that task's worker.
+        with self._noticing_losses(), ThreadPoolExecutor(1) as outside:
+            return list(outside.map(self._scatter, values, map(self._address, count())))
+
+    def share(self, value: Any) -> Any:
         with self._noticing_losses():
-            return [self._scatter(value, [self._address(i)]) for i, value in enumerate(values)]
+            return self._scatter(value, self._address(0))
 
     def compute(
         self, graph: Graph, roots: list[Any], lanes: Mapping[Any, int], stop: Stop
     ) -> list[Any]:
         preferred = {key: [self._address(lane)] for key, lane in lanes.items()}
-        annotations = {"workers": preferred.get, "allow_other_workers": True}
+        anywhere = self.resources.device == "cpu"
+        annotations = {"workers": preferred.get, "allow_other_workers": anywhere}
         layer = MaterializedLayer(graph, annotations=annotations)
         with self._noticing_losses():
             return self._client.get(HighLevelGraph({"round": layer}, {"round": set()}), roots)
@@ -56,7 +99,7 @@ class ClusterRunner(Runner):
         try:
             while waiting or running:
                 busy = {address for address, *_ in running.values()}
-                free = [a for a in wait_for_workers(self._client, self.progress) if a not in busy]
+                free = [a for a in self._workers() if a not in busy]
                 for address in free[: len(waiting)]:
                     index, attempt = waiting.popleft()
                     job = partial(run_alone, jobs[index], one)
@@ -74,24 +117,29 @@ class ClusterRunner(Runner):
                         del running[future]
                         future.cancel()
                         if attempt == ATTEMPTS:
-                            raise ClusterError(
-                                f"Workers died {ATTEMPTS} times on one job. See their logs; if "
-                                "they ran out of memory, lower --memory."
-                            )
+                            raise _repeated_deaths()
                         self.progress.note("A worker was lost; repeating its job.")
                         waiting.appendleft((index, attempt + 1))
         finally:
             self._client.cancel(list(running))
 
     def release(self) -> None:
-        self._client.run(trim_heap, on_error="ignore")
+        self._client.run(trim_heap, workers=self._addresses, on_error="ignore")
         trim_heap()
+
+    def return_device_memory(self) -> None:
+        self._client.run(trim_pool, 0, workers=self._addresses, on_error="ignore")
+
+    def _workers(self) -> list[str]:
+        """Lane 0, where sums end up, is at home."""
+        addresses = wait_for_workers(self._client, self.progress, only_marked=self._only_marked)
+        return sorted(addresses, key=lambda address: address != self._home)
 
     def _address(self, lane: int) -> str:
         return self._addresses[lane % len(self._addresses)]
 
-    def _scatter(self, value: Any, workers: list[str]) -> Any:
-        return self._client.scatter([value], workers=workers, hash=False, timeout=5)[0]
+    def _scatter(self, value: Any, worker: str) -> Any:
+        return self._client.scatter([value], workers=[worker], hash=False, timeout=5)[0]
 
     @contextmanager
     def _noticing_losses(self) -> Iterator[None]:
@@ -101,16 +149,31 @@ class ClusterRunner(Runner):
             # An OSError is the task's own, a full disk say, unless a worker has gone.
             if isinstance(error, OSError) and set(self._addresses) <= set(self._client.nthreads()):
                 raise
-            self._addresses = wait_for_workers(self._client, self.progress)
+            self._addresses = self._workers()
             raise WorkerLost(type(error).__name__) from error
 
 
-def wait_for_workers(client: Client, progress: Progress) -> list[str]:
+def _drive(resources: Resources, only_marked: bool, topic: str, job: WholeJob) -> Any:
+    progress, home = Relay(topic), get_worker().address
+    with worker_client() as client:
+        return job(ClusterRunner(client, resources, progress, only_marked=only_marked, home=home))
+
+
+def _repeated_deaths() -> ClusterError:
+    return ClusterError(
+        f"Workers died {ATTEMPTS} times on one job. See their logs; if they ran out of memory, "
+        "lower --memory."
+    )
+
+
+def wait_for_workers(client: Client, progress: Progress, *, only_marked: bool = False) -> list[str]:
     """The workers' addresses, once there is at least one."""
-    deadline = time.monotonic() + WAIT_SECONDS
-    if not client.nthreads():
-        progress.note(f"The cluster has no workers; waiting up to {WAIT_SECONDS} s for one.")
-    while not (workers := client.nthreads()):
+    deadline, told = time.monotonic() + WAIT_SECONDS, False
+    while not (workers := gpu_workers(client) if only_marked else client.nthreads()):
+        if not told:
+            kind = "GPU workers" if only_marked else "workers"
+            progress.note(f"The cluster has no {kind}; waiting up to {WAIT_SECONDS} s for one.")
+            told = True
         if time.monotonic() > deadline:
             raise ClusterError(
                 f"No worker joined within {WAIT_SECONDS} s. Start workers and run the command "

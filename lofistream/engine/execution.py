@@ -1,15 +1,16 @@
-"""From the user's choice of cluster and memory to a runner."""
+"""From the user's choice of cluster, device and memory to a runner."""
 
-import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from lofistream.arrays.device import Device, free_device_memory
+from lofistream.arrays.cuda.card import current_card, trim_pool, visible_memory
+from lofistream.arrays.device import Device
 from lofistream.engine.progress import Progress, show_progress
 from lofistream.engine.resources import (
+    DEVICE_SHARE,
     Resources,
     allocated_cores,
     client_threads,
@@ -18,29 +19,32 @@ from lofistream.engine.resources import (
 )
 from lofistream.engine.runner import Runner, ThreadRunner
 from lofistream.errors import InputError
-
-# Shares of a worker's limit (Dask starts spilling at 0.6) and of a GPU's memory.
-WORKER_SHARE, DEVICE_SHARE = 0.6, 0.8
+from lofistream.settings import choose
 
 
 @dataclass(frozen=True)
 class Execution:
-    """Where a job runs. None of this changes its answer beyond round-off.
+    """Where a job runs. None of this changes its answer beyond the solver's tolerance.
 
     cluster: "local" (worker processes), "cuda" (one worker a GPU), a scheduler's address or a
-        scheduler file. With neither it nor `client`, the job runs on threads in this process.
+        scheduler file. With neither it nor `client`, the job runs in this process.
     client: a `distributed.Client` of your own.
+    device: "cuda" or "cpu". "auto" takes a GPU for CuPy data, and a cluster's GPU workers.
     memory: the budget of a whole local run, or of each worker of an existing cluster.
-    device_memory: the budget of each GPU.
+    device_memory: the budget of each GPU worker.
     scratch: a folder, visible to all workers, for features that are not kept.
+    interface, protocol: the network of workers that we start: loopback and "tls", or "ucx".
     progress: whether to draw a bar when standard error is a terminal.
     """
 
     cluster: str | None = None
     client: Any = None
+    device: str = "auto"
     memory: str | int | None = None
     device_memory: str | int | None = None
     scratch: str | Path | None = None
+    interface: str | None = None
+    protocol: str = "tls"
     progress: bool = True
 
     def __post_init__(self) -> None:
@@ -48,70 +52,107 @@ class Execution:
             raise InputError("Give either cluster= or client=, not both.")
         parse_size(self.memory, "--memory")
         parse_size(self.device_memory, "--device-memory")
+        for key, names in (("device", ("auto", "cpu", "cuda")), ("protocol", ("tls", "ucx"))):
+            try:
+                object.__setattr__(self, key, choose(getattr(self, key), names))
+            except ValueError as error:
+                raise InputError(f"--{key}: {error}") from None
+        if (self.cluster, self.device) in (("local", "cuda"), ("cuda", "cpu")):
+            raise InputError(
+                f"--cluster {self.cluster} and --device {self.device} disagree. Use --cluster cuda "
+                "for GPU workers, --cluster local for CPU ones, or --device alone."
+            )
+        if self.protocol == "ucx" and self.cluster != "cuda":
+            raise InputError(
+                "--protocol ucx needs --cluster cuda. Others say theirs in the address."
+            )
+        if self.interface and not self.starts_workers:
+            raise InputError(
+                "--interface is for workers that we start: add --cluster local or cuda."
+            )
 
     @property
     def starts_workers(self) -> bool:
         return self.cluster in ("local", "cuda")
 
-    def local_resources(self, device: Device = "cpu") -> Resources:
-        """What a run on this machine would have; no worker is started."""
-        memory = parse_size(self.memory, "--memory") or default_memory()
-        cores, device_memory = allocated_cores(), parse_size(self.device_memory, "--device-memory")
-        if self.cluster == "local":
-            return Resources(cores, 1, memory, in_process=False)
-        if self.cluster == "cuda":
-            from lofistream.engine.clusters import gpu_memory
+    @property
+    def joins_cluster(self) -> bool:
+        return self.client is not None or bool(self.cluster and not self.starts_workers)
 
-            sizes = gpu_memory()
-            budget = device_memory or int(DEVICE_SHARE * min(sizes))
-            return Resources(len(sizes), 1, memory, None, False, "cuda", budget)
-        if device == "cuda":
-            budget = device_memory or int(DEVICE_SHARE * free_device_memory())
-            return Resources(1, 1, memory, device="cuda", device_memory=budget)
-        return Resources(1, cores, memory)
+    def planned_resources(self) -> Resources:
+        """What a run on this machine would have. Starts no worker, and no CUDA context."""
+        resources = self._host_resources()
+        if self.cluster != "cuda" and self._device_for("cpu") == "cpu":
+            return resources
+        budget = parse_size(self.device_memory, "--device-memory")
+        try:
+            sizes = visible_memory()[: None if self.cluster else 1]
+        except InputError as error:
+            if not budget:
+                raise InputError(f"{error} To plan without one, give --device-memory.") from None
+            sizes = [budget]
+        return replace(
+            resources,
+            workers=len(sizes),
+            threads=max(allocated_cores() // len(sizes), 1),
+            device="cuda",
+            device_memory=budget or int(DEVICE_SHARE * (min(sizes) or default_memory())),
+        )
 
     @contextmanager
-    def runner(self, device: Device = "cpu", *, start: bool = True) -> Iterator[Runner]:
-        """A runner for data that lives on `device`.
+    def runner(self, data: Device = "cpu", *, start: bool = True) -> Iterator[Runner]:
+        """A runner for data that lives on the device `data`.
 
-        Without `start`, threads stand in for workers of our own, which is enough for planning.
+        Without `start`, threads stand in for workers and GPUs of our own: enough for planning.
         """
         with ExitStack() as stack:
             progress = stack.enter_context(show_progress(self.progress))
             stack.enter_context(client_threads(work=0))
-            if self.client is None and (not self.cluster or (self.starts_workers and not start)):
-                yield ThreadRunner(replace(self, cluster=None).local_resources(device), progress)
-            else:
-                yield self._cluster_runner(stack, progress, device)
+            if self.joins_cluster or (self.starts_workers and start):
+                yield self._cluster_runner(stack, progress, self._device_for(data))
+                return
+            resources = Resources(1, allocated_cores(), self._host_resources().memory)
+            if start and self._device_for(data) == "cuda":
+                card, budget = current_card(), parse_size(self.device_memory, "--device-memory")
+                budget = budget or int(DEVICE_SHARE * card.free)
+                resources = replace(resources, device="cuda", device_memory=budget, card=card.name)
+                stack.callback(trim_pool, 0)
+            yield ThreadRunner(resources, progress)
+
+    def _device_for(self, data: Device) -> Device:
+        if self.starts_workers:
+            return "cuda" if self.cluster == "cuda" else "cpu"
+        return "cuda" if (data if self.device == "auto" else self.device) == "cuda" else "cpu"
+
+    def _host_resources(self) -> Resources:
+        memory = parse_size(self.memory, "--memory") or default_memory()
+        if self.starts_workers:
+            return Resources(allocated_cores(), 1, memory, in_process=False)
+        return Resources(1, allocated_cores(), memory)
 
     def _cluster_runner(self, stack: ExitStack, progress: Progress, device: Device) -> Runner:
+        from lofistream.engine import survey
         from lofistream.engine.cluster_runner import ClusterRunner, wait_for_workers
-        from lofistream.engine.clusters import check_workers, connect
+        from lofistream.engine.clusters import connect
 
         client = self.client
         if client is None:
             scratch = Path(self.scratch).absolute() if self.scratch else None
-            client = stack.enter_context(connect(str(self.cluster), scratch))
-        if self.starts_workers:
-            return ClusterRunner(client, self.local_resources(), progress)
-        wait_for_workers(client, progress)
-        check_workers(client)
-        workers = client.scheduler_info(n_workers=-1)["workers"].values()
-        # A worker with no limit gets its share of a machine like this one.
-        neighbours = math.ceil(len(workers) / len({worker["host"] for worker in workers}))
-        default = min(
-            int(WORKER_SHARE * worker["memory_limit"]) or default_memory() // neighbours
-            for worker in workers
-        )
-        resources = Resources(
-            workers=len(workers),
-            threads=min(worker["nthreads"] for worker in workers),
-            memory=default_memory(),
-            worker_memory=parse_size(self.memory, "--memory") or default,
-            in_process=False,
-        )
-        if device == "cuda":
-            free = min(client.run(free_device_memory).values())
-            budget = parse_size(self.device_memory, "--device-memory") or int(DEVICE_SHARE * free)
-            resources = replace(resources, device=device, device_memory=budget)
-        return ClusterRunner(client, resources, progress)
+            network = connect(str(self.cluster), scratch, self.interface, self.protocol)
+            client = stack.enter_context(network)
+        addresses = wait_for_workers(client, progress)
+        marked = survey.gpu_workers(client) if self.joins_cluster and self.device != "cpu" else []
+        addresses = marked or addresses
+        resources = replace(self._host_resources(), workers=len(addresses))
+        if self.joins_cluster:
+            survey.check_workers(client, addresses)
+            resources = survey.worker_resources(
+                client, addresses, parse_size(self.memory, "--memory")
+            )
+        if marked or device == "cuda":
+            budget = parse_size(self.device_memory, "--device-memory")
+            resources = survey.with_gpus(resources, client, addresses, budget)
+        runner = ClusterRunner(client, resources, progress, only_marked=bool(marked))
+        if self.joins_cluster and resources.device == "cuda":
+            stack.callback(runner.return_device_memory)
+        return runner

@@ -4,22 +4,28 @@ import math
 from dataclasses import dataclass
 
 from lofistream.arrays.cost import Cost
+from lofistream.engine.feed import READS_AHEAD
 from lofistream.engine.resources import Resources
 
 PROCESS_BYTES = 130 * 10**6  # Python, the libraries, and the client's BLAS buffers
+CUDA_BYTES = 10**9  # of host memory, for a context and the libraries' code
 LANE_BYTES = 12 * 10**6  # a thread's stack, heap and BLAS buffers
 
 
 @dataclass(frozen=True)
 class Demand:
-    """Bytes. All but `client` are for one lane."""
+    """Bytes. All but the solver's are for one lane."""
 
-    reading: int  # host buffers of the source and the writer
-    decoded: int  # one read's rows
+    reading: int  # buffers of the source, on the lane's device
+    fetching: int  # those on the host that feed a GPU
+    fetched: int  # the rows of one read that they bring
+    written: int  # one stored object
+    bus_threads: int
     tiles: int
     parameters: int
     sums: Cost
-    client: int  # what the client uses between passes
+    held: int  # by the solver, throughout
+    between: int  # and between passes
 
 
 @dataclass(frozen=True)
@@ -53,48 +59,67 @@ class Footprint:
         return {pool.key: pool.used + pool.caches * cache for pool in self.pools}
 
 
-def footprint(demand: Demand, lanes: int, rounds: int, resources: Resources) -> Footprint:
-    sums, on_gpu = demand.sums, resources.device == "cuda"
-    per_worker = math.ceil(lanes / resources.workers)
-    # The allocator keeps a lane's small buffers between passes, and may hold a second set.
-    buffers = LANE_BYTES + demand.reading + (0 if on_gpu else 2 * demand.tiles)
-    # The tree holds every lane's partial sum and their merges, and the network copies them.
-    tree = sums.partial * (2 if resources.in_process else 4)
-    summing = tree if on_gpu else max(sums.accumulator, tree)
-    earlier_rounds = sums.partial * (rounds > 1)
-    finishing = sums.result + max(sums.partial, demand.client)
-    client = PROCESS_BYTES + resources.held + demand.parameters
-    caches = 0 if on_gpu else per_worker
+def slack(resources: Resources) -> int:
+    """Bytes of freed blocks that a GPU's allocator may keep."""
+    return resources.device_memory // 8
 
+
+def footprint(demand: Demand, lanes: int, rounds: int, resources: Resources) -> Footprint:
+    if resources.device == "cuda":
+        return _on_gpus(demand, lanes, rounds, resources)
+    sums, per_worker = demand.sums, math.ceil(lanes / resources.workers)
+    # The allocator keeps a lane's small buffers between passes, and may hold a second set.
+    buffers = LANE_BYTES + demand.reading + 5 * demand.written + 2 * demand.tiles
+    # The tree holds every lane's partial sum and their merges, and the network copies them.
+    summing = max(sums.accumulator, sums.partial * (2 if resources.in_process else 4))
+    earlier_rounds = sums.partial * (rounds > 1)
+    finishing = sums.result + max(sums.partial, demand.between)
+    client = PROCESS_BYTES + resources.held + demand.held + demand.parameters
     if resources.in_process:
         used = client + lanes * buffers + max(lanes * summing + earlier_rounds, finishing)
-        pools = [Pool("memory", "memory", "--memory", resources.memory, used, caches)]
-    else:
-        worker = PROCESS_BYTES + 2 * demand.parameters + per_worker * buffers
-        receiving = earlier_rounds + 2 * min(lanes, 2) * sums.partial
-        if resources.worker_memory is None:
-            workers = resources.workers * worker
-            used = client + workers + max(lanes * summing + receiving, finishing)
-            pools = [
-                Pool("memory", "memory", "--memory", resources.memory, used, 0 if on_gpu else lanes)
-            ]
-        else:
-            used = client + max(receiving, finishing)
-            each = worker + per_worker * summing
-            pools = [
-                Pool("memory", "memory on the client", "its allocation", resources.memory, used),
-                Pool(
-                    "worker_memory",
-                    "memory on each worker",
-                    "--memory",
-                    resources.worker_memory,
-                    each,
-                    caches,
-                ),
-            ]
-    if on_gpu:
-        used = demand.parameters + 2 * (demand.decoded + demand.tiles) + sums.accumulator
-        pools.append(
-            Pool("device_memory", "GPU memory", "--device-memory", resources.device_memory, used, 1)
-        )
-    return Footprint(tuple(pools))
+        return Footprint((_local(resources, used, lanes),))
+    worker = PROCESS_BYTES + 2 * demand.parameters + per_worker * buffers
+    receiving = earlier_rounds + 2 * min(lanes, 2) * sums.partial
+    if resources.worker_memory is None:
+        used = client + resources.workers * worker + max(lanes * summing + receiving, finishing)
+        return Footprint((_local(resources, used, lanes),))
+    each = worker + per_worker * summing
+    return Footprint(_apart(resources, client + max(receiving, finishing), each, per_worker))
+
+
+def _on_gpus(demand: Demand, lanes: int, rounds: int, resources: Resources) -> Footprint:
+    """Any worker may be the one that runs the solver, so each is given room for it."""
+    sums, threads = demand.sums, demand.bus_threads
+    buffers = demand.reading + (READS_AHEAD + 2) * demand.fetched + 2 * demand.tiles
+    buffers += (threads + 3) * demand.written
+    merging = sums.partial * (1 + 2 * (lanes > 1 or rounds > 1) + (rounds > 1))
+    summing = sums.accumulator + sums.partial * (rounds > 1)
+    finishing = sums.result + max(sums.partial, demand.between)
+    used = 2 * demand.parameters + demand.held + buffers + max(summing, merging, finishing)
+    budget = resources.device_memory
+    # If it does not fit, this is the budget that would, with that budget's own slack.
+    used += max(slack(resources), used // 7 + 1)
+    card = Pool("device_memory", "GPU memory", "--device-memory", budget, used, 1)
+
+    # A result comes to the host only if no solver takes it.
+    client = resources.held + 2 * demand.parameters + (0 if demand.between else sums.result)
+    worker = PROCESS_BYTES + CUDA_BYTES + demand.fetching + 5 * threads * demand.written
+    if resources.in_process:
+        return Footprint((_local(resources, client + worker, 0), card))
+    worker += 4 * sums.partial
+    if resources.worker_memory is None:
+        used = PROCESS_BYTES + 2 * client + resources.workers * worker
+        return Footprint((_local(resources, used, 0), card))
+    return Footprint((*_apart(resources, PROCESS_BYTES + client, worker + client, 0), card))
+
+
+def _local(resources: Resources, used: int, caches: int) -> Pool:
+    return Pool("memory", "memory", "--memory", resources.memory, used, caches)
+
+
+def _apart(resources: Resources, client: int, worker: int, caches: int) -> tuple[Pool, Pool]:
+    budget = resources.worker_memory or 0
+    return (
+        Pool("memory", "memory on the client", "its allocation", resources.memory, client),
+        Pool("worker_memory", "memory on each worker", "--memory", budget, worker, caches),
+    )

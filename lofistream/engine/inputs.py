@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from array_api_compat import is_cupy_array, is_dask_array
 
+from lofistream.arrays.device import library
 from lofistream.data.memory import MemoryArray
 from lofistream.data.source import Source, Zip
 from lofistream.data.stores import absolute, open_arrays
@@ -87,6 +88,11 @@ def _array_source(name: str, array: Any) -> Source:
         array = array.astype(np.float64).filled(np.nan)
     if not is_cupy_array(array):
         array = np.asarray(array)
+    elif array.device.id != library("cuda").cuda.runtime.getDevice():
+        raise InputError(
+            f"{name} is on GPU {array.device.id}, which is not the current one. "
+            f"Make the call inside `with {name}.device:`."
+        )
     if array.dtype.kind == "O":  # as pandas holds text and mixed columns
         if len({isinstance(value, str) for value in array.flat}) > 1:
             raise InputError(

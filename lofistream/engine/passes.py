@@ -1,13 +1,14 @@
 """What a pass is: features to stream, statistics to sum over them, and output to write."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar
 
 from lofistream.arrays.cost import Cost
 from lofistream.arrays.tile import Fields, Tile
 from lofistream.data.source import Source
 from lofistream.data.writing import Sink
+from lofistream.engine import rates
 from lofistream.features.base import FeatureMap, trace_maps
 from lofistream.features.views import View, fuse
 from lofistream.features.weights import Weigh
@@ -19,7 +20,7 @@ class Statistic(ABC, Generic[Result]):
     """A sum over rows. Subclasses are frozen dataclasses, and their arrays are parameters.
 
     A lane folds its tiles into an accumulator with `add`, on its device, and `seal`s it into a
-    partial sum. Partial sums are moved to the host, `merge`d in a fixed tree and `finish`ed.
+    partial sum. Partial sums are `merge`d in a fixed tree and `finish`ed, on a device too.
     """
 
     @abstractmethod
@@ -80,11 +81,14 @@ class Pass:
     maps: tuple[FeatureMap, ...] = ()
     writes: tuple[str, ...] = ()
     check_values: bool = True  # stop at NaN or infinity in the source
+    tensor_cores: bool = False  # whether the statistics' products, never the maps', may use TF32
     sink: Sink | None = field(default=None, repr=False)  # where `writes` go; set by the stream
 
     def cost(self, fields: Fields) -> Cost:
         fields, cost = trace_maps(self.maps, fields)
-        return sum((statistic.cost(fields) for statistic in self.statistics), cost)
+        sums = sum((statistic.cost(fields) for statistic in self.statistics), Cost())
+        gain = rates.TENSOR_CORE_GAIN if self.tensor_cores else 1
+        return cost + replace(sums, work=sums.work / gain)
 
     def written(self, fields: Fields) -> Fields:
         fields = trace_maps(self.maps, fields)[0]

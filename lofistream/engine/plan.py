@@ -37,10 +37,13 @@ class Plan:
     lane_rows: int
     round_rows: int  # of each lane
     read_rows: int
+    piece_rows: int  # of a read, that one of a GPU's host threads fetches
     tile_rows: int
     layout: Layout | None  # of what is written; lanes and rounds hold whole objects
     blas_threads: int
+    bus_threads: int  # host threads that feed a GPU, and that write what it makes
     device: Device
+    slack: int  # bytes of freed blocks that a GPU's allocator may keep
     decoded_cache: int  # bytes in each lane, for the source's rows
     mapped_cache: int  # and for their features
     estimate: Estimate

@@ -8,9 +8,10 @@ from lofistream.arrays.cost import Cost
 from lofistream.arrays.device import array_bytes
 from lofistream.arrays.kernels import CACHE_LINE
 from lofistream.arrays.tile import row_bytes
+from lofistream.data.source import ReadCost, sides
 from lofistream.data.writing import Layout, file_count
 from lofistream.engine import rates
-from lofistream.engine.footprint import Demand, Footprint, footprint
+from lofistream.engine.footprint import Demand, Footprint, footprint, slack
 from lofistream.engine.passes import Features, Pass
 from lofistream.engine.plan import Estimate, Plan
 from lofistream.engine.resources import Resources
@@ -19,14 +20,17 @@ from lofistream.features.base import trace_maps
 
 ROUND_SECONDS = 30.0
 READ_BYTES = 2**23
-TILE_BYTES = {"cpu": 2**22, "cuda": 2**28}
+GPU_READ_BYTES = 2**27
+TILE_BYTES = {"cpu": 2**22, "cuda": 2**30}
+TILE_ROWS = {"cpu": 2**14, "cuda": 2**18}
+BUS_THREADS = 12
 CHUNK_BYTES, CHUNK_ROWS = 2**23, 2**16
 SHARD_BYTES = 2**28
 
 
 @dataclass(frozen=True)
 class Client:
-    """The client's part in a series of passes."""
+    """The solver's part in a series of passes. It lies on a GPU if they run on one."""
 
     held: int = 0  # bytes held from the first pass to the last, such as a Lanczos basis
     between: int = 0  # more bytes, used only while no pass is running
@@ -43,7 +47,7 @@ def plan_passes(
 
     Raises BudgetError if nothing fits. No row is read.
     """
-    job = _Job(features, passes, resources.holding(client.held), client)
+    job = _Job(features, passes, resources, client)
     best: Plan | None = None
     for lanes in job.lane_counts():
         # Smaller reads, tiles and shards are tried only while the larger ones do not fit.
@@ -74,6 +78,7 @@ class _Job:
         client: Client,
     ) -> None:
         self.source, self.resources, self.client = features.source, resources, client
+        self.fetched, self.direct = sides(self.source, resources.device)
         self.fields, self.mapping = trace_maps(features.maps, self.source.fields)
         held = Cost(accumulator=self.mapping.accumulator)  # what the maps keep in each lane
         self.costs = [(work.cost(self.fields) + held, repeats) for work, repeats in passes]
@@ -96,15 +101,19 @@ class _Job:
         resources, rows = self.resources, self.source.rows
         lane_rows = math.ceil(rows / lanes)
         # A tile's own arrays should stay in cache; one that is only a view of a read may be larger.
+        device, size = resources.device, row_bytes(self.source.fields)
         widest = max(
-            self.mapping.scratch, self.largest.scratch, row_bytes(self.source.fields) // 5, 1
+            self.mapping.scratch, self.largest.scratch, size // (5 if device == "cpu" else 1), 1
         )
-        tile_rows = min(max(TILE_BYTES[resources.device] // widest, 512), 2**14) // shrink
-        read_rows = self._read_rows(tile_rows, shrink)
+        tile_rows = min(max(TILE_BYTES[device] // widest, 512), TILE_ROWS[device]) // shrink
+        piece_rows, read_rows, bus_threads = 0, self._read_rows(tile_rows, shrink), 0
+        if device == "cuda":
+            piece_rows, read_rows = self._gpu_reads(tile_rows, shrink)
+            bus_threads = max(min(resources.threads, BUS_THREADS) // math.isqrt(shrink), 1)
         tile_rows = min(tile_rows, read_rows, lane_rows)
-        read = self.source.read_cost(min(read_rows, rows))
+        fetch, read = self._read_costs(piece_rows, read_rows, bus_threads)
 
-        slowest = read.seconds + self._seconds(self.mapping + self.largest)
+        slowest = fetch.seconds + read.seconds + self._seconds(self.mapping + self.largest)
         # A round must also be long beside the time it takes to gather its sum.
         round_seconds = max(ROUND_SECONDS, 10 * self._gather_seconds(self.largest, lanes))
         rounds = math.ceil(lane_rows * slowest / round_seconds) or 1
@@ -116,17 +125,23 @@ class _Job:
         lanes = math.ceil(rows / lane_rows)
         threads = max(1, resources.threads // math.ceil(lanes / resources.workers))
         plan = Plan(
-            rows, lane_rows, round_rows, read_rows, tile_rows, layout, threads, resources.device,
+            rows, lane_rows, round_rows, read_rows, piece_rows, tile_rows, layout,
+            1 if bus_threads else threads, bus_threads, device, slack(resources),
             decoded_cache=0, mapped_cache=0, estimate=Estimate(),
         )  # fmt: skip
         demand = Demand(
-            reading=read.memory
-            + (5 * layout.object_rows * row_bytes(self.written) if layout else 0),
-            decoded=min(read_rows, lane_rows) * row_bytes(self.source.fields),
+            reading=read.memory,
+            fetching=fetch.memory,
+            fetched=min(read_rows, lane_rows) * row_bytes(self.fetched.fields)
+            if self.fetched
+            else 0,
+            written=layout.object_rows * row_bytes(self.written) if layout else 0,
+            bus_threads=bus_threads,
             tiles=tile_rows * (self.mapping.scratch + self.largest.scratch),
             parameters=self.parameters,
             sums=self.largest,
-            client=self.client.between,
+            held=self.client.held,
+            between=self.client.between,
         )
         return plan, footprint(demand, lanes, plan.rounds, resources)
 
@@ -135,13 +150,14 @@ class _Job:
         lanes, rows = len(plan.lanes), plan.lane_rows
         # Only products use a lane's extra BLAS threads, and not perfectly.
         speedup = 1 + 0.8 * (plan.blas_threads - 1) if plan.device == "cpu" else 1
-        reading = self.source.read_cost(min(plan.read_rows, plan.rows)).seconds
+        fetch, read = self._read_costs(plan.piece_rows, plan.read_rows, plan.bus_threads)
+        reading = fetch.seconds + read.seconds
         mapping = self._seconds(self.mapping, speedup)
         # Each array of a cached tile is padded to a cache line, and reads may halve the tiles.
         padding = math.ceil(4 * CACHE_LINE * len(self.fields) / plan.tile_rows)
         sizes = (row_bytes(self.source.fields) + padding, row_bytes(self.fields) + padding)
         decoded, mapped, saved = self._cached_rows(rows, needs.cache_room, sizes, reading, mapping)
-        writing = row_bytes(self.written) / rates.WRITING
+        writing = row_bytes(self.written) / (rates.WRITING * math.sqrt(plan.bus_threads or 1))
         seconds = rows * (self.passes * (reading + mapping) + writing) - saved
         for cost, repeats in self.costs:
             gathering = plan.rounds * self._gather_seconds(cost, lanes)
@@ -175,10 +191,32 @@ class _Job:
             each_pass = decoded * reading + mapped * (reading + mapping)
             return (self.passes - 1) * each_pass - (
                 decoded * small + mapped * large
-            ) / rates.FRESH_MEMORY
+            ) / rates.CACHING[self.resources.device]
 
         best = max(options, key=saved)
         return *best, saved(best)
+
+    def _read_costs(
+        self, piece_rows: int, read_rows: int, threads: int
+    ) -> tuple[ReadCost, ReadCost]:
+        """Of the arrays that host `threads` fetch for a GPU, and of the others."""
+        rows, nothing = self.source.rows, ReadCost(0, 0)
+        direct = self.direct.read_cost(min(read_rows, rows)) if self.direct else nothing
+        if not self.fetched:
+            return nothing, direct
+        piece, size = self.fetched.read_cost(min(piece_rows, rows)), row_bytes(self.fetched.fields)
+        seconds = max((piece.seconds + size / rates.FRESH_MEMORY) / threads, size / rates.BUS)
+        pinned = 2 * min(piece_rows, rows) * size  # CuPy rounds its size up to a power of two
+        busy = min(threads, math.ceil(rows / piece_rows) + 1)
+        return ReadCost(seconds, busy * (piece.memory + pinned)), direct
+
+    def _gpu_reads(self, tile_rows: int, shrink: int) -> tuple[int, int]:
+        """The rows of a host thread's piece, and of a read: a whole number of pieces or tiles."""
+        size = row_bytes(self.source.fields)
+        piece_rows = self._read_rows(1, shrink)
+        wanted = min(GPU_READ_BYTES // size, 2**22) // shrink
+        step = piece_rows if self.source.chunk_rows > 1 else tile_rows
+        return piece_rows, step * max(max(wanted, tile_rows) // step, 1)
 
     def _read_rows(self, tile_rows: int, shrink: int) -> int:
         """Whole stored chunks where memory allows, and enough of them to fill a tile."""
@@ -205,7 +243,9 @@ class _Job:
         """Scheduling one round, and carrying its sums up the tree."""
         local = self.resources.in_process
         task = rates.TASK_SECONDS["threads" if local else "cluster"]
-        hop = cost.partial / (rates.FRESH_MEMORY if local else rates.NETWORK)
+        hop = cost.partial / rates.NETWORK
+        if local or (self.resources.device, lanes) == ("cuda", 1):
+            hop = cost.partial / rates.CACHING[self.resources.device]
         return max(math.log2(lanes), 1) * (task + hop) + (lanes - 1) * task / 4 + hop * (lanes > 1)
 
 

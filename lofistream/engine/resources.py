@@ -15,18 +15,21 @@ from lofistream.arrays.device import Device
 from lofistream.engine import rates
 from lofistream.errors import InputError
 
+DEVICE_SHARE = 0.8  # of a GPU's free memory
+
 
 @dataclass(frozen=True)
 class Resources:
     """Equal workers and a client. On threads, the one worker is the client's own process."""
 
     workers: int
-    threads: int  # of each worker
+    threads: int  # of each worker; beside a GPU they read and write for it
     memory: int  # for the client and all the workers, unless these have a budget of their own
     worker_memory: int | None = None
     in_process: bool = True
     device: Device = "cpu"
     device_memory: int = 0  # of each worker
+    card: str = ""  # the GPUs' name, where it is known
     held: int = 0  # bytes that the client holds throughout, such as the model so far
 
     def holding(self, count: int) -> "Resources":
@@ -34,11 +37,13 @@ class Resources:
 
     def slots(self) -> tuple[int, "Resources"]:
         """How many whole jobs can run side by side, and what each has: a worker, or a thread."""
+        if self.in_process and self.device == "cuda":
+            return 1, self
         if self.in_process:  # each job's plan counts the interpreter, which leaves room for ours
             return self.threads, replace(self, threads=1, memory=self.memory // self.threads)
         memory = self.worker_memory or self.memory // (self.workers + 1)
-        return self.workers, Resources(
-            1, self.threads, memory, device=self.device, device_memory=self.device_memory
+        return self.workers, replace(
+            self, workers=1, memory=memory, worker_memory=None, in_process=True, held=0
         )
 
 

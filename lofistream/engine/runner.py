@@ -13,6 +13,7 @@ from dask.task_spec import DataNode
 from dask.threaded import get as get_threaded
 
 from lofistream.arrays.blas_threads import blas_threads, shared_blas_threads
+from lofistream.arrays.device import Device
 from lofistream.engine.progress import Progress, Silent
 from lofistream.engine.resources import Resources
 
@@ -30,6 +31,12 @@ class Runner(ABC):
 
     def __init__(self, resources: Resources, progress: Progress) -> None:
         self.resources, self.progress = resources, progress
+        # Where this process does its own algebra, between passes.
+        self.device: Device = resources.device if resources.in_process else "cpu"
+
+    def drive(self, job: "WholeJob") -> Any:
+        """Run a job whose solvers are heavy in a process that has a GPU, if the workers do."""
+        return job(self)
 
     @abstractmethod
     def place(self, values: Sequence[Any]) -> list[Any]:

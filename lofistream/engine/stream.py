@@ -8,13 +8,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
 from dask.task_spec import Task, TaskRef
 
 from lofistream.arrays.blas_threads import blas_threads
-from lofistream.arrays.device import map_arrays
+from lofistream.arrays.device import Array, Device, map_arrays, namespace, to_host
 from lofistream.data.writing import Sink, new_store
 from lofistream.engine.lane import Lane
+from lofistream.engine.parcel import Parcel
 from lofistream.engine.passes import Features, Pass, Result, Statistic
 from lofistream.engine.plan import Plan
 from lofistream.engine.planner import plan_passes
@@ -27,6 +27,7 @@ class Stream:
 
     def __init__(self, features: Features, plan: Plan, runner: Runner) -> None:
         self.features, self.plan, self._runner = features, plan, runner
+        self.device = runner.device  # of the solvers
         self.passes = 0
         self._unreported = plan.estimate.seconds
         self._lanes: list[Any] = []
@@ -44,13 +45,19 @@ class Stream:
         return self.run(Pass((statistic,)))[0]
 
     def run(self, work: Pass) -> list[Any]:
-        """One pass. Returns the result of each of its statistics."""
+        """One pass. Returns the result of each of its statistics, on the host."""
+        return to_host(self.run_on_device(work))
+
+    def run_on_device(self, work: Pass) -> list[Any]:
+        """The same, with results left on `device` for a solver."""
         total = None
         shared: list[Any] = []
         for index in range(self.plan.rounds):
             partials = self._round_with_retries(work, shared, self.plan.ranges(index))
             while partials:
-                total = partials.pop(0) if total is None else work.merge(total, partials.pop(0))
+                partial = partials.pop(0).open(self.device)
+                total = partial if total is None else work.merge(total, partial)
+                del partial
         assert total is not None
         self.passes += 1
         map_arrays(_refuse_overflow, total)
@@ -124,7 +131,7 @@ class Stream:
             merged = []
             for pair in zip(level[::2], level[1::2], strict=False):
                 key = (f"merge-{token}", len(graph))
-                graph[key] = Task(key, Pass.merge, work, *map(TaskRef, pair))
+                graph[key] = Task(key, _merge, work, self.plan.device, *map(TaskRef, pair))
                 lanes[key] = lanes[pair[0]]
                 merged.append(key)
             level = merged + level[2 * len(merged) :]
@@ -163,7 +170,11 @@ def write_once(
         stream.write(work, path, kind, **more)
 
 
-def _refuse_overflow(array: np.ndarray) -> np.ndarray:
-    if array.dtype.kind == "f" and not np.isfinite(array).all():
+def _merge(work: Pass, device: Device, first: Parcel, second: Parcel) -> Parcel:
+    return Parcel(work.merge(first.open(device), second.open(device)))
+
+
+def _refuse_overflow(array: Array) -> Array:
+    if array.dtype.kind == "f" and not namespace(array).isfinite(array).all():
         raise InputError('The sums overflowed. Scale the data down, or set precision = "float64".')
     return array

@@ -1,29 +1,32 @@
-"""Activations. Each may overwrite its argument, and works on NumPy or CuPy."""
+"""Activations. Each may overwrite its argument."""
 
 import math
 from collections.abc import Callable
+from importlib import import_module
 
-from lofistream.arrays.device import Array, namespace, scipy_module
+import numpy as np
+
+from lofistream.arrays.device import Array
 
 
 def relu(t: Array) -> Array:
-    return namespace(t).maximum(t, 0, out=t)
+    return np.maximum(t, 0, out=t)
 
 
 def relu01(t: Array) -> Array:
     """ReLU without its Hermite degrees 0 and 1: |t|/2 − 1/√(2π)."""
-    namespace(t).abs(t, out=t)
+    np.abs(t, out=t)
     t *= 0.5
     t -= 1 / math.sqrt(2 * math.pi)
     return t
 
 
 def tanh(t: Array) -> Array:
-    return namespace(t).tanh(t, out=t)
+    return np.tanh(t, out=t)
 
 
 def erf(t: Array) -> Array:
-    return scipy_module("special", t).erf(t, out=t)
+    return import_module("scipy.special").erf(t, out=t)
 
 
 def sigmoid(t: Array) -> Array:
@@ -36,7 +39,7 @@ def sigmoid(t: Array) -> Array:
 
 
 def gelu(t: Array) -> Array:
-    t *= scipy_module("special", t).ndtr(t)
+    t *= import_module("scipy.special").ndtr(t)
     return t
 
 
@@ -57,7 +60,7 @@ def sine(t: Array) -> Array:
     """√2·sin(√2 t + π/4): random features of the Gaussian kernel."""
     t *= math.sqrt(2)
     t += math.pi / 4
-    namespace(t).sin(t, out=t)
+    np.sin(t, out=t)
     t *= math.sqrt(2)
     return t
 
@@ -65,6 +68,19 @@ def sine(t: Array) -> Array:
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     function.__name__: function
     for function in (relu, relu01, tanh, erf, sigmoid, gelu, step, square, identity, sine)
+}
+# The same, as C++ expressions in t for a GPU's fused kernel.
+EXPRESSIONS = {
+    "relu": "t < 0 ? 0 : t",
+    "relu01": f"fabs(t) / 2 - T({1 / math.sqrt(2 * math.pi)})",
+    "tanh": "tanh(t)",
+    "erf": "erf(t)",
+    "sigmoid": "(tanh(t / 2) + 1) / 2",
+    "gelu": f"t * erfc(-t * T({math.sqrt(0.5)})) / 2",
+    "step": "t > 0",
+    "square": "t * t",
+    "identity": "t",
+    "sine": f"T({math.sqrt(2)}) * sin(T({math.sqrt(2)}) * t + T({math.pi / 4}))",
 }
 # σ(a·t) = a·σ(t) for a > 0, so a lift's 1/√p can move into its matrix.
 HOMOGENEOUS = ("relu", "identity")

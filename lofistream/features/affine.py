@@ -5,7 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from lofistream.arrays.cost import Cost, product_cost
-from lofistream.arrays.device import Array, namespace
+from lofistream.arrays.cuda.fused import fused
+from lofistream.arrays.device import Array, namespace, on_gpu
+from lofistream.arrays.kernels import matmul
 from lofistream.arrays.tile import Field, Fields, Tile
 from lofistream.features.base import FeatureMap
 
@@ -13,7 +15,7 @@ from lofistream.features.base import FeatureMap
 def working_dtype(stored: np.dtype, precision: str = "auto") -> np.dtype:
     """float32, unless `precision` or values that float32 cannot hold call for float64."""
     if precision != "auto":
-        return np.dtype(precision)
+        return np.dtype("float32" if precision == "tf32" else precision)
     return np.dtype(np.float32 if np.can_cast(stored, np.float32) else np.float64)
 
 
@@ -46,10 +48,14 @@ class Standardize(FeatureMap):
 
     def __call__(self, tile: Tile) -> Tile:
         x = tile.flat()
+        if on_gpu(x):
+            z = namespace(x).empty(x.shape, self.precision)
+            fused("(x - mean) * gain", z, x=x, mean=self.mean, gain=self.gain)
+            return tile.updated(x=z.reshape(tile["x"].shape))
         # Subtract in the wider type, and the mean in two parts, so a large offset costs no digits.
         dtype = np.promote_types(working_dtype(x.dtype), self.precision)
         coarse = self.mean.astype(dtype)
-        z = namespace(x).subtract(x, coarse, dtype=dtype)
+        z = np.subtract(x, coarse, dtype=dtype)
         if dtype != np.float64 and x.dtype.itemsize > 1:
             z -= (self.mean - coarse).astype(dtype)
         z *= self.gain.astype(dtype)
@@ -71,7 +77,7 @@ class Project(FeatureMap):
     matrix: Array
 
     def __call__(self, tile: Tile) -> Tile:
-        return tile.updated(x=tile.flat() @ self.matrix)
+        return tile.updated(x=matmul(tile.flat(), self.matrix))
 
     def fields(self, before: Fields) -> Fields:
         return {**before, "x": Field(self.matrix.shape[1:], self.matrix.dtype)}

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from lofistream.arrays.cost import Cost
-from lofistream.arrays.device import Array, device_of, namespace
+from lofistream.arrays.cuda.fused import fused
+from lofistream.arrays.device import Array, namespace, on_gpu
+from lofistream.arrays.kernels import matmul
 from lofistream.arrays.tile import Fields, Tile, even_ranges
-from lofistream.features.activations import ACTIVATIONS, HOMOGENEOUS
+from lofistream.features.activations import ACTIVATIONS, EXPRESSIONS, HOMOGENEOUS
 from lofistream.features.affine import Project
 from lofistream.features.base import FeatureMap
 from lofistream.user_code import UserFunction
@@ -56,11 +58,16 @@ class RandomLift(FeatureMap):
         return cls(matrix, offsets, activation, gain)
 
     def __call__(self, tile: Tile) -> Tile:
-        z = tile.flat() @ self.matrix
-        named = self.activation
+        z, named = matmul(tile.flat(), self.matrix), self.activation
+        if on_gpu(z) and isinstance(named, str):
+            helpers = f"__device__ T activate(T t) {{ return {EXPRESSIONS[named]}; }}"
+            operands = {"z": z, "gain": self.gain, "bias": 0 if self.bias is None else self.bias}
+            return tile.updated(
+                x=fused("gain * activate(z + bias)", z, helpers=helpers, **operands)
+            )
         activate = ACTIVATIONS[named] if isinstance(named, str) else named
         # On the host, a slab stays in cache through all of its elementwise steps.
-        most = max(_SLAB_BYTES // z[0].nbytes, 1) if device_of(z) == "cpu" else len(z)
+        most = len(z) if on_gpu(z) else max(_SLAB_BYTES // z[0].nbytes, 1)
         for start, stop in even_ranges(len(z), most):
             slab = z[start:stop]
             if self.bias is not None:

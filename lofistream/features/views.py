@@ -6,7 +6,7 @@ from typing import Any
 
 from lofistream.arrays.cost import Cost, product_cost
 from lofistream.arrays.device import Array, namespace
-from lofistream.arrays.kernels import weighted_product
+from lofistream.arrays.kernels import matmul, square_norms, weighted_product
 from lofistream.arrays.tile import Field, Fields, Tile
 from lofistream.features.affine import Project
 from lofistream.features.base import FeatureMap
@@ -30,11 +30,11 @@ class View:
 
     def times(self, rows: Any, packed: Any) -> Array:
         """Z V, as [row, column]."""
-        return rows @ packed
+        return matmul(rows, packed)
 
     def transposed(self, rows: Any, scores: Array) -> Array:
         """Zᵀ S for scores [row, column], in a form that can be summed and then unpacked."""
-        return (scores.T @ rows).T
+        return matmul(scores.T, rows).T
 
     def weighted(self, rows: Any, weights: Array, packed: Any) -> Array:
         """Zᵀ (weights ⊙ Z V), in the same form, with one column of weights or one for each of V."""
@@ -45,7 +45,7 @@ class View:
 
     def square_norms(self, x: Array) -> Array:
         """‖z‖² for each row."""
-        return namespace(x).einsum("ij,ij->i", x, x)
+        return square_norms(x)
 
     def product_cost(self, x: Field, columns: int) -> Cost:
         """Of one product, in either direction."""

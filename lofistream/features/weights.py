@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lofistream.arrays.cost import Cost
-from lofistream.arrays.device import namespace
+from lofistream.arrays.device import beside, namespace, to_host
 from lofistream.arrays.tile import Field, Fields, Tile
 from lofistream.features.base import FeatureMap
 from lofistream.user_code import UserFunction
@@ -30,7 +30,8 @@ class Weigh(FeatureMap):
         if self.transform == "tanh":
             w = namespace(w).tanh((w - self.mean) / self.deviation)
         elif isinstance(self.transform, UserFunction):
-            w = self.transform(w)
+            # One value a row, so the user's code may as well have NumPy arrays.
+            w = beside(w, self.transform(to_host(w)))
         return tile.updated(w=w.reshape(len(w), -1) - self.offset)
 
     def fields(self, before: Fields) -> Fields:

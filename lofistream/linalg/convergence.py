@@ -60,15 +60,15 @@ class Goal:
     def noise(self, values: np.ndarray) -> float:
         return self.rounding * float(np.abs(values).max())
 
+    def limits(self, values: np.ndarray) -> np.ndarray:
+        """The residual under which each of the Ritz `values` is resolved."""
+        return np.maximum(self.tolerance * _scales(values), self.noise(values))
+
     def judge(self, ritz: Ritz) -> Verdict:
         values, residuals = ritz.values, ritz.residuals
         strength, wanted = self._strength(values), self.leading(values)[: self.rank]
         upper = strength == values
-        # An operator near a multiple of the identity has residuals that are small beside its
-        # eigenvalues from the start, so measure from the middle of the spectrum where it is nearer.
-        offset = np.abs(values - np.median(values))
-        scale = np.minimum(np.abs(values), offset + np.median(offset))
-        limit = np.maximum(self.tolerance * scale, self.noise(values))
+        scale, limit = _scales(values), self.limits(values)
         resolved = residuals <= limit
         if len(wanted) < self.rank:
             return Verdict(int(resolved.sum()), complete=False, calm=False, cluster=0)
@@ -91,6 +91,13 @@ class Goal:
 
     def _strength(self, values: np.ndarray) -> np.ndarray:
         return np.abs(values) if self.order != "largest" else values
+
+
+def _scales(values: np.ndarray) -> np.ndarray:
+    """An operator near a multiple of the identity has residuals that are small beside its
+    eigenvalues from the start, so measure from the middle of the spectrum where it is nearer."""
+    offset = np.abs(values - np.median(values))
+    return np.minimum(np.abs(values), offset + np.median(offset))
 
 
 def _largest_cluster(values: np.ndarray, residuals: np.ndarray, noise: float) -> int:

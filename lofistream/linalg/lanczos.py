@@ -14,10 +14,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from lofistream.arrays.device import Array, namespace, to_host
+from lofistream.arrays.counter import normal_rows
+from lofistream.arrays.device import Array, Device, beside, library, namespace, to_host
 from lofistream.linalg.convergence import Goal, Ritz, Verdict
-from lofistream.linalg.operator import SymmetricOperator
+from lofistream.linalg.operator import BelowRounding, SymmetricOperator
 from lofistream.linalg.orthogonal import extend_basis, fix_signs, gaussian_like
+from lofistream.naming import split_seed
 
 # Products are nudged at random by this share before they are orthogonalised. When the Krylov
 # space is invariant (a breakdown) only the nudge is left, and the search goes on from it.
@@ -28,7 +30,7 @@ _CALM_STEPS = 2
 @dataclass(frozen=True)
 class Eigenpairs:
     values: np.ndarray  # signed, strongest first
-    vectors: np.ndarray  # [feature, direction]
+    vectors: Array  # [feature, direction]
     residuals: np.ndarray  # ‖M v − λ v‖
     resolved: int
     converged: bool
@@ -74,9 +76,9 @@ class Lanczos:
         vectors = 2 * self.capacity + 6 * self.block
         return 8 * (self.dimension * vectors + 7 * self.capacity**2)
 
-    def start(self, like: Array) -> State:
-        """A random block, on the device of `like`."""
-        xp = namespace(like)
+    def start(self, device: Device = "cpu") -> State:
+        """A random block."""
+        xp = library(device)
         empty = xp.zeros((self.dimension, 0))
         ritz = Ritz(np.zeros(0), np.zeros(0), np.zeros(0))
         if self.block == self.dimension:  # one step solves it exactly
@@ -92,7 +94,8 @@ class Lanczos:
         held, columns = state.basis.shape[1], product.shape[1]
         basis = state.basis
         if room := min(columns, self.dimension - held):
-            fresh = gaussian_like(product, (self.dimension, room), self.seed, 1, state.steps)
+            seed = split_seed(self.seed, "nudge", state.steps)
+            fresh = normal_rows(seed, xp.arange(self.dimension), room).astype(np.float64)
             if room == columns:  # otherwise any basis of what is left of the space will do
                 size = float(xp.abs(product).max()) or 1.0
                 fresh = product / size + _NUDGE * fresh
@@ -114,14 +117,19 @@ class Lanczos:
         state: State,
         max_steps: int,
         on_step: Callable[[State, Verdict], None] = lambda *_: None,
+        exact: SymmetricOperator | None = None,
     ) -> Eigenpairs:
-        """Step from `state` until the goal is met or `max_steps` have been taken in all."""
+        """Step from `state` until the goal is met or `max_steps` have been taken in all.
+
+        If `operator` is a rounded form of `exact`, one product with that checks the result.
+        """
         while True:
             if state.steps:
                 state, verdict, converged = self._review(state)
                 on_step(state, verdict)
                 if converged or state.steps >= max_steps:
-                    return self._eigenpairs(state, verdict, converged)
+                    pairs = self._eigenpairs(state, verdict, converged)
+                    return to_host(pairs if exact is None else self._checked(pairs, state, exact))
             if min(state.basis.shape[1] + self.block, self.dimension) > self.capacity:
                 state = self._restart(state, spare=self.block)
             state = self.advance(state, operator @ self.next_block(state))
@@ -173,6 +181,19 @@ class Lanczos:
             ritz=Ritz(values[kept], state.ritz.residuals[kept], values[kept]),
         )
 
+    def _checked(self, pairs: Eigenpairs, state: State, exact: SymmetricOperator) -> Eigenpairs:
+        """With the exact operator's own values and residuals, unless rounding has spoilt them."""
+        product, ritz = exact @ pairs.vectors, state.ritz.values
+        values = (product * pairs.vectors).sum(axis=0)
+        product -= values * pairs.vectors
+        values, residuals = to_host((values, namespace(product).linalg.norm(product, axis=0)))
+        limits = self.goal.limits(ritz)[self.goal.leading(ritz)[: len(values)]]
+        if (residuals > np.maximum(limits, 1.1 * pairs.residuals)).any():
+            raise BelowRounding
+        order = self.goal.leading(values)
+        vectors = pairs.vectors[:, beside(product, order.copy())]
+        return replace(pairs, values=values[order], vectors=vectors, residuals=residuals[order])
+
     def _eigenpairs(self, state: State, verdict: Verdict, converged: bool) -> Eigenpairs:
         xp = namespace(state.basis)
         wanted = self.goal.leading(state.ritz.values)[: self.goal.rank]
@@ -182,7 +203,7 @@ class Lanczos:
         defect[: state.multiplied] -= rotation * xp.asarray(values)
         return Eigenpairs(
             values=values,
-            vectors=to_host(fix_signs(state.basis[:, : state.multiplied] @ rotation)),
+            vectors=fix_signs(state.basis[:, : state.multiplied] @ rotation),
             residuals=to_host(xp.linalg.norm(defect, axis=0)),
             resolved=verdict.resolved,
             converged=converged,

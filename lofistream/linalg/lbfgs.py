@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-import numpy as np
+from lofistream.arrays.device import Array
 
-History = tuple[tuple[np.ndarray, np.ndarray], ...]  # steps, and their changes of the gradient
+History = tuple[tuple[Array, Array], ...]  # steps, and their changes of the gradient
 HISTORY = 8
 _SUFFICIENT = 1e-4  # Armijo's share of the predicted decrease
 
@@ -14,13 +14,13 @@ _SUFFICIENT = 1e-4  # Armijo's share of the predicted decrease
 class Descent:
     """The best point so far. Vectors are flat."""
 
-    position: np.ndarray
+    position: Array
     value: float
-    gradient: np.ndarray
+    gradient: Array
     history: History = ()
     length: float = 1.0  # of the next trial, as a share of the quasi-Newton step
 
-    def trial(self, precondition: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+    def trial(self, precondition: Callable[[Array], Array]) -> Array:
         """The next point to evaluate. `precondition` is a rough inverse of the Hessian."""
         direction, shares = self.gradient.copy(), []
         curvatures = [step @ change for step, change in self.history]
@@ -35,7 +35,7 @@ class Descent:
             direction += (shares.pop() - change @ direction / curvature) * step
         return self.position - self.length * direction
 
-    def advance(self, position: np.ndarray, value: float, gradient: np.ndarray) -> "Descent":
+    def advance(self, position: Array, value: float, gradient: Array) -> "Descent":
         """Move to the trial `position` if it is low enough; otherwise shorten the next trial."""
         step = position - self.position
         slope = float(self.gradient @ step)

@@ -6,6 +6,10 @@ from typing import Protocol
 from lofistream.arrays.device import Array
 
 
+class BelowRounding(ArithmeticError):
+    """What a solver seeks is lost in the rounding error of the products that it was given."""
+
+
 class SymmetricOperator(Protocol):
     """V -> M V for a symmetric M and a float64 block V [feature, column]. A matrix is one."""
 

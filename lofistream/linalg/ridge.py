@@ -9,8 +9,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lofistream.arrays.device import Array, namespace, scipy_module, to_host
+from lofistream.arrays.device import Array, Device, namespace, scipy_module, to_host
 from lofistream.arrays.factorizations import cholesky_in_place, eigh
+from lofistream.arrays.kernels import matmul
+from lofistream.linalg.operator import BelowRounding
 from lofistream.linalg.orthogonal import gaussian_like
 from lofistream.linalg.quadrature import gauss_rules
 
@@ -18,10 +20,6 @@ _EXACT_WIDTH = 1024
 _PROBES = 15
 _STEPS = 12
 _REACH = 20.0  # the quadrature holds for penalties within this factor of its anchor
-
-
-class BelowRounding(ArithmeticError):
-    """The penalty, or the residual that would choose it, is lost in G's rounding error."""
 
 
 @dataclass(frozen=True)
@@ -41,11 +39,16 @@ class Ridge:
     rounding: float  # a bound on the norm of G's error
 
     @staticmethod
-    def nbytes(width: int, rows: int, dtype: np.dtype, *, exact: bool = False) -> int:
-        """Work space beside G: one Cholesky factor, or an eigendecomposition."""
+    def nbytes(
+        width: int, rows: int, dtype: np.dtype, device: Device, *, exact: bool = False
+    ) -> int:
+        """Work space beside G: one Cholesky factor, or an eigendecomposition. CuPy's copy."""
+        copies = 2 * (device == "cuda")
         if width <= _EXACT_WIDTH or exact:
-            return 5 * 8 * width**2
-        return (1 if _is_tall(width, rows) else 4) * dtype.itemsize * width**2 + 2000 * width
+            return (5 + copies) * 8 * width**2
+        return (
+            1 + copies if _is_tall(width, rows) else 4 + 2 * copies
+        ) * dtype.itemsize * width**2 + 2000 * width
 
     @staticmethod
     def work(width: int, rows: int, dtype: np.dtype) -> float:
@@ -104,8 +107,8 @@ class Ridge:
         gram, cross = self.gram, self.cross
         if width > _EXACT_WIDTH and 2 * self.rows <= width:
             # G has rank below n, so a sketch of n columns holds all of its range.
-            span = xp.linalg.qr(gram @ gaussian_like(gram, (width, self.rows), seed))[0]
-            gram, cross = span.T @ (gram @ span), span.T @ cross
+            span = xp.linalg.qr(matmul(gram, gaussian_like(gram, (width, self.rows), seed)))[0]
+            gram, cross = span.T @ matmul(gram, span), span.T @ cross
         if len(gram) > _EXACT_WIDTH:
             gram, cross = gram.astype(self.dtype), cross.astype(self.dtype)
         values, vectors = eigh(gram)
@@ -164,7 +167,7 @@ class Ridge:
         for _ in range(10):
             step = inverse(defect)
             coefficients += step
-            defect = self.cross - self.gram @ coefficients - penalty * coefficients
+            defect = self.cross - matmul(self.gram, coefficients) - penalty * coefficients
             if _dot(step, step) <= 1e-8 * _dot(coefficients, coefficients):
                 break
         explained = _dot(coefficients, self.cross + defect + penalty * coefficients)

@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from lofistream.arrays.device import Array, to_device, to_host
 from lofistream.engine.passes import Pass
 from lofistream.engine.progress import Progress
 from lofistream.engine.resources import client_threads
 from lofistream.engine.stream import Stream
 from lofistream.linalg.convergence import Verdict
 from lofistream.linalg.lanczos import Eigenpairs, State
-from lofistream.linalg.operator import Deflated, SymmetricOperator
+from lofistream.linalg.operator import BelowRounding, Deflated, SymmetricOperator
 from lofistream.linalg.orthogonal import orthonormalize_in_order
 from lofistream.lofi.routes import Route, first_order
 from lofistream.lofi.settings import LayerSettings
@@ -30,6 +31,7 @@ class Filter:
     passes: int
     noise_edge: float | None = None
     significant: int | None = None  # how many eigenvalues are beyond the edge
+    tensor_cores: bool = False  # whether TF32 products found it
 
     def leading(self, rank: int) -> "Filter":
         """The same filter with only its first `rank` eigenpairs."""
@@ -74,39 +76,57 @@ class Filter:
         return None
 
 
-def filter_basis(linear: np.ndarray, vectors: np.ndarray, dtype: np.dtype) -> np.ndarray:
+def filter_basis(linear: Array, vectors: Array, dtype: np.dtype) -> np.ndarray:
     """V: the linear direction and then the others, made orthonormal in that order."""
     basis = orthonormalize_in_order(linear, vectors, math.sqrt(np.finfo(dtype).eps))
-    return np.ascontiguousarray(basis, dtype)
+    return to_host(basis.astype(dtype, order="C"))
 
 
 def find_filter(
     stream: Stream, route: Route, layer: LayerSettings, progress: Progress, subject: str
 ) -> Filter:
-    lanczos, streamed = route.lanczos, StreamedMoment(stream, route.view)
-    state = lanczos.start(np.empty(0))
+    if route.tensor_cores:
+        try:
+            return _solve(stream, route, layer, progress, subject)
+        except BelowRounding:
+            progress.note(f"{subject}: TF32 moved a direction past the tolerance; using float32.")
+    return _solve(stream, replace(route, tensor_cores=False), layer, progress, subject)
+
+
+def _solve(
+    stream: Stream, route: Route, layer: LayerSettings, progress: Progress, subject: str
+) -> Filter:
+    lanczos, rounded = route.lanczos, route.tensor_cores
+    streamed = StreamedMoment(stream, route.view, tensor_cores=rounded)
+    state = lanczos.start(stream.device)
     operator: SymmetricOperator = streamed
+    exact: SymmetricOperator = StreamedMoment(stream, route.view)
 
     # The first pass finds u together with C, or with C's first product unless that must wait for u.
     statistics = first_order(route.view) if layer.linear else ()
     waits = not lanczos.goal.rank or (layer.linear and layer.deflate)
     progress.step(f"{subject}: pass 1, {route.name} route")
     if route.name == "dense":
-        *sums, operator = stream.run(Pass((*statistics, Quadratic())))
+        *sums, operator = stream.run_on_device(
+            Pass((*statistics, Quadratic()), tensor_cores=rounded)
+        )
     elif not waits:
-        work = Pass((*statistics, streamed.statistic(lanczos.next_block(state))))
-        *sums, product = stream.run(work)
+        work = Pass(
+            (*statistics, streamed.statistic(lanczos.next_block(state))), tensor_cores=rounded
+        )
+        *sums, product = stream.run_on_device(work)
         state = lanczos.advance(state, product)
     else:
         sums = stream.run(Pass(statistics))
 
-    linear = _direction(*sums) if layer.linear else np.zeros((lanczos.dimension, 0))
+    linear = _direction(*to_host(sums)) if layer.linear else np.zeros((lanczos.dimension, 0))
     rank = min(lanczos.goal.rank + (layer.linear and not linear.size), lanczos.dimension)
     if not rank:
         nothing = Eigenpairs(np.zeros(0), linear[:, :0], np.zeros(0), 0, True, 0, 0)
         return Filter(linear, nothing, route.name, stream.passes)
     if layer.deflate and linear.size:
-        operator = Deflated(operator, linear)
+        removed = to_device(linear, stream.device)
+        operator, exact = Deflated(operator, removed), Deflated(exact, removed)
 
     def report(state: State, verdict: Verdict) -> None:
         if route.name != "dense":
@@ -116,8 +136,8 @@ def find_filter(
 
     lanczos = replace(lanczos, goal=replace(lanczos.goal, rank=rank))
     with client_threads(route.work):
-        pairs = lanczos.solve(operator, state, route.max_steps, report)
-    return Filter(linear, pairs, route.name, stream.passes)
+        pairs = lanczos.solve(operator, state, route.max_steps, report, exact if rounded else None)
+    return Filter(linear, pairs, route.name, stream.passes, tensor_cores=rounded)
 
 
 def _direction(u: np.ndarray, feature_square: np.ndarray, weight_square: np.ndarray) -> np.ndarray:

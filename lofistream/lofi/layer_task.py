@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from lofistream.arrays.device import Device, to_device
 from lofistream.arrays.tile import Field, placeholder
 from lofistream.engine.passes import Features, Pass
 from lofistream.engine.plan import Plan
@@ -26,8 +28,10 @@ from lofistream.lofi.noise import NoiseTask
 from lofistream.lofi.refinement import LEAST_ROWS, Refinement, RefinementTask
 from lofistream.lofi.routes import Route, Sequel, check_rank, choose_route
 from lofistream.lofi.settings import MOST_HERMITE_WIDTH, LayerSettings, SolverSettings
+from lofistream.lofi.tensor_cores import Rule
 from lofistream.lofi.whitening import fit_whitening, planned_whitening, whitening_statistic
 from lofistream.naming import split_seed
+from lofistream.sums.operators import StreamedMoment
 from lofistream.user_code import UserFunction
 
 # Runs the solve that it is given, or returns the filter that an earlier one left.
@@ -46,6 +50,7 @@ class LayerTask:
     lift_seed: int
     solver_seed: int
     held_seed: int = 0  # the same for every layer, so that all hold out the same rows
+    tensor_cores: Rule = "never"
 
     @property
     def reads_rows(self) -> bool:
@@ -61,8 +66,9 @@ class LayerTask:
             return None, plan_passes(features, [(work, 1)], resources, client)
         check_rank(settings.rank, x.width, features.rows, f"{key}.rank")
         check_rank(settings.solve_rank or 0, x.width, features.rows, f"{key}.solve_rank")
+        sequels = partial(self._sequels, resources.device)
         route = choose_route(
-            features, settings, self.solver, self.solver_seed, resources, self._sequels
+            features, settings, self.solver, self.solver_seed, resources, self.tensor_cores, sequels
         )
         return route, route.plan
 
@@ -108,7 +114,7 @@ class LayerTask:
                 refinement = self._refine(stream, route.view, found, runner)
                 if refinement and refinement.kept:
                     directions = refinement.linear, refinement.vectors
-                projection = Project(filter_basis(*directions, x.dtype))
+                projection = Project(filter_basis(*to_device(directions, runner.device), x.dtype))
                 self._say(runner, "writing the filtered features")
                 work = self._projecting(route.view, projection.matrix)
                 (summary,) = stream.write(work, projected_store, "features", stage="projected")
@@ -124,7 +130,8 @@ class LayerTask:
             return found
         self._say(runner, "finding the noise edge from null labels")
         removed = found.linear if settings.deflate else found.linear[:, :0]
-        edge = self._noise().edge(stream, route.view, weigh, removed, runner)
+        moment = StreamedMoment(stream, route.view, tensor_cores=found.tensor_cores)
+        edge = self._noise().edge(moment, weigh, removed, runner)
         return found.against(edge, settings.order)
 
     def _refine(
@@ -135,7 +142,8 @@ class LayerTask:
         self._say(runner, "refining")
         labels = label_spread(stream.features.source, runner)
         task = self._refinement(len(found.pairs.values), bool(found.linear.size))
-        return task.fit(stream, view, labels, lambda text: self._say(runner, f"refining; {text}"))
+        moment = StreamedMoment(stream, view, tensor_cores=found.tensor_cores)
+        return task.fit(moment, labels, lambda text: self._say(runner, f"refining; {text}"))
 
     def _lift(self, inputs: int, scale: float, dtype: np.dtype) -> RandomLift | HermiteLift | None:
         settings = self.settings
@@ -163,13 +171,15 @@ class LayerTask:
             )
         return lift
 
-    def _sequels(self, view: View, x: Field) -> list[Sequel]:
+    def _sequels(self, device: Device, view: View, x: Field) -> list[Sequel]:
         settings, basis = self.settings, self._planned_basis(view.feature_count(x), x.dtype)
         sequels = [Sequel([(self._projecting(view, basis), 1)])]
         if settings.null_draws:
             sequels.append(self._noise().sequel(view, x))
         if settings.refine:
-            sequels.append(self._refinement(settings.rank or 0, settings.linear).sequel(view, x))
+            sequels.append(
+                self._refinement(settings.rank or 0, settings.linear).sequel(view, x, device)
+            )
         return sequels
 
     def _noise(self) -> NoiseTask:

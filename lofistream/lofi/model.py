@@ -18,10 +18,9 @@ from lofistream.engine.stream import run_once, write_once
 from lofistream.errors import InputError, suggest
 from lofistream.features.base import FeatureMap
 from lofistream.lofi.layer import Layer
-from lofistream.lofi.outputs import Losses, Predictions, Targets
+from lofistream.lofi.outputs import Predictions, scoring
 from lofistream.lofi.readout import Readout
 from lofistream.sums.rows import Collect
-from lofistream.sums.spread import Spread
 
 
 @dataclass(frozen=True)
@@ -142,8 +141,3 @@ class Model:
             return run_once(
                 Features(source, maps), Pass((Collect(name),)), runner, step="predicting"
             )[0]
-
-
-def scoring(labels: Labels) -> Pass:
-    """The pass that evaluates scores."""
-    return Pass((Spread("loss"), Spread("target")), (Targets(labels), Losses(labels)))

@@ -4,12 +4,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from lofistream.arrays.device import Array, to_device
 from lofistream.arrays.tile import Field, placeholder
 from lofistream.data.selection import Subset
 from lofistream.engine.passes import Features, Pass
 from lofistream.engine.planner import Client
 from lofistream.engine.runner import Runner
-from lofistream.engine.stream import Stream, run_once
+from lofistream.engine.stream import run_once
 from lofistream.features.draws import NullWeights
 from lofistream.features.views import View
 from lofistream.features.weights import Weigh
@@ -39,22 +40,24 @@ class NoiseTask:
         block = placeholder(view.feature_count(x), 2 * self.draws, dtype=x.dtype)
         nulls = NullWeights(0, placeholder(_POOL_ROWS), 0, placeholder(2 * self.draws))
         work = Pass((Product(block, view),), (nulls,))
-        return Sequel([(work, _STEPS), (Pass((Trace(view),)), 1)], Client(held=6 * 8 * block.size))
+        passes = [(work, _STEPS), (Pass((Trace(view),)), 1)]
+        return Sequel(passes, Client(held=6 * 8 * block.size), rounds_too=True)
 
     def edge(
-        self, stream: Stream, view: View, weigh: Weigh, removed: np.ndarray, runner: Runner
+        self, moment: StreamedMoment, weigh: Weigh, removed: np.ndarray, runner: Runner
     ) -> float:
         """How far noise reaches, with the orthonormal columns `removed` deflated."""
+        stream, view = moment.stream, moment.view
         nulls = self.null_weights(Features(stream.features.source.only("y"), (weigh,)), runner)
-        reach = self._reach(stream, view, nulls, removed)
+        reach = self._reach(replace(moment, maps=(nulls,)), to_device(removed, stream.device))
         # Weights that lean on the rows' norms move the whole bulk, which no null does. A move
         # beyond the bulk's own reach comes from a few strong eigenvalues, which must still count.
         move = abs(float(stream.sum(Trace(view, nulls.centre))[0])) / len(removed)
         return reach + min(move, reach)
 
-    def _reach(self, stream: Stream, view: View, nulls: NullWeights, removed: np.ndarray) -> float:
+    def _reach(self, nulls: StreamedMoment, removed: Array) -> float:
         """The strongest eigenvalue of any draw."""
-        operator = Deflated(StreamedMoment(stream, view, (nulls,)), removed)
+        operator = Deflated(nulls, removed)
         starts = gaussian_like(removed, (len(removed), 2 * self.draws), self.seed)
         steps = min(_STEPS, len(removed))
         tridiagonal = tridiagonalize(operator.__matmul__, starts, steps)

@@ -6,9 +6,12 @@ import numpy as np
 
 from lofistream.arrays.cost import Cost, product_cost
 from lofistream.arrays.device import Array, namespace
-from lofistream.arrays.tile import Field, Fields, Tile
+from lofistream.arrays.kernels import matmul
+from lofistream.arrays.tile import Field, Fields, Tile, placeholder
 from lofistream.data.labels import Labels
+from lofistream.engine.passes import Pass
 from lofistream.features.base import FeatureMap
+from lofistream.sums.spread import Spread
 
 _DOUBLE = np.dtype(np.float64)
 
@@ -38,7 +41,7 @@ class Scores(FeatureMap):
     intercept: Array
 
     def __call__(self, tile: Tile) -> Tile:
-        return tile.updated(x=(tile.flat() - self.origin) @ self.coefficients + self.intercept)
+        return tile.updated(x=matmul(tile.flat() - self.origin, self.coefficients) + self.intercept)
 
     def fields(self, before: Fields) -> Fields:
         return {**before, "x": Field(self.intercept.shape, _DOUBLE)}
@@ -82,3 +85,13 @@ class Losses(FeatureMap):
 
     def cost(self, before: Fields) -> Cost:
         return Cost(traffic=32 * self.labels.outputs, scratch=16 * self.labels.outputs + 48)
+
+
+def scoring(labels: Labels, *maps: FeatureMap) -> Pass:
+    """The pass that evaluates scores, which `maps` make."""
+    return Pass((Spread("loss"), Spread("target")), (*maps, Targets(labels), Losses(labels)))
+
+
+def planned_scores(x: Field, labels: Labels) -> Scores:
+    shapes = ((x.width,), (x.width, labels.outputs), (labels.outputs,))
+    return Scores(*(placeholder(*shape, dtype=x.dtype) for shape in shapes))

@@ -1,10 +1,12 @@
-"""The ridge readout: one pass for the centred sums, then a solve on the client."""
+"""The ridge readout: one pass for the centred sums, then a solve."""
 
 import math
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from lofistream.arrays.device import to_host
+from lofistream.arrays.kernels import square_norms
 from lofistream.arrays.tile import Field
 from lofistream.data.labels import Labels
 from lofistream.engine import rates
@@ -17,14 +19,17 @@ from lofistream.engine.stream import Stream, run_once
 from lofistream.errors import InputError
 from lofistream.features.base import FeatureMap
 from lofistream.features.polynomial import Polynomial
-from lofistream.linalg.ridge import BelowRounding, Ridge
-from lofistream.lofi.outputs import Scores, Targets
+from lofistream.linalg.operator import BelowRounding
+from lofistream.linalg.ridge import Ridge
+from lofistream.lofi.outputs import Scores, Targets, planned_scores, scoring
 from lofistream.lofi.settings import ReadoutSettings
+from lofistream.lofi.tensor_cores import Rule, tensor_core_choices
 from lofistream.lofi.whitening import fit_whitening, planned_whitening
 from lofistream.sums.spread import Covariance, Scatter, Spread
 
 GRID = np.logspace(-6, 6, 50)  # times tr G / n
 MOST_TERMS = 20_000
+_TF32_TOLERANCE = 1e-3  # of the mean squared error
 
 
 @dataclass(frozen=True)
@@ -53,6 +58,7 @@ class ReadoutTask:
     settings: ReadoutSettings
     labels: Labels
     seed: int
+    tensor_cores: Rule = "never"
 
     def planned_expansion(self, x: Field) -> tuple[FeatureMap, ...]:
         if self.settings.kind != "polynomial":
@@ -66,16 +72,21 @@ class ReadoutTask:
             )
         return *planned_whitening("centred", x), polynomial
 
-    def plan(self, features: Features, resources: Resources, dtype: np.dtype) -> Plan:
-        """For `features` that have been through the expansion."""
-        width = features.fields["x"].width
+    def plan(self, features: Features, resources: Resources, dtype: np.dtype) -> tuple[Plan, bool]:
+        """For `features` that have been through the expansion; and whether to use tensor cores."""
+        x, rows, device = features.fields["x"], features.rows, resources.device
         penalties = self.settings.penalty
         exact = penalties != "gcv" and dtype == np.float64 and min(np.atleast_1d(penalties)) == 0
         client = Client(
-            between=Ridge.nbytes(width, features.rows, dtype, exact=bool(exact)),
-            seconds=Ridge.work(width, features.rows, dtype) / (2 * rates.CORE_FLOPS),
+            between=Ridge.nbytes(x.width, rows, dtype, device, exact=bool(exact)),
+            seconds=rates.solver_seconds(Ridge.work(x.width, rows, dtype) / 2, 10, device),
         )
-        return plan_passes(features, [(self._summing(dtype), 1)], resources, client)
+        check = (scoring(self.labels, planned_scores(x, self.labels)), 1)
+        plans = []
+        for rounded in tensor_core_choices(self.tensor_cores, dtype, resources):
+            passes = [(self._summing(dtype, rounded), 1), *[check] * rounded]
+            plans.append((plan_passes(features, passes, resources, client), rounded))
+        return min(plans, key=lambda choice: choice[0].estimate.seconds)
 
     def fit(self, features: Features, runner: Runner) -> Readout:
         x = features.fields["x"]
@@ -94,25 +105,40 @@ class ReadoutTask:
         return self._fit(features, runner, np.dtype(np.float64))
 
     def _fit(self, features: Features, runner: Runner, dtype: np.dtype) -> Readout:
-        plan = self.plan(features, runner.resources, dtype)
-        runner.progress.step("readout: summing the Gram matrix")
+        plan, rounded = self.plan(features, runner.resources, dtype)
         with Stream(features, plan, runner) as stream:
-            (scatter,) = stream.run(self._summing(dtype))
-            runner.progress.step("readout: solving")
-            width = features.fields["x"].width
-            with client_threads(Ridge.work(width, features.rows, dtype)):
-                return self._solve(scatter, width, dtype)
+            readout, predicted = self._sum_and_solve(stream, runner, dtype, rounded)
+            if not rounded:
+                return readout
+            # Rounding that misleads the solve also makes it mistake its own error.
+            losses, _ = stream.run(scoring(self.labels, readout.scores))
+            if abs(losses.mean[0] - predicted) <= _TF32_TOLERANCE * predicted:
+                return replace(readout, precision="tf32")
+            runner.progress.note("readout: TF32 moved the fit; using float32.")
+            return self._sum_and_solve(stream, runner, dtype, rounded=False)[0]
 
-    def _summing(self, dtype: np.dtype) -> Pass:
-        return Pass((Covariance(("x", "target"), dtype.name),), (Targets(self.labels),))
+    def _sum_and_solve(
+        self, stream: Stream, runner: Runner, dtype: np.dtype, rounded: bool
+    ) -> tuple[Readout, float]:
+        runner.progress.step("readout: summing the Gram matrix")
+        (scatter,) = stream.run_on_device(self._summing(dtype, rounded))
+        runner.progress.step("readout: solving")
+        width = stream.features.fields["x"].width
+        with client_threads(Ridge.work(width, scatter.rows, dtype)):
+            return self._solve(scatter, width, dtype)
 
-    def _solve(self, scatter: Scatter, width: int, dtype: np.dtype) -> Readout:
+    def _summing(self, dtype: np.dtype, rounded: bool) -> Pass:
+        statistic = Covariance(("x", "target"), dtype.name)
+        return Pass((statistic,), (Targets(self.labels),), tensor_cores=rounded)
+
+    def _solve(self, scatter: Scatter, width: int, dtype: np.dtype) -> tuple[Readout, float]:
+        """The readout, and the mean squared error that the sums say it has."""
         gram, cross = scatter.matrix[:width, :width], scatter.matrix[:width, width:]
         total = float(scatter.matrix[width:, width:].trace())
-        summed = math.sqrt(np.einsum("ij,ij->", gram, gram)) + scatter.offsets[:width].sum()
+        summed = math.sqrt(square_norms(gram).sum()) + float(scatter.offsets[:width].sum())
         rounding = 4 * float(np.finfo(dtype).eps) * summed
         if self.settings.penalty == "gcv":
-            penalties = GRID * (gram.trace() / scatter.rows or 1.0)
+            penalties = GRID * (float(gram.trace()) / scatter.rows or 1.0)
         else:
             penalties = np.unique(self.settings.penalty)
         fit = Ridge(gram, cross, total, scatter.rows, dtype, rounding).fit(penalties, self.seed)
@@ -120,10 +146,8 @@ class ReadoutTask:
         origin = scatter.mean[:width].astype(dtype)
         intercept = scatter.mean[width:] + (origin - scatter.mean[:width]) @ fit.coefficients
         ends = {penalties[0]: "lowest", penalties[-1]: "highest"} if len(penalties) > 1 else {}
-        return Readout(
-            Scores(origin, fit.coefficients.astype(dtype), intercept),
-            fit.penalty,
-            ends.get(fit.penalty),
-            dtype.name,
-            fit.residual / total,
+        scores = to_host(Scores(origin, fit.coefficients.astype(dtype), intercept))
+        readout = Readout(
+            scores, fit.penalty, ends.get(fit.penalty), dtype.name, fit.residual / total
         )
+        return readout, fit.residual / (scatter.rows * self.labels.outputs)

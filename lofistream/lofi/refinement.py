@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from lofistream.arrays.device import Array, Device, to_device, to_host
 from lofistream.arrays.tile import Field, placeholder
 from lofistream.engine import rates
 from lofistream.engine.passes import Pass
 from lofistream.engine.planner import Client
-from lofistream.engine.stream import Stream
 from lofistream.features.draws import HoldOut
 from lofistream.features.link import Link
 from lofistream.features.views import View
@@ -59,22 +59,25 @@ class RefinementTask:
     seed: int
     held_seed: int
 
-    def sequel(self, view: View, x: Field) -> Sequel:
+    def sequel(self, view: View, x: Field, device: Device) -> Sequel:
         width = view.feature_count(x)
         lanczos = self._lanczos(width)
         block = placeholder(width, lanczos.block + self.linear, dtype=x.dtype)
         residuals = Residuals(block, block[0], 0, Link(0, 1), 0, 1, view)
         work = Pass((residuals,), (HoldOut(0, 0),))
         held = max(lanczos.nbytes, (2 * HISTORY + 12) * 8 * block.size)
-        seconds = self.most_passes * 12 * HISTORY * block.nbytes / rates.FRESH_MEMORY / 2
-        return Sequel([(work, self.most_passes)], Client(held=held, seconds=seconds))
+        seconds = self.most_passes * 12 * HISTORY * block.nbytes / rates.CACHING[device] / 2
+        return Sequel(
+            [(work, self.most_passes)], Client(held=held, seconds=seconds), rounds_too=True
+        )
 
     def fit(
-        self, stream: Stream, view: View, labels: Columns, report: Callable[[str], None]
+        self, moment: StreamedMoment, labels: Columns, report: Callable[[str], None]
     ) -> Refinement:
+        stream = moment.stream
         first_pass, rows = stream.passes, stream.features.rows
         hold_out = HoldOut(self.held_seed, min(max(0.04, 2000 / rows), 0.2, 20_000 / rows))
-        problem, position = self._start(stream, view, hold_out, labels)
+        problem, position = self._start(replace(moment, maps=(hold_out,)), labels)
         sums = problem.sums(position)
         spectral = best = _Candidate(held_error(sums), problem, position)
         strength, stalled = _FIRST_STRENGTH, 0
@@ -112,7 +115,7 @@ class RefinementTask:
         kept = bool(best.error < spectral.error * (0.99 - 20 / max(held_rows, 1)))
         return Refinement(
             kept,
-            *best.problem.directions(best.position, self.rank),
+            *to_host(best.problem.directions(best.position, self.rank)),
             best.problem.penalty,
             spectral.error,
             best.error,
@@ -128,18 +131,17 @@ class RefinementTask:
         order = "ends" if self.order == "magnitude" else self.order
         return Lanczos(Goal(count, order, 1e-2, 3e-3, 1e-6), width, count, capacity, self.seed)
 
-    def _start(
-        self, stream: Stream, view: View, hold_out: HoldOut, labels: Columns
-    ) -> tuple[SingleIndex, np.ndarray]:
+    def _start(self, moment: StreamedMoment, labels: Columns) -> tuple[SingleIndex, Array]:
         """The spectral filter again, without the held-out rows, so that they judge both fairly."""
+        stream, view = moment.stream, moment.view
         x = stream.features.fields["x"]
         width = view.feature_count(x)
-        u, square = stream.run(Pass((Linear(view), MeanSquare("x", view)), (hold_out,)))
+        u, square = stream.run(Pass((Linear(view), MeanSquare("x", view)), moment.maps))
         columns, values = np.zeros((width, 0)), np.zeros(0)
         if self.rank:
-            lanczos, operator = self._lanczos(width), StreamedMoment(stream, view, (hold_out,))
+            lanczos = self._lanczos(width)
             steps = min(_START_PASSES, self.most_passes // 3)
-            pairs = lanczos.solve(operator, lanczos.start(u), steps)
+            pairs = lanczos.solve(moment, lanczos.start(stream.device), steps)
             strongest = np.argsort(-np.abs(pairs.values))
             columns, values = pairs.vectors[:, strongest], pairs.values[strongest]
         signs = np.where(values < 0, -1.0, 1.0)
@@ -157,15 +159,14 @@ class RefinementTask:
         sizes[self.linear + self.rank :] *= _SPARE_SIZE**2
         sizes /= math.sqrt(sizes**2 @ variances) or 1.0
         block = columns * np.where(signs == 0, sizes, np.sqrt(sizes))
-        problem = SingleIndex(
-            stream, view, hold_out, signs, labels, float(square[0]) / width or 1.0, Link(0, 1)
-        )
+        problem = SingleIndex(moment, signs, labels, float(square[0]) / width or 1.0, Link(0, 1))
         centre = sizes @ np.where(signs == 0, mean, signs * (variance + mean**2))
-        return problem, np.append(block.ravel(), centre - problem.isotropic_mean(block))
+        position = np.append(block.ravel(), centre - problem.isotropic_mean(block))
+        return problem, to_device(position, stream.device)
 
 
 @dataclass(frozen=True)
 class _Candidate:
     error: float
     problem: SingleIndex
-    position: np.ndarray
+    position: Array

@@ -1,11 +1,13 @@
 """Choosing how to find a filter's directions: the dense route or the matrix-free one."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from lofistream.arrays.device import Array, Device
 from lofistream.arrays.tile import Field, placeholder
 from lofistream.engine import rates
 from lofistream.engine.passes import Features, Pass, Statistic
@@ -18,11 +20,12 @@ from lofistream.features.weights import Weigh
 from lofistream.linalg.convergence import Goal
 from lofistream.linalg.lanczos import Lanczos
 from lofistream.lofi.settings import LayerSettings, SolverSettings
+from lofistream.lofi.tensor_cores import Rule, tensor_core_choices
 from lofistream.sums.moments import Linear, MeanSquare, Product, Quadratic
 
 # Default tolerance and patience. Products with a formed matrix are cheap, so ask more of them.
 _DEFAULT_GOALS = {"matrix-free": (1e-2, 3e-3), "dense": (1e-5, 1e-4)}
-_DIRECT_WIDTH = 512
+_DIRECT_WIDTH = {"cpu": 512, "cuda": 1024}
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class Sequel:
 
     passes: Sequence[tuple[Pass, int]]
     client: Client = Client()
+    rounds_too: bool = False  # whether they use tensor cores where the solver did
 
 
 @dataclass(frozen=True)
@@ -41,10 +45,11 @@ class Route:
     lanczos: Lanczos
     max_steps: int
     work: float  # the solver's float32 operations from one pass to the next
+    tensor_cores: bool
     plan: Plan
 
 
-def first_order(view: View) -> tuple[Statistic[np.ndarray], ...]:
+def first_order(view: View) -> tuple[Statistic[Array], ...]:
     return Linear(view), MeanSquare("x", view), MeanSquare("w")
 
 
@@ -60,22 +65,26 @@ def choose_route(
     solver: SolverSettings,
     seed: int,
     resources: Resources,
+    rule: Rule,
     sequels: Callable[[View, Field], list[Sequel]] = lambda *_: [],
 ) -> Route:
     """The faster of the routes that fit. Only the dense one forms the features of a view."""
     names = ["dense", "matrix-free"] if solver.route == "auto" else [solver.route]
     if not (layer.solve_rank or layer.rank):  # only u is needed
         names = ["matrix-free"]
+    choices = tensor_core_choices(rule, features.fields["x"].dtype, resources)
+    if not (layer.solve_rank or layer.rank) or solver.max_passes == 1:
+        choices = (False,)
     routes, refusals = [], []
-    for name in names:
+    for name, tensor_cores in itertools.product(names, choices):
         streamed, view = (features, View()) if name == "dense" else features.viewed()
         x = streamed.fields["x"]
-        for lanczos in _solvers(name, features.fields["x"], view, layer, solver, seed):
+        goal = _goal("matrix-free" if tensor_cores else name, x.dtype, layer, solver)
+        width, device = features.fields["x"].width, resources.device
+        for lanczos in _solvers(name, width, view, goal, layer, solver, seed, device):
             try:
-                later = sequels(view, x)
-                routes.append(
-                    _plan_route(name, streamed, view, lanczos, layer, solver, resources, later)
-                )
+                draft = (name, streamed, view, lanczos, tensor_cores)
+                routes.append(_plan_route(*draft, layer, solver, resources, sequels(view, x)))
                 break
             except BudgetError as error:
                 refusals.append(error)
@@ -87,31 +96,43 @@ def choose_route(
     return routes[times.index(min(times))]
 
 
+def _goal(route: str, dtype: np.dtype, layer: LayerSettings, solver: SolverSettings) -> Goal:
+    tolerance, patience = (solver.tolerance, None) if solver.tolerance else _DEFAULT_GOALS[route]
+    rounding = max(8 * float(np.finfo(dtype).eps), 1e-13)
+    return Goal(layer.solve_rank or layer.rank or 0, layer.order, tolerance, patience, rounding)
+
+
 def _solvers(
-    route: str, x: Field, view: View, layer: LayerSettings, solver: SolverSettings, seed: int
+    route: str,
+    width: int,
+    view: View,
+    goal: Goal,
+    layer: LayerSettings,
+    solver: SolverSettings,
+    seed: int,
+    device: Device,
 ) -> list[Lanczos]:
     """Solvers in order of falling speed and memory."""
-    rank = layer.solve_rank or layer.rank or 0
-    tolerance, patience = (solver.tolerance, None) if solver.tolerance else _DEFAULT_GOALS[route]
-    rounding = max(8 * float(np.finfo(x.dtype).eps), 1e-13)
-    goal = Goal(rank, layer.order, tolerance, patience, rounding)
+    rank = goal.rank
     most = rank + layer.linear  # one more direction stands in for a linear one that vanishes
     smallest = math.ceil(most / solver.max_passes) if route == "matrix-free" else 1
     # Half the rank resolves a decaying spectrum in about seven steps.
     best = max(16 if route == "dense" else 8, 4 * math.ceil(rank / 8))
+    if device == "cuda":  # up to here, a product takes no longer than reading its rows
+        best = 32 * math.ceil(best / 32)
     if type(view) is not View:  # a pass costs in proportion to its block, so narrower is cheaper
         best = max(4, math.ceil(rank / 2))
     blocks = [best, max(best // 2, 4), max(best // 8, 4)]
-    if route == "dense" and x.width <= max(_DIRECT_WIDTH, 4 * rank):
-        blocks.insert(0, x.width)
+    if route == "dense" and width <= max(_DIRECT_WIDTH[device], 4 * rank):
+        blocks.insert(0, width)
     solvers = []
     for wanted in [solver.block] if solver.block else blocks:
-        block = min(max(wanted, smallest), x.width)
-        least = Lanczos.least_capacity(x.width, most, block)
-        roomy = min(x.width, max(least, most + 8 * block, min(most + 32 * block, 768)))
+        block = min(max(wanted, smallest), width)
+        least = Lanczos.least_capacity(width, most, block)
+        roomy = min(width, max(least, most + 8 * block, min(most + 32 * block, 768)))
         if route == "matrix-free":  # the basis grows by one block a pass
             roomy = min(roomy, least + solver.max_passes * block)
-        solvers += [Lanczos(goal, x.width, block, capacity, seed) for capacity in (roomy, least)]
+        solvers += [Lanczos(goal, width, block, capacity, seed) for capacity in (roomy, least)]
     return solvers
 
 
@@ -120,6 +141,7 @@ def _plan_route(
     features: Features,
     view: View,
     lanczos: Lanczos,
+    tensor_cores: bool,
     layer: LayerSettings,
     solver: SolverSettings,
     resources: Resources,
@@ -129,23 +151,29 @@ def _plan_route(
     basis = min(lanczos.capacity, steps * block)
     work = 2 * (8 * width * basis * block + 6 * basis**3)  # float64
     linear, rank = first_order(view) if layer.linear else (), lanczos.goal.rank
+    dtype, device = features.fields["x"].dtype, resources.device
     if name == "dense":
         passes = [(Pass((*linear, Quadratic())), 1)]
         work = steps * (work + 4 * width**2 * max(block, 32))
-        client, max_steps = Client(between=lanczos.nbytes, seconds=work / rates.CORE_FLOPS), 10_000
+        client = Client(between=lanczos.nbytes, seconds=rates.solver_seconds(work, steps, device))
+        max_steps = 10_000
     else:
-        product = Product(placeholder(width, block, dtype=features.fields["x"].dtype), view)
+        product = Product(placeholder(width, block, dtype=dtype), view)
         together = bool(rank) and not (layer.linear and layer.deflate)
-        repeats = min(steps, solver.max_passes) - together if rank else 0
+        max_steps = solver.max_passes - tensor_cores
+        repeats = min(steps, max_steps) - together if rank else 0
         passes = [(Pass(linear + (product,) * together), 1), (Pass((product,)), repeats)]
-        client = Client(held=lanczos.nbytes, seconds=repeats * work / rates.CORE_FLOPS)
-        max_steps = solver.max_passes
+        client = Client(lanczos.nbytes, 0, rates.solver_seconds(repeats * work, repeats, device))
+    exact = []
+    if tensor_cores:  # the pass that checks them
+        exact.append((Pass((Product(placeholder(width, rank + 1, dtype=dtype), view),)), 1))
     for sequel in sequels:
-        passes += sequel.passes
+        (passes if sequel.rounds_too else exact).extend(sequel.passes)
         held, seconds = max(client.held, sequel.client.held), client.seconds + sequel.client.seconds
         client = Client(held, client.between, seconds)
-    plan = plan_passes(features.weighted(Weigh()), passes, resources, client)
-    return Route(name, features, view, lanczos, max_steps, work, plan)
+    passes = [(replace(each, tensor_cores=tensor_cores), count) for each, count in passes]
+    plan = plan_passes(features.weighted(Weigh()), passes + exact, resources, client)
+    return Route(name, features, view, lanczos, max_steps, work, tensor_cores, plan)
 
 
 def _expected_steps(lanczos: Lanczos) -> int:

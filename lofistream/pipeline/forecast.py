@@ -18,8 +18,7 @@ from lofistream.engine.resources import Resources
 from lofistream.errors import BudgetError
 from lofistream.features.affine import Cast, Standardize
 from lofistream.features.base import FeatureMap, trace_maps
-from lofistream.lofi.model import scoring
-from lofistream.lofi.outputs import Scores
+from lofistream.lofi.outputs import planned_scores, scoring
 from lofistream.pipeline.job import Job
 from lofistream.sums.spread import Spread
 
@@ -87,11 +86,9 @@ def forecast(job: Job, resources: Resources) -> Forecast:
         expansion = job.readout.planned_expansion(features.fields["x"])
         features, maps = features.then(*expansion), maps + expansion
         with _naming("readout"):
-            steps["readout"] = "", job.readout.plan(features, resources, np.dtype(precision))
+            steps["readout"] = "", job.readout.plan(features, resources, np.dtype(precision))[0]
     if test := job.test():
-        width, outputs = features.fields["x"].width, job.labels.outputs
-        shapes = ((width,), (width, outputs), (outputs,))
-        scores = Scores(*(placeholder(*shape, dtype=np.dtype(precision)) for shape in shapes))
+        scores = planned_scores(features.fields["x"], job.labels)
         add("test", Features(test, (*maps, scores)), scoring(job.labels))
     return Forecast(steps, tuple(lifted), resources)
 
@@ -105,13 +102,12 @@ def _stores_lifted(job: Job, index: int, lifted: Features, resources: Resources)
         return False
     if job.pipeline.keep_features and settings.rank is None:
         return True  # the layer would otherwise leave no store
-    cache = (
-        resources.worker_memory * resources.workers if resources.worker_memory else resources.memory
-    )
+    cache = resources.workers * (resources.device_memory or resources.worker_memory or 0)
+    cache = cache or resources.memory
     if index == len(job.layers) - 1 or lifted.rows * size < 0.7 * cache:
         return False  # they are computed only once
     again = rates.row_seconds(trace_maps(lifted.maps, lifted.source.fields)[1], resources.device)
-    again += lifted.source.read_cost(lifted.source.chunk_rows).seconds
+    again += lifted.source.near(resources.device).read_cost(lifted.source.chunk_rows).seconds
     return again > 1.25 * size / rates.WRITING  # reading in each pass, and a share of the writing
 
 

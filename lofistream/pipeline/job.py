@@ -19,6 +19,7 @@ from lofistream.lofi.labelling import check_test_labels, read_labels
 from lofistream.lofi.layer_task import LayerTask
 from lofistream.lofi.model import check_row_shape
 from lofistream.lofi.readout import ReadoutTask
+from lofistream.lofi.tensor_cores import Precision, tensor_core_rule
 from lofistream.pipeline.generate import check_apart, recipe_source, truth
 from lofistream.pipeline.settings import Pipeline
 from lofistream.sums.rows import BadRows
@@ -36,12 +37,15 @@ class Job:
     labels: Labels
     layers: tuple[LayerTask, ...] = ()
     readout: ReadoutTask | None = None
+    asked_precision: Precision = "auto"  # before it was resolved
 
     def with_settings(self, pipeline: Pipeline) -> "Job":
         """The job of a pipeline that has this one's data."""
         _check_outputs(pipeline, self.labels)
         train = pipeline.data.train
         precision = working_dtype(self.sources["train"].fields["x"].dtype, pipeline.precision).name
+        asked = pipeline.precision
+        rule = tensor_core_rule(asked, pipeline.solver.tolerance)
         generated = isinstance(train, Recipe) or bool(origin_of(train))
         pipeline = pipeline.resolved(self.labels.task, precision, generated=generated)
         layers = tuple(
@@ -54,14 +58,17 @@ class Job:
                 pipeline.stream_seed("lift", index),
                 pipeline.stream_seed("solver", index),
                 pipeline.stream_seed("rows", "held out"),
+                rule,
             )
             for index, settings in enumerate(pipeline.layers)
         )
         readout = None
         if pipeline.readout.kind != "none":
             seed = pipeline.stream_seed("solver", "readout")
-            readout = ReadoutTask(pipeline.readout, self.labels, seed)
-        return replace(self, pipeline=pipeline, layers=layers, readout=readout)
+            readout = ReadoutTask(pipeline.readout, self.labels, seed, rule)
+        return replace(
+            self, pipeline=pipeline, layers=layers, readout=readout, asked_precision=asked
+        )
 
     @property
     def costly_labels(self) -> bool:

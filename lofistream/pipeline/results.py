@@ -51,6 +51,7 @@ def _describe_layer(layer: Layer) -> dict[str, Any]:
             "eigenvalues": found.pairs.values.tolist(),
             "residuals": found.pairs.residuals.tolist(),
             "route": found.route,
+            "tensor_cores": found.tensor_cores,
             "passes": found.passes,
             "converged": found.pairs.converged,
             "resolved": found.pairs.resolved,

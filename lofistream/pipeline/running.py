@@ -21,7 +21,7 @@ from lofistream.pipeline.job import Job, drop_bad_rows, make_job, open_sources
 from lofistream.pipeline.overlaps import overlaps
 from lofistream.pipeline.results import describe_model, describe_task
 from lofistream.pipeline.settings import Pipeline
-from lofistream.pipeline.stages import differences, stage_inputs
+from lofistream.pipeline.stages import differences, stage_inputs, stage_names
 
 
 def plan(
@@ -35,7 +35,7 @@ def plan(
     with execution.runner(start=False) as runner:
         job = make_job(settings, draft.folder, sources, runner, sketch=True)
         return forecast(
-            job, execution.local_resources() if execution.starts_workers else runner.resources
+            job, runner.resources if execution.joins_cluster else execution.planned_resources()
         )
 
 
@@ -90,8 +90,8 @@ def run_job(
     with folder.locked():
         rows = job.train().rows
         _begin(folder, job, rows, inputs, planned, runner)
-        fitting = Fitting(job, planned, inputs, folder, runner)
-        model = fitting.model()
+        model = runner.drive(lambda driver: Fitting(job, planned, inputs, folder, driver).model())
+        stages = stage_names(inputs)
         result = describe_model(job, rows, model)
         if test := job.test():
             result["test"] = model.evaluate(test, runner)
@@ -102,8 +102,8 @@ def run_job(
         if folder.shared:
             result["in_sweep"] = True
         else:
-            folder.prune(fitting.stages, keep_features=job.pipeline.keep_features)
-        result |= {"stages": fitting.stages, "seconds": round(time.monotonic() - started, 3)}
+            folder.prune(stages, keep_features=job.pipeline.keep_features)
+        result |= {"stages": stages, "seconds": round(time.monotonic() - started, 3)}
         model.result.update(folder.write("result.json", result))
     return model
 
@@ -120,15 +120,12 @@ def _begin(
     resources, progress = runner.resources, runner.progress
     progress.note(f"{rows:,} training rows; {describe_task(job.labels)}; {job.pipeline.precision}")
     budget = format_bytes(resources.worker_memory or resources.memory)
-    where = (
-        "this process"
-        if resources.in_process
-        else f"{resources.workers} {resources.device} workers"
-    )
-    each = " a worker" if resources.worker_memory else ""
-    progress.note(
-        f"running on {where} with {resources.threads} thread(s); memory budget {budget}{each}"
-    )
+    where = "this process" if resources.in_process else f"{resources.workers} workers"
+    budget += " a worker" if resources.worker_memory else ""
+    if resources.device == "cuda":
+        where += f" ({resources.card})"
+        budget += f", and {format_bytes(resources.device_memory)} a GPU worker"
+    progress.note(f"running on {where} with {resources.threads} thread(s); memory budget {budget}")
     if (earlier := folder.read("run.json")) and (changed := differences(earlier["inputs"], inputs)):
         progress.note(f"changed since the last run: {some_of(changed, 10)}")
     (folder.path / "result.json").unlink(missing_ok=True)

@@ -9,6 +9,7 @@ from lofistream.data.generators.base import Recipe
 from lofistream.data.generators.recipes import recipe_type
 from lofistream.lofi.readout import GRID
 from lofistream.lofi.settings import LayerSettings, ReadoutSettings, SolverSettings
+from lofistream.lofi.tensor_cores import Precision
 from lofistream.naming import split_seed
 from lofistream.settings import Count, Natural, Settings
 
@@ -61,7 +62,7 @@ class Pipeline(Settings):
 
     seed: Natural = 0
     seeds: Seeds = Seeds()
-    precision: Literal["auto", "float32", "float64"] = "auto"
+    precision: Precision = "auto"
     preset: Literal["default", "paper"] = "default"
     keep_features: bool = False
     data: DataSettings

@@ -21,6 +21,8 @@ def stage_inputs(job: Job, fingerprint: str) -> dict[str, dict[str, Any]]:
             **_under("data", data),
         }
     }
+    if job.asked_precision == "float32":  # so that nothing fitted with TF32 is kept
+        stages["intake"]["the use of tensor cores"] = False
     for task in job.layers:
         settings = task.settings.model_dump(exclude={"name", "store"})
         for key, function in (("weights", task.weights), ("activation", task.activation)):

@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 
 from lofistream.arrays.cost import Cost, sum_cost
-from lofistream.arrays.device import Array, namespace
+from lofistream.arrays.cuda.blas import tensor_cores
+from lofistream.arrays.device import Array
 from lofistream.arrays.symmetric import GramSum, Triangle, gram_cost
 from lofistream.arrays.tile import Fields, Tile
 from lofistream.engine.passes import Statistic
 from lofistream.features.views import View
 
 
-class ArraySum(Statistic[np.ndarray]):
+class ArraySum(Statistic[Array]):
     """The mean over rows of an array, of which `term` gives one tile's sum."""
 
     @abstractmethod
@@ -27,7 +28,7 @@ class ArraySum(Statistic[np.ndarray]):
         accumulator += self.term(tile)
         return accumulator
 
-    def finish(self, total: np.ndarray, rows: int) -> np.ndarray:
+    def finish(self, total: Array, rows: int) -> Array:
         return total / rows
 
 
@@ -39,9 +40,9 @@ class Linear(ArraySum):
 
     def term(self, tile: Tile) -> Array:
         x, w = tile.flat(), tile["w"]
-        return self.view.unpack(
-            self.view.transposed(self.view.prepare(x), w.astype(x.dtype)), w.shape[1]
-        ).T
+        with tensor_cores(False):  # so thin a product gains nothing from them
+            total = self.view.transposed(self.view.prepare(x), w.astype(x.dtype))
+        return self.view.unpack(total, w.shape[1]).T
 
     def cost(self, fields: Fields) -> Cost:
         x, labels = fields["x"], fields["w"].width
@@ -103,25 +104,20 @@ class Product(ArraySum):
 
 
 @dataclass(frozen=True)
-class Quadratic(Statistic[np.ndarray]):
-    """C = Ê[w z zᵀ] for one column of w: rows scaled by √|w|, and a Gram product a sign."""
+class Quadratic(Statistic[Array]):
+    """C = Ê[w z zᵀ] for one column of w."""
 
     label: int = 0
 
     def add(self, accumulator: GramSum | None, tile: Tile) -> GramSum:
-        z, w = tile.flat(), tile["w"][:, self.label]
-        xp, accumulator = namespace(z), accumulator or GramSum(z)
-        for sign in (1.0, -1.0):
-            chosen = xp.flatnonzero(sign * w > 0)
-            rows = xp.take(z, chosen, axis=0)
-            rows *= xp.sqrt(sign * w[chosen, None]).astype(z.dtype)
-            accumulator.add(rows, sign)
+        accumulator = accumulator or GramSum(tile.flat())
+        accumulator.add(tile.flat(), tile["w"][:, self.label])
         return accumulator
 
     def seal(self, accumulator: GramSum) -> Triangle:
         return accumulator.triangle()
 
-    def finish(self, total: Triangle, rows: int) -> np.ndarray:
+    def finish(self, total: Triangle, rows: int) -> Array:
         return total.dense(1 / rows)
 
     def cost(self, fields: Fields) -> Cost:

@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-
+from lofistream.arrays.device import Array
 from lofistream.engine.passes import Pass
 from lofistream.engine.stream import Stream
 from lofistream.features.base import FeatureMap
@@ -18,10 +17,12 @@ class StreamedMoment:
     stream: Stream
     view: View
     maps: tuple[FeatureMap, ...] = ()  # that change the weights
+    tensor_cores: bool = False
 
-    def statistic(self, block: np.ndarray) -> Product:
+    def statistic(self, block: Array) -> Product:
         dtype = self.stream.features.fields["x"].dtype
-        return Product(np.ascontiguousarray(block, dtype), self.view)
+        return Product(block.astype(dtype, order="C", copy=False), self.view)
 
-    def __matmul__(self, block: np.ndarray) -> np.ndarray:
-        return self.stream.run(Pass((self.statistic(block),), self.maps))[0]
+    def __matmul__(self, block: Array) -> Array:
+        work = Pass((self.statistic(block),), self.maps, tensor_cores=self.tensor_cores)
+        return self.stream.run_on_device(work)[0]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from lofistream.arrays.cost import Cost, product_cost, sum_cost
-from lofistream.arrays.device import Array, namespace
+from lofistream.arrays.device import Array, namespace, to_host
 from lofistream.arrays.tile import Fields, Tile
 from lofistream.engine.passes import Statistic
 from lofistream.features.link import TERMS, Link
@@ -82,7 +82,9 @@ class Residuals(Statistic[ResidualSums]):
         return ResidualSums(self.view.unpack(gradient, self.block.shape[1]), *small)
 
     def finish(self, total: ResidualSums, rows: int) -> ResidualSums:
-        return total
+        """Only the gradient is large enough to be worth a device."""
+        gradient, *small = vars(total).values()
+        return ResidualSums(gradient, *to_host(small))
 
     def cost(self, fields: Fields) -> Cost:
         x, columns = fields["x"], self.block.shape[1]

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from lofistream.arrays.cost import Cost
-from lofistream.arrays.device import Array, namespace
+from lofistream.arrays.cuda.fused import column_sums, fused
+from lofistream.arrays.device import Array, namespace, on_gpu
+from lofistream.arrays.kernels import empty_matrix
 from lofistream.arrays.symmetric import GramSum, Triangle, gram_cost
 from lofistream.arrays.tile import Fields, Tile, even_ranges
 from lofistream.engine.passes import Statistic
@@ -36,17 +38,8 @@ class Spread(Statistic[Columns]):
 
     def add(self, accumulator: Columns | None, tile: Tile) -> Columns:
         values = tile.flat(self.name)
-        xp = namespace(values)
         origin = values[0].astype(np.float64)
-        sums, squares = xp.zeros_like(origin), xp.zeros_like(origin)
-        most = max(_PIECE_VALUES // len(origin), 16) if xp is np else len(values)
-        for start, stop in even_ranges(len(values), most):
-            shifted = values[start:stop].astype(np.float64)
-            shifted -= origin
-            ones = xp.ones(stop - start)
-            sums += ones @ shifted
-            shifted *= shifted
-            squares += ones @ shifted
+        sums, squares = _power_sums(values, origin)
         mean = sums / len(values)
         columns = Columns(len(values), origin + mean, (squares / len(values) - mean**2).clip(0))
         return columns if accumulator is None else accumulator + columns
@@ -60,14 +53,30 @@ class Spread(Statistic[Columns]):
         return Cost(traffic=size, accumulator=held, partial=2 * size, result=2 * size)
 
 
+def _power_sums(values: Array, origin: Array) -> tuple[Array, Array]:
+    """Σ d and Σ d² in each column, for d = values − origin."""
+    if on_gpu(values):
+        sums = column_sums("x - origin", values, origin=origin)
+        return sums, column_sums("(x - origin) * (x - origin)", values, origin=origin)
+    sums, squares = np.zeros_like(origin), np.zeros_like(origin)
+    for start, stop in even_ranges(len(values), max(_PIECE_VALUES // len(origin), 16)):
+        shifted = values[start:stop].astype(np.float64)
+        shifted -= origin
+        ones = np.ones(stop - start)
+        sums += ones @ shifted
+        shifted *= shifted
+        squares += ones @ shifted
+    return sums, squares
+
+
 @dataclass(frozen=True)
 class Scatter:
     """Σ (v − mean)(v − mean)ᵀ over `rows` rows."""
 
     rows: int
-    mean: np.ndarray
-    matrix: np.ndarray
-    offsets: np.ndarray  # for each column, what the products summed beyond matrix's diagonal
+    mean: Array
+    matrix: Array
+    offsets: Array  # for each column, what the products summed beyond matrix's diagonal
 
 
 @dataclass(frozen=True)
@@ -97,21 +106,23 @@ class Covariance(Statistic[Scatter]):
         self, accumulator: tuple[list[Array], GramSum] | None, tile: Tile
     ) -> tuple[list[Array], GramSum]:
         parts = [tile.flat(name) for name in self.names]
-        xp = namespace(parts[0])
         # Rounded to the data's type, so that the subtraction needs no wider one.
         origins = (
             accumulator[0]
             if accumulator
-            else [
-                (part[0] + (part - part[0]).mean(axis=0, dtype=np.float64)).astype(part.dtype)
-                for part in parts
-            ]
+            else [Spread(n).add(None, tile).mean.astype(tile[n].dtype) for n in self.names]
         )
-        rows = xp.empty((len(tile), sum(map(len, origins)) + 1), self.precision)
+        rows = empty_matrix(len(tile), sum(map(len, origins)) + 1, parts[0], self.precision)
         rows[:, 0], left = 1, 1
         for part, origin in zip(parts, origins, strict=True):
-            dtype = np.promote_types(part.dtype, self.precision)
-            xp.subtract(part, origin, out=rows[:, left : left + len(origin)], dtype=dtype)
+            place, dtype = (
+                rows[:, left : left + len(origin)],
+                np.result_type(part.dtype, rows.dtype),
+            )
+            if on_gpu(part):
+                fused("x - origin", place, x=part, origin=origin.astype(dtype))
+            else:
+                np.subtract(part, origin, out=place, dtype=dtype)
             left += len(origin)
         gram = accumulator[1] if accumulator else GramSum(rows)
         gram.add(rows)
@@ -125,15 +136,16 @@ class Covariance(Statistic[Scatter]):
 
     def merge(self, first: _Shifted, second: _Shifted) -> _Shifted:
         # Moving the second origin onto the first adds d sᵀ + s dᵀ + n d dᵀ.
-        step, sums = np.append(0, second.origin - first.origin), second.sums
+        xp = namespace(first.origin)
+        step, sums = xp.concatenate([xp.zeros(1), second.origin - first.origin]), second.sums
         gram, half = first.gram + second.gram, sums + sums[0] * step / 2
-        gram.add_product(np.stack([step, half], axis=1), np.stack([half, step], axis=1))
+        gram.add_product(xp.stack([step, half], axis=1), xp.stack([half, step], axis=1))
         return _Shifted(first.origin, gram, first.offsets + second.offsets)
 
     def finish(self, total: _Shifted, rows: int) -> Scatter:
         sums, matrix = total.sums[1:], total.gram.dense()[1:, 1:]
-        for start, stop in even_ranges(len(sums), 32):
-            matrix[start:stop] -= np.outer(sums[start:stop] / rows, sums)
+        for start, stop in even_ranges(len(sums), 1024 if on_gpu(sums) else 32):
+            matrix[start:stop] -= sums[start:stop, None] / rows * sums
         return Scatter(rows, total.origin + sums / rows, matrix, total.offsets)
 
     def cost(self, fields: Fields) -> Cost:

@@ -5,26 +5,28 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from lofistream.arrays.counter import normal_rows
+from lofistream.arrays.device import to_device, to_host
 from lofistream.arrays.kernels import add_gram, weighted_product
 from lofistream.arrays.symmetric import FLUSH_ROWS, GramSum
 
 
 @given(st.integers(1, 300), st.sampled_from([3, 1024, 1031, 4099]), st.integers(1, 14))
-def test_weighted_product_matches_the_plain_one_at_every_remainder(rows, width, columns):
+def test_weighted_product_matches_the_plain_one_at_every_remainder(device, rows, width, columns):
     rng = np.random.default_rng(rows)
     z, w, block = (rng.standard_normal(shape) for shape in ((rows, width), rows, (width, columns)))
-    np.testing.assert_allclose(weighted_product(z, w, block), (z.T * w) @ (z @ block), atol=1e-9)
+    found = to_host(weighted_product(*to_device((z, w, block), device)))
+    np.testing.assert_allclose(found, (z.T * w) @ (z @ block), atol=1e-9)
 
 
-@given(st.integers(1, 300), st.lists(st.tuples(st.integers(0, 40), st.booleans()), max_size=4))
-def test_gram_sum_is_the_signed_sum_of_outer_products(width, batches):
+@given(st.integers(1, 1100), st.lists(st.tuples(st.integers(0, 40), st.booleans()), max_size=4))
+def test_gram_sum_is_the_weighted_sum_of_outer_products(device, width, batches):
     rng = np.random.default_rng(width)
-    total, expected = GramSum(np.zeros((1, width))), np.zeros((width, width))
-    for count, positive in batches:
-        rows, sign = rng.standard_normal((count, width)), 1 if positive else -1
-        total.add(rows, sign)
-        expected += sign * rows.T @ rows
-    np.testing.assert_allclose(total.triangle().dense(), expected, atol=1e-11)
+    total, expected = GramSum(to_device(np.zeros((1, width)), device)), np.zeros((width, width))
+    for count, weighted in batches:
+        rows, weights = rng.standard_normal((count, width)), rng.standard_normal(count)
+        total.add(*to_device((rows, weights if weighted else None), device))
+        expected += rows.T * (weights if weighted else 1) @ rows
+    np.testing.assert_allclose(to_host(total.triangle().dense()), expected, atol=1e-11)
 
 
 def test_float32_gram_error_does_not_grow_with_the_rows():
@@ -38,7 +40,7 @@ def test_float32_gram_error_does_not_grow_with_the_rows():
 
 def test_rows_that_blas_would_misread_are_refused():
     with pytest.raises(ValueError, match="contiguous"):
-        add_gram(np.zeros((3, 3)), np.ones((4, 6))[:, ::2], 1.0)
+        add_gram(np.zeros((3, 3)), np.ones((4, 6))[:, ::2])
 
 
 def test_counter_rows_are_independent_standard_normals():

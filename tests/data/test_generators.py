@@ -100,6 +100,7 @@ def test_a_grammar_with_more_rows_than_any_integer_chooses_every_synonym_evenly(
 
 
 @pytest.mark.parametrize("recipe", [HIERARCHY, GRAMMAR])
+@pytest.mark.usefixtures("device")
 def test_a_generated_store_holds_the_recipes_rows_and_truth(recipe, tmp_path, client):
     written = lofistream.generate(recipe, tmp_path / "a.zarr", seed=3, client=client)
     stored = xarray.open_zarr(tmp_path / "a.zarr", consolidated=False)
@@ -137,6 +138,7 @@ def test_rows_that_overlap_or_follow_another_teacher_are_refused(tmp_path):
         plan(train=GRAMMAR, test_rows=15)
 
 
+@pytest.mark.usefixtures("device")
 def test_a_link_of_ones_own(tmp_path):
     (tmp_path / "links.py").write_text("def cube(s): return s ** 3")
     (tmp_path / "r.toml").write_text(

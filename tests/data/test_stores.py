@@ -75,7 +75,7 @@ def test_20_000_tiny_chunks_make_no_more_tasks_than_one(tmp_path):
     with Callback(pretask=lambda key, *_: tasks.append(key)):
         found = lofistream.moments(tmp_path)
     np.testing.assert_allclose(found.quadratic, twin.moments(x, y)[1], atol=1e-12)
-    assert 1 <= len(tasks) <= 2 * lofistream.Execution().local_resources().threads
+    assert 1 <= len(tasks) <= 2 * lofistream.Execution().planned_resources().threads
 
 
 @pytest.mark.parametrize("form", ["default", "blosc", "version 2"])

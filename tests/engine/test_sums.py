@@ -115,6 +115,7 @@ def test_a_full_cache_reads_each_row_once_and_a_partial_one_still_saves():
         assert sum(rows_read) == expected
 
 
+@pytest.mark.usefixtures("device")
 def test_33_million_float32_ones_keep_their_mean():
     ones = np.ones(2**25, np.float32)
     found = lofistream.moments((ones[:, None], ones))
@@ -122,6 +123,7 @@ def test_33_million_float32_ones_keep_their_mean():
 
 
 @pytest.mark.usefixtures("_many_lanes")
+@pytest.mark.usefixtures("device")
 def test_columns_of_a_million_plus_unit_noise_keep_their_variance():
     x = (1e6 + np.random.default_rng(0).standard_normal((100_000, 3))).astype(np.float32)
     x[:, 2] = 0.1
@@ -135,6 +137,7 @@ def test_columns_of_a_million_plus_unit_noise_keep_their_variance():
     assert columns.variance[2] == scatter.matrix[2, 2] == 0
 
 
+@pytest.mark.usefixtures("device")
 def test_an_overflow_names_the_fix():
     x = np.full((10, 2), 1e30, np.float32)
     with pytest.raises(lofistream.InputError, match="float64"):

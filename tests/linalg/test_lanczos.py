@@ -5,12 +5,22 @@ from hypothesis import strategies as st
 from samples import planted_matrix
 from twin import overlap, top_pairs
 
+from lofistream.arrays.device import to_device
 from lofistream.linalg.convergence import Goal
 from lofistream.linalg.lanczos import Lanczos
 
 
 def solve(
-    matrix, rank, block, *, order="magnitude", tight=False, tolerance=1e-9, seed=0, steps=3000
+    matrix,
+    rank,
+    block,
+    *,
+    device="cpu",
+    order="magnitude",
+    tight=False,
+    tolerance=1e-9,
+    seed=0,
+    steps=3000,
 ):
     """With tolerance=None, the stopping rule that the matrix-free route has by default."""
     width = len(matrix)
@@ -19,7 +29,10 @@ def solve(
     capacity = Lanczos.least_capacity(width, rank, block) if tight else width
     lanczos, held = Lanczos(goal, width, block, capacity, seed), []
     pairs = lanczos.solve(
-        matrix, lanczos.start(matrix), steps, lambda s, _: held.append(s.basis.shape[1])
+        to_device(matrix, device),
+        lanczos.start(device),
+        steps,
+        lambda s, _: held.append(s.basis.shape[1]),
     )
     assert max(held) <= capacity
     np.testing.assert_allclose(pairs.vectors.T @ pairs.vectors, np.eye(rank), atol=1e-10)
@@ -46,10 +59,10 @@ SPECTRA = {
 @pytest.mark.parametrize("tight", [False, True])
 @pytest.mark.parametrize("order", ["magnitude", "largest"])
 @pytest.mark.parametrize("name", ["alternating", "slow", "pairs"])
-def test_planted_spectra_match_a_dense_solve(name, order, tight):
+def test_planted_spectra_match_a_dense_solve(name, order, tight, device):
     matrix = planted_matrix(SPECTRA[name])[0]
     pairs, (values, vectors) = (
-        solve(matrix, 6, 4, order=order, tight=tight),
+        solve(matrix, 6, 4, order=order, tight=tight, device=device),
         top_pairs(matrix, 6, order),
     )
     assert pairs.converged
@@ -81,17 +94,17 @@ def test_repeated_eigenvalues_are_all_found(spectrum, rank, block, tight, tolera
 @pytest.mark.parametrize("tolerance", [None, 1e-8])
 @pytest.mark.parametrize("spread", [0, 1e-4])
 @pytest.mark.parametrize("seed", range(3))
-def test_eight_equal_eigenvalues_with_block_six(seed, spread, tolerance):
+def test_eight_equal_eigenvalues_with_block_six(seed, spread, tolerance, device):
     spectrum = np.r_[2 + spread * np.arange(8), 1.6, 1.5, np.linspace(-1, 1, 290)]
     matrix, axes = planted_matrix(spectrum, seed)
-    pairs = solve(matrix, 9, 6, tolerance=tolerance, tight=True, seed=seed)
+    pairs = solve(matrix, 9, 6, tolerance=tolerance, tight=True, seed=seed, device=device)
     assert overlap(axes[:, :9], pairs.vectors) > 0.999
 
 
-def test_a_rank_below_the_one_asked_for_is_reported():
-    pairs = solve(planted_matrix(np.r_[3, -2, np.zeros(98)])[0], 5, 4)
+def test_a_rank_below_the_one_asked_for_is_reported(device):
+    pairs = solve(planted_matrix(np.r_[3, -2, np.zeros(98)])[0], 5, 4, device=device)
     assert (pairs.numerical_rank, pairs.converged) == (2, True)
-    assert solve(np.zeros((40, 40)), 5, 4).numerical_rank == 0
+    assert solve(np.zeros((40, 40)), 5, 4, device=device).numerical_rank == 0
 
 
 def test_a_cap_on_steps_is_not_reported_as_convergence():

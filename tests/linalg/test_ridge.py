@@ -3,7 +3,9 @@ import pytest
 import twin
 from sklearn.linear_model import Ridge as SklearnRidge
 
-from lofistream.linalg.ridge import BelowRounding, Ridge
+from lofistream.arrays.device import to_device, to_host
+from lofistream.linalg.operator import BelowRounding
+from lofistream.linalg.ridge import Ridge
 
 
 def problem(rows, width, noise, dtype=np.float64, outputs=1, decay=0.7):
@@ -19,9 +21,10 @@ def problem(rows, width, noise, dtype=np.float64, outputs=1, decay=0.7):
 
 @pytest.mark.parametrize(("rows", "width"), [(200, 30), (20, 30), (1700, 1100)])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_a_fixed_penalty_matches_scikit_learn(rows, width, dtype):
+def test_a_fixed_penalty_matches_scikit_learn(rows, width, dtype, device):
     z, y, ridge, _ = problem(rows, width, 0.5, dtype)
-    fit, reference = ridge.fit(np.array([0.3]), 0), SklearnRidge(0.3).fit(z, y[:, 0])
+    fit = to_host(to_device(ridge, device).fit(np.array([0.3]), 0))
+    reference = SklearnRidge(0.3).fit(z, y[:, 0])
     np.testing.assert_allclose(fit.coefficients[:, 0], reference.coef_, atol=1e-6)
     np.testing.assert_allclose(
         fit.residual, ((reference.predict(z) - y[:, 0]) ** 2).sum(), rtol=1e-7
@@ -41,10 +44,10 @@ def test_a_fixed_penalty_matches_scikit_learn(rows, width, dtype):
         (2500, 1100, 30.0, 1),  # far above the first guess
     ],
 )
-def test_the_chosen_penalty_has_the_least_gcv(rows, width, noise, outputs):
+def test_the_chosen_penalty_has_the_least_gcv(rows, width, noise, outputs, device):
     z, y, ridge, grid = problem(rows, width, noise, np.float32, outputs)
     curve = twin.gcv_curve(z, y, grid)
-    chosen = list(grid).index(ridge.fit(grid, 0).penalty)
+    chosen = list(grid).index(to_device(ridge, device).fit(grid, 0).penalty)
     assert curve[chosen] <= curve.min() * (1 + (2e-3 if width > 1024 else 1e-12))
     assert abs(chosen - curve.argmin()) <= 1
 
@@ -62,8 +65,17 @@ def test_float32_sums_refuse_a_penalty_inside_their_rounding():
             ridge.fit(penalties, 0)
 
 
-def test_no_penalty_gives_the_least_norm_solution():
+def test_a_matrix_that_rounding_left_indefinite_is_noticed(device):
+    *_, ridge, _ = problem(200, 30, 0.5, np.float32)
+    ridge.gram[7, 7] *= -1
+    with pytest.raises(BelowRounding):
+        to_device(ridge, device).fit(np.array([0.3]), 0)
+
+
+def test_no_penalty_gives_the_least_norm_solution(device):
     z, y, ridge, _ = problem(20, 30, 0.5)
     np.testing.assert_allclose(
-        ridge.fit(np.zeros(1), 0).coefficients, np.linalg.pinv(z, 1e-9) @ y, atol=1e-8
+        to_host(to_device(ridge, device).fit(np.zeros(1), 0).coefficients),
+        np.linalg.pinv(z, 1e-9) @ y,
+        atol=1e-8,
     )

@@ -6,6 +6,8 @@ from samples import planted_rows, quadratic_rows
 import lofistream
 from lofistream import InputError, LofiWarning
 
+pytestmark = pytest.mark.usefixtures("device")
+
 both_routes = pytest.mark.parametrize("route", ["dense", "matrix-free"])
 
 

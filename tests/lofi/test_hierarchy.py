@@ -29,6 +29,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:The best ridge penalty")
 @pytest.mark.usefixtures("_many_lanes")
 @pytest.mark.parametrize("degree", [2, 3])
 @pytest.mark.parametrize("route", ["dense", "matrix-free"])
+@pytest.mark.usefixtures("device")
 def test_directions_of_hermite_features_match_the_formed_ones(degree, route, client):
     x, y = quadratic_rows(1500, 7)
     values, vectors = twin.top_pairs(twin.moments(twin.hermite(x, degree), y)[1], 3)
@@ -40,6 +41,7 @@ def test_directions_of_hermite_features_match_the_formed_ones(degree, route, cli
 
 
 @pytest.mark.parametrize("route", ["dense", "matrix-free"])
+@pytest.mark.usefixtures("device")
 def test_a_network_of_hermite_layers_matches_its_twin(route, tmp_path):
     (x, y), (x_test, _) = quadratic_rows(2000, 6), quadratic_rows(50, 6, seed=1)
     layers = [
@@ -152,6 +154,7 @@ def test_refinement_recovers_degree_3_from_inside_the_noise_edge(tmp_path):
 
 @pytest.mark.filterwarnings("ignore:Layer 0 found nothing")
 @pytest.mark.parametrize(("width", "slack"), [(12, 1e-6), (300, 0.04)])
+@pytest.mark.usefixtures("device")
 def test_the_noise_edge_is_the_strongest_eigenvalue_of_any_null_draw(width, slack, tmp_path):
     x, y = quadratic_rows(3000, width)
     layer = {"rank": 4, "linear": False, "null_draws": 19, "weights": "raw"}
@@ -179,6 +182,7 @@ def test_the_noise_edge_is_the_strongest_eigenvalue_of_any_null_draw(width, slac
 
 @pytest.mark.filterwarnings("ignore:Layer 0 found nothing")
 @pytest.mark.parametrize(("width", "gain", "significant"), [(200, 0.6, 0), (1, 5, 1)])
+@pytest.mark.usefixtures("device")
 def test_a_bulk_that_the_norms_have_moved_is_still_noise(width, gain, significant, tmp_path):
     rng = np.random.default_rng(0)
     x = rng.standard_normal((4000, width))

@@ -9,6 +9,8 @@ import lofistream
 from lofistream import LofiWarning
 from lofistream.features.activations import ACTIVATIONS
 
+pytestmark = pytest.mark.usefixtures("device")
+
 TRAIN, TEST = quadratic_rows(1500), quadratic_rows(200, seed=1)
 NETWORKS = {
     "filter first": [{"rank": 3, "width": 60}, {"rank": 4, "width": 50}, {"rank": 2, "width": 20}],

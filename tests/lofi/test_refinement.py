@@ -6,6 +6,7 @@ import twin
 from samples import fit, quadratic_rows
 
 from lofistream import LofiWarning
+from lofistream.arrays.device import to_device, to_host
 from lofistream.engine.execution import Execution
 from lofistream.engine.inputs import open_data
 from lofistream.engine.passes import Features, Pass
@@ -17,6 +18,7 @@ from lofistream.features.views import View
 from lofistream.features.weights import Weigh
 from lofistream.linalg.lbfgs import Descent
 from lofistream.lofi.single_index import SingleIndex
+from lofistream.sums.operators import StreamedMoment
 from lofistream.sums.rows import Collect
 from lofistream.sums.spread import Columns
 
@@ -25,7 +27,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:The best ridge penalty")
 
 @pytest.mark.usefixtures("_many_lanes")
 @pytest.mark.parametrize("view", [View(), HermiteLift(5, 2), HermiteLift(5, 3)])
-def test_the_objective_and_its_gradient_match_a_twin_without_the_held_rows(view):
+def test_the_objective_and_its_gradient_match_a_twin_without_the_held_rows(view, device):
     rng, (x, y) = np.random.default_rng(1), quadratic_rows(400, 5)
     z = twin.hermite(x, view.degree) if isinstance(view, HermiteLift) else x
     signs, link = np.array([0.0, 1, -1]), Link(0.2, 1.5, rng.standard_normal(11))
@@ -37,9 +39,11 @@ def test_the_objective_and_its_gradient_match_a_twin_without_the_held_rows(view)
     features = Features(open_data((x, y)), (Weigh(),))
     with Execution().runner() as runner, single_pass(features, listing, runner) as stream:
         (held,) = stream.run(listing)
-        problem = SingleIndex(stream, view, hold_out, signs, labels, 0.9, link, penalty=0.1)
-        sums = problem.sums(position)
-    value, gradient = problem.objective(position, sums)
+        problem = SingleIndex(
+            StreamedMoment(stream, view, (hold_out,)), signs, labels, 0.9, link, penalty=0.1
+        )
+        sums = problem.sums(placed := to_device(position, device))
+    value, gradient = to_host(problem.objective(placed, sums))
 
     def objective(position):
         block = position[:-1].reshape(-1, 3)
@@ -82,6 +86,7 @@ def test_lbfgs_crosses_the_rosenbrock_valley_and_survives_an_overflow():
 
 
 @pytest.mark.usefixtures("_many_lanes")
+@pytest.mark.usefixtures("device")
 def test_refinement_sharpens_plain_features_on_threads_and_workers(tmp_path, client):
     x = np.random.default_rng(0).standard_normal((4000, 100)).astype(np.float32)
     y = np.tanh(0.5 * x[:, 0] + 0.6 * x[:, 1] ** 2 - 0.4 * x[:, 2] ** 2)
@@ -94,6 +99,7 @@ def test_refinement_sharpens_plain_features_on_threads_and_workers(tmp_path, cli
         assert layer.refinement.passes <= 60
 
 
+@pytest.mark.usefixtures("device")
 def test_on_labels_of_pure_noise_the_spectral_filter_is_returned(tmp_path):
     x, y = quadratic_rows(3000, 30)[0], np.random.default_rng(5).standard_normal(3000)
     refined = fit(tmp_path, (x, y), layers=[{"rank": 3, "refine": 100}]).layers[0]

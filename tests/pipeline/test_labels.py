@@ -5,6 +5,8 @@ from samples import fit, quadratic_rows
 
 from lofistream import InputError
 
+pytestmark = pytest.mark.usefixtures("device")
+
 X, Y = quadratic_rows(1200)
 SIDE = (np.median(Y) < Y).astype(int)
 THIRD = np.digitize(X[:, 0], [-0.5, 0.5])

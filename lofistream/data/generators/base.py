@@ -6,10 +6,10 @@ from abc import abstractmethod
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
-import numpy as np
 from pydantic import Field as Setting
 from pydantic import model_validator
 
+from lofistream.arrays.device import Array, Device, library
 from lofistream.arrays.tile import Fields
 from lofistream.data.source import Reader, Source
 from lofistream.naming import digest
@@ -86,12 +86,12 @@ class Generated(Source):
         """What the labels were made from."""
 
     @abstractmethod
-    def compute(self, numbers: np.ndarray) -> dict[str, np.ndarray]:
-        """The rows `numbers`. Arrays that are not in `fields` may be left out."""
+    def compute(self, numbers: Array) -> dict[str, Array]:
+        """The rows `numbers`, on their device. Arrays that are not in `fields` may be left out."""
 
     def reader(self) -> Reader:
-        def read(start: int, stop: int) -> dict[str, np.ndarray]:
-            numbers = np.arange(start, stop)
+        def read(start: int, stop: int) -> dict[str, Array]:
+            numbers = library(self.device).arange(start, stop)
             # Test rows count down from the end, so the two sets never meet.
             if self.draw.role == "test":
                 numbers = self.recipe.capacity - 1 - numbers
@@ -103,6 +103,11 @@ class Generated(Source):
     def only(self, name: str) -> Source:
         other = copy.copy(self)
         other.fields = {name: self.fields[name]}
+        return other
+
+    def near(self, device: Device) -> Source:
+        other = copy.copy(self)
+        other.device = device
         return other
 
     def origin(self) -> dict[str, Any]:

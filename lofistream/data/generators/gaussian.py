@@ -11,8 +11,9 @@ from pydantic import BeforeValidator
 from pydantic import Field as Setting
 
 from lofistream.arrays.counter import normal_rows
-from lofistream.arrays.device import Array, namespace
+from lofistream.arrays.device import Array, beside, namespace, on_gpu, to_host
 from lofistream.arrays.hermite import Hermite, Packed
+from lofistream.arrays.kernels import matmul
 from lofistream.arrays.tile import Field, even_ranges
 from lofistream.data.generators.base import Draw, Generated, Recipe
 from lofistream.data.source import ReadCost
@@ -20,7 +21,7 @@ from lofistream.naming import split_seed
 from lofistream.settings import Count, name_or_function
 from lofistream.user_code import UserFunction, named_function
 
-_LINKS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+_LINKS: dict[str, Callable[[Array], Array]] = {
     "tanh": np.tanh,
     "identity": np.positive,
     "sign": lambda s: 2.0 * (s > 0) - 1,
@@ -28,6 +29,13 @@ _LINKS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "abs": np.abs,
 }
 SLAB_ROWS = 1024
+_GPU_SLAB_BYTES = 2**27
+_GPU_GAIN = 200  # over a core, at drawing and at products alike
+
+
+def slab_rows(hermite: Hermite, directions: int, gpu: bool) -> int:
+    """How many rows a level takes at once."""
+    return max(_GPU_SLAB_BYTES // (4 * hermite.scratch_size(directions)) * gpu, SLAB_ROWS)
 
 
 @dataclass(frozen=True)
@@ -45,8 +53,9 @@ class Level:
     def __call__(self, x: Array) -> Array:
         x = x.astype(self.directions.dtype, copy=False)
         if self.degree == 1:
-            return x @ self.directions
-        hermite, slabs = Hermite(self.inputs, self.degree), even_ranges(len(x), SLAB_ROWS)
+            return matmul(x, self.directions)
+        hermite = Hermite(self.inputs, self.degree)
+        slabs = even_ranges(len(x), slab_rows(hermite, self.directions.shape[1], on_gpu(x)))
         parts = [hermite.times(hermite.factors(x[a:b]), self._packed).T for a, b in slabs]
         return namespace(x).concatenate(parts)
 
@@ -90,39 +99,43 @@ class GaussianRows(Generated):
         self._link = named_function(recipe.link, recipe.link_folder or draw.folder)
 
     @abstractmethod
-    def signal(self, x: np.ndarray) -> np.ndarray:
+    def signal(self, x: Array) -> Array:
         """The labels before noise."""
 
     @abstractmethod
-    def signal_cost(self, rows: int) -> ReadCost: ...
+    def signal_cost(self, rows: int) -> ReadCost:
+        """Its seconds are those of one core, on either device."""
 
-    def link(self, scores: np.ndarray) -> np.ndarray:
-        return (_LINKS[self._link] if isinstance(self._link, str) else self._link)(scores)
+    def link(self, scores: Array) -> Array:
+        if isinstance(self._link, str):
+            return _LINKS[self._link](scores)
+        return beside(scores, self._link(to_host(scores)))  # the user's code may need NumPy
 
-    def normal(self, seed: int, numbers: np.ndarray) -> np.ndarray:
-        x = np.empty((len(numbers), self.recipe.dimension), np.float32)
-        for low, high in even_ranges(len(x), max(1, 2**16 // x.shape[1])):  # in cache
-            x[low:high] = normal_rows(seed, numbers[low:high], x.shape[1])
-        return x
-
-    def compute(self, numbers: np.ndarray) -> dict[str, np.ndarray]:
-        seed = self.draw.row_seed
+    def compute(self, numbers: Array) -> dict[str, Array]:
+        seed, width = self.draw.row_seed, self.recipe.dimension
         if "y" not in self.fields:
-            return {"x": self.normal(seed, numbers)}
-        # For labels alone, x is made a slab at a time, since reads of them are long.
-        most = len(numbers) if "x" in self.fields else 4 * SLAB_ROWS
-        y = np.empty(len(numbers), np.float32)
-        for low, high in even_ranges(len(numbers), most):
-            y[low:high] = self.signal(x := self.normal(seed, numbers[low:high]))
+            return {"x": normal_rows(seed, numbers, width)}
+        y = namespace(numbers).empty(len(numbers), np.float32)
+        for low, high in even_ranges(len(numbers), self._held_rows(len(numbers))):
+            y[low:high] = self.signal(x := normal_rows(seed, numbers[low:high], width))
         if self.recipe.noise:
             y += self.recipe.noise * normal_rows(split_seed(seed, "noise"), numbers, 1)[:, 0]
         return {"x": x, "y": y}
 
     def read_cost(self, rows: int) -> ReadCost:
-        held = rows if "x" in self.fields else min(rows, 4 * SLAB_ROWS)
+        held, width = self._held_rows(rows), self.recipe.dimension
         signal = self.signal_cost(held) if "y" in self.fields else ReadCost(0, 0)
-        memory = 4 * self.recipe.dimension * held + 64 * rows + 2**22
-        return ReadCost(3e-9 * self.recipe.dimension + signal.seconds, memory + signal.memory)
+        seconds = (3e-9 * width + signal.seconds) / (_GPU_GAIN if self.device == "cuda" else 1)
+        # The last slab of x is alive while the next is drawn.
+        memory = 4 * width * min(2 * held, rows) + 64 * rows + 2**22
+        return ReadCost(seconds, memory + signal.memory)
+
+    def _held_rows(self, rows: int) -> int:
+        """For labels alone, x is made a slab at a time, since reads of them are long."""
+        if "x" in self.fields:
+            return rows
+        on_card = _GPU_SLAB_BYTES // (4 * self.recipe.dimension)
+        return min(rows, max(on_card, 1) if self.device == "cuda" else 4 * SLAB_ROWS)
 
     def origin(self) -> dict[str, Any]:
         origin = super().origin()

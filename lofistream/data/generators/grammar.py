@@ -9,6 +9,7 @@ from pydantic import Field as Setting
 from pydantic import model_validator
 
 from lofistream.arrays.counter import permuted, random_choices
+from lofistream.arrays.device import Array, beside, namespace
 from lofistream.arrays.tile import Field
 from lofistream.data.generators.base import Draw, Generated, Recipe
 from lofistream.data.source import ReadCost
@@ -109,9 +110,9 @@ class Derivations(Generated):
     def truth(self) -> Grammar:
         return self._grammar
 
-    def compute(self, numbers: np.ndarray) -> dict[str, np.ndarray]:
-        recipe, seed = self.recipe, self.draw.row_seed
-        codes, y = np.divmod(
+    def compute(self, numbers: Array) -> dict[str, Array]:
+        xp, recipe, seed = namespace(numbers), self.recipe, self.draw.row_seed
+        codes, y = xp.divmod(
             permuted(seed, numbers, recipe.capacity).astype(np.int64), recipe.class_count
         )
         y = y.astype(np.int16)
@@ -119,16 +120,18 @@ class Derivations(Generated):
             return {"y": y}
         choices = random_choices(split_seed(seed, "nodes"), numbers, recipe.nodes, recipe.synonyms)
         for node in range(recipe.coded_nodes):
-            codes, choices[:, node] = np.divmod(codes, recipe.synonyms)
+            codes, choices[:, node] = xp.divmod(codes, recipe.synonyms)
         symbols, used = y[:, None], 0
-        for rules in self._grammar.rules:
+        for rules in beside(numbers, self._grammar.rules):
             chosen = choices[:, used : used + symbols.shape[1]]
             symbols, used = rules[symbols, chosen].reshape(len(y), -1), used + chosen.shape[1]
         one_hot, share = np.eye(recipe.vocabulary), 1 / recipe.vocabulary
         if recipe.standardize:
             one_hot = (one_hot - share) / math.sqrt(1 - share)
-        return {"x": one_hot.astype(self.fields["x"].dtype)[symbols], "y": y}
+        return {"x": beside(y, one_hot.astype(self.fields["x"].dtype))[symbols], "y": y}
 
     def read_cost(self, rows: int) -> ReadCost:
         size = self.fields["x"].nbytes + 48 * self.recipe.leaves if "x" in self.fields else 0
-        return ReadCost(1e-7 + size / 3e9, rows * (size + 100))
+        return ReadCost(
+            (1e-7 + size / 3e9) / (50 if self.device == "cuda" else 1), rows * (size + 100)
+        )

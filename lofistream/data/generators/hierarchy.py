@@ -8,6 +8,8 @@ import numpy as np
 from pydantic import Field as Setting
 from pydantic import model_validator
 
+from lofistream.arrays.counter import normal_rows
+from lofistream.arrays.device import Array, beside, device_of, namespace
 from lofistream.arrays.hermite import Hermite, monomial_count
 from lofistream.arrays.tile import aligned_ranges
 from lofistream.data.generators.base import Draw
@@ -17,6 +19,7 @@ from lofistream.data.generators.gaussian import (
     GaussianRows,
     Level,
     Truth,
+    slab_rows,
 )
 from lofistream.data.source import ReadCost
 from lofistream.errors import InputError
@@ -90,18 +93,27 @@ class Hierarchy(GaussianRows):
                 self._drawn["truth"] = self._draw_truth()
             return self._drawn["truth"]
 
-    def signal(self, x: np.ndarray) -> np.ndarray:
+    def signal(self, x: Array) -> Array:
         truth = self.truth()
         with self._lock:
-            if "moments" not in self._drawn:
-                self._drawn["moments"] = self._calibrate(truth)
-        mean, deviation = self._drawn["moments"]
+            if device_of(x) not in self._drawn:
+                truth = beside(x, truth)
+                self._drawn[device_of(x)] = truth, *self._calibrate(truth)
+        truth, mean, deviation = self._drawn[device_of(x)]
         return (self._linked(truth, x) - mean) / deviation
 
     def signal_cost(self, rows: int) -> ReadCost:
-        sizes = [(h.packed_size(k), h.scratch_size(k), k) for h, k in self.recipe.shapes()]
+        gpu = self.device == "cuda"
+        sizes = [
+            (
+                h.packed_size(k),
+                h.scratch_size(k) * min(slab_rows(h, k, gpu), max(rows, SLAB_ROWS)),
+                k,
+            )
+            for h, k in self.recipe.shapes()
+        ]
         packed, scratch, hidden = map(sum, zip(*sizes, strict=True))
-        memory = 4 * (4 * packed + SLAB_ROWS * scratch + 3 * rows * hidden)
+        memory = 4 * (4 * packed + scratch + 3 * rows * hidden)
         return ReadCost(2 * packed / _ROW_FLOPS, memory)
 
     def _draw_truth(self) -> Truth:
@@ -116,7 +128,7 @@ class Hierarchy(GaussianRows):
             levels.append(Level(hermite.inputs, hermite.degree, _orthonormal(directions)))
         return Truth(tuple(levels))
 
-    def _linked(self, truth: Truth, x: np.ndarray) -> np.ndarray:
+    def _linked(self, truth: Truth, x: Array) -> Array:
         gain = math.sqrt(2 / truth.levels[-1].inputs) if self.recipe.scale == "small" else 1
         return self.link(gain * truth.hidden(x)[-1][:, 0].astype(np.float64))
 
@@ -126,8 +138,9 @@ class Hierarchy(GaussianRows):
             return 0.0, 1.0
         slabs = min(max(round(0.5 / self.signal_cost(1).seconds / SLAB_ROWS), 8), 64)
         seed = split_seed(self.draw.teacher_seed, "calibration")
-        numbers = np.arange(slabs * SLAB_ROWS).reshape(slabs, -1)
-        signal = np.concatenate([self._linked(truth, self.normal(seed, n)) for n in numbers])
+        xp, width = namespace(truth.levels[0].directions), self.recipe.dimension
+        numbers = xp.arange(slabs * SLAB_ROWS).reshape(slabs, -1)
+        signal = xp.concatenate([self._linked(truth, normal_rows(seed, n, width)) for n in numbers])
         if not signal.std():
             raise InputError(f"The link {self.recipe.link!r} gives a constant label. Change it.")
         return float(signal.mean()), float(signal.std())

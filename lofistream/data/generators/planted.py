@@ -6,6 +6,7 @@ import numpy as np
 from pydantic import Field as Setting
 from pydantic import model_validator
 
+from lofistream.arrays.device import Array, beside
 from lofistream.data.generators.base import Draw
 from lofistream.data.generators.gaussian import GaussianRecipe, GaussianRows, Level, Truth
 from lofistream.data.source import ReadCost
@@ -38,8 +39,9 @@ class Planted(GaussianRows):
     def truth(self) -> Truth:
         return Truth((self._level,))
 
-    def signal(self, x: np.ndarray) -> np.ndarray:
-        return self.link((self._level(x) ** 2 - 1) @ self._strengths)
+    def signal(self, x: Array) -> Array:
+        level, strengths = beside(x, (self._level, self._strengths))
+        return self.link((level(x) ** 2 - 1) @ strengths)
 
     def signal_cost(self, rows: int) -> ReadCost:
         return ReadCost(5e-11 * self._level.directions.size, 24 * rows * len(self._strengths))

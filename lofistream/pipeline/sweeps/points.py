@@ -134,5 +134,7 @@ def _share_solves(points: list[Point], index: int) -> None:
             job = points[place].job
             layers = list(job.pipeline.layers)
             layers[index] = layers[index].model_copy(update={"solve_rank": max(ranks.values())})
-            pipeline = job.pipeline.model_copy(update={"layers": layers})
+            pipeline = job.pipeline.model_copy(
+                update={"layers": layers, "precision": job.asked_precision}
+            )
             points[place] = replace(points[place], job=job.with_settings(pipeline))

@@ -1,0 +1,1 @@
+"""What only a GPU needs: cuBLAS products, fused kernels, and the card's memory."""

@@ -1,0 +1,90 @@
+"""What an existing cluster has: which of its workers to use, and their cores and memory."""
+
+import math
+from collections import Counter
+from dataclasses import replace
+from typing import Any
+
+from distributed import Client
+
+from lofistream.arrays.cuda.card import Card, current_card
+from lofistream.engine.resources import (
+    DEVICE_SHARE,
+    Resources,
+    allocated_cores,
+    default_memory,
+)
+from lofistream.errors import InputError, some_of
+from lofistream.version import VERSION
+
+_WORKER_SHARE = 0.6  # of a worker's limit: Dask starts spilling there
+
+
+def gpu_workers(client: Client) -> list[str]:
+    """Dask-CUDA's workers, and any that were started with the resource GPU."""
+
+    def has_gpu(dask_worker: Any) -> bool:  # nested, so that it needs no lofistream there
+        preloads = (preload.name for preload in dask_worker.preloads)
+        resources = dask_worker.state.total_resources
+        return "dask_cuda.initialize" in preloads or bool(resources.get("GPU"))
+
+    return sorted(a for a, found in client.run(has_gpu, on_error="ignore").items() if found)
+
+
+def check_workers(client: Client, addresses: list[str]) -> None:
+    """Name any worker that lacks this version of lofistream."""
+
+    def version() -> str:  # nested, so that it travels as code rather than as a name to import
+        try:
+            from lofistream.version import VERSION
+        except ImportError:
+            return "no lofistream"
+        return VERSION
+
+    versions = client.run(version, workers=addresses)
+    if wrong := [f"{a} has {v}" for a, v in versions.items() if v != VERSION]:
+        raise InputError(f"Install lofistream {VERSION} on every worker: {some_of(wrong)}.")
+
+
+def worker_resources(client: Client, addresses: list[str], memory: int | None) -> Resources:
+    everyone = client.scheduler_info(n_workers=-1)["workers"]
+    workers = [everyone[address] for address in addresses]
+    # A worker with no limit gets its share of a machine like this one.
+    neighbours = math.ceil(len(workers) / len({worker["host"] for worker in workers}))
+    default = min(
+        int(_WORKER_SHARE * worker["memory_limit"]) or default_memory() // neighbours
+        for worker in workers
+    )
+    return Resources(
+        workers=len(workers),
+        threads=min(worker["nthreads"] for worker in workers),
+        memory=default_memory(),
+        worker_memory=memory or default,
+        in_process=False,
+    )
+
+
+def with_gpus(
+    resources: Resources, client: Client, addresses: list[str], device_memory: int | None
+) -> Resources:
+    """Each worker proves its GPU. Those that share a card, or a host's cores, divide them."""
+    found = client.run(_equipment, workers=addresses, on_error="return")
+    for address, outcome in found.items():
+        if isinstance(outcome, Exception):
+            raise InputError(f"The worker {address} cannot use a GPU. {outcome}")
+    hosts = {address: address.rpartition(":")[0] for address in found}
+    cards = Counter(card.identity for card, _ in found.values())
+    neighbours = Counter(hosts.values())
+    free = min(card.free // cards[card.identity] for card, _ in found.values())
+    cores = min(cores // neighbours[hosts[address]] for address, (_, cores) in found.items())
+    return replace(
+        resources,
+        threads=max(cores, 1),
+        device="cuda",
+        device_memory=device_memory or int(DEVICE_SHARE * free),
+        card=some_of(sorted({card.name for card, _ in found.values()})),
+    )
+
+
+def _equipment() -> tuple[Card, int]:
+    return current_card(), allocated_cores()

@@ -1,0 +1,160 @@
+"""Every feature map, statistic and generator gives on the device what it gives on the host."""
+
+import inspect
+import pkgutil
+from importlib import import_module
+
+import numpy as np
+import pytest
+
+import lofistream
+from lofistream.arrays.device import map_arrays, on_gpu, to_device, to_host
+from lofistream.arrays.tile import Tile
+from lofistream.data.generators.base import Draw
+from lofistream.data.generators.recipes import RECIPES, parse_recipe
+from lofistream.data.labels import Labels
+from lofistream.engine.passes import Statistic
+from lofistream.features.activations import ACTIVATIONS
+from lofistream.features.affine import Cast, Project, Standardize
+from lofistream.features.base import FeatureMap
+from lofistream.features.draws import HoldOut, NullWeights
+from lofistream.features.hermite import HermiteLift
+from lofistream.features.lift import RandomLift
+from lofistream.features.link import Link
+from lofistream.features.polynomial import Polynomial
+from lofistream.features.views import View
+from lofistream.features.weights import Weigh
+from lofistream.lofi.outputs import Losses, Predictions, Scores, Targets
+from lofistream.pipeline.overlaps import _Beside
+from lofistream.sums.moments import Linear, MeanSquare, Product, Quadratic, Trace
+from lofistream.sums.residuals import Residuals
+from lofistream.sums.rows import BadRows, Collect, Distinct
+from lofistream.sums.spread import Covariance, Spread
+from lofistream.user_code import UserFunction
+
+pytestmark = pytest.mark.gpu
+ROWS, WIDTH = 203, 7
+_RNG = np.random.default_rng(0)
+
+
+def normal(*shape):
+    return _RNG.standard_normal(shape, np.float32)
+
+
+TILE = Tile(
+    40,
+    {
+        "x": normal(ROWS, WIDTH),
+        "y": _RNG.integers(0, WIDTH, ROWS).astype(float),
+        "w": normal(ROWS, 1).astype(float),
+        "target": normal(ROWS, WIDTH).astype(float),
+        "held": normal(ROWS) > 1,
+        "spoilt": np.array([0, np.nan, 1, -np.inf, 1e38], np.float32)[np.arange(ROWS) % 5],
+    },
+)
+LABELS = Labels((), tuple("abcdefg"))
+VIEWS = {View(): WIDTH, HermiteLift(WIDTH, 2): 28, HermiteLift(WIDTH, 3): 84}
+MAPS = [
+    Cast("float64"),
+    Standardize(normal(WIDTH).astype(float), normal(WIDTH).astype(float), "float32"),
+    *(view.projection(normal(width, 3)) for view, width in VIEWS.items()),
+    *(RandomLift(normal(WIDTH, 9), normal(9), name, 0.5) for name in ACTIVATIONS),
+    RandomLift(normal(WIDTH, 9), None, UserFunction("numpy:cos"), 0.5),
+    HermiteLift(WIDTH, 2),
+    HermiteLift(WIDTH, 3),
+    Polynomial(3),
+    Weigh("tanh", 1.0, 2.0, 0.1),
+    Weigh(UserFunction("numpy:sinc")),
+    HoldOut(3, 0.3),
+    NullWeights(3, normal(50).astype(float), 0.1, np.arange(4.0)),
+    Targets(LABELS),
+    Scores(normal(WIDTH), normal(WIDTH, 2), np.ones(2)),
+    Predictions(LABELS),
+    Losses(LABELS),
+    _Beside("beside", (Project(normal(WIDTH, 2)),)),
+]
+SIGNS, LINK = np.array([0.0, 1, -1]), Link(0.1, 2.0, normal(11).astype(float))
+STATISTICS = [
+    *(kind(view=view) for kind in (Linear, Trace) for view in VIEWS),
+    *(MeanSquare("x", view) for view in VIEWS),
+    *(Product(normal(width, 3), view) for view, width in VIEWS.items()),
+    *(Residuals(normal(n, 3) / n, SIGNS, 0.2, LINK, 3, 2, view) for view, n in VIEWS.items()),
+    Quadratic(),
+    Spread(),
+    Covariance(("x", "target"), "float32"),
+    Covariance(("x",), "float64"),
+    Collect("x"),
+    BadRows("spoilt"),
+    Distinct(5),
+]
+GENERATORS = [
+    {"generator": "planted", "dimension": 9, "strengths": [1, -0.5], "noise": 0.1},
+    {"generator": "planted", "dimension": 300, "strengths": [1], "link": "numpy:sinc"},
+    {"generator": "hierarchy", "dimension": 20, "link": "relu"},
+    {"generator": "hierarchy", "dimension": 9, "degree": 3, "widths": [4, 2]},
+    {"generator": "random-hierarchy", "vocabulary": 5, "synonyms": 3, "depth": 3},
+]
+
+
+def name_of(part):
+    return type(part).__name__
+
+
+def arrays_in(value):
+    found = []
+    map_arrays(lambda array: found.append(array) or array, value)
+    return found
+
+
+def assert_same(on_device, on_host):
+    for found, expected in zip(arrays_in(to_host(on_device)), arrays_in(on_host), strict=True):
+        assert (found.dtype, found.shape) == (expected.dtype, expected.shape)
+        if found.dtype.kind == "f":
+            size = np.abs(expected[np.isfinite(expected)]).max()
+            np.testing.assert_allclose(found, expected, rtol=0, atol=1e-5 * size)
+        else:
+            np.testing.assert_array_equal(found, expected)
+
+
+def test_no_map_statistic_or_generator_is_missing_here():
+    for module in pkgutil.walk_packages(lofistream.__path__, "lofistream."):
+        if not module.name.endswith("__main__"):
+            import_module(module.name)
+    kinds = [FeatureMap, Statistic]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    ours = {k for k in kinds if k.__module__.startswith("lofistream") and not inspect.isabstract(k)}
+    assert ours == set(map(type, MAPS + STATISTICS))
+    assert set(RECIPES) == {recipe["generator"] for recipe in GENERATORS}
+
+
+@pytest.mark.parametrize("feature_map", MAPS, ids=name_of)
+def test_a_map_agrees_with_the_host_and_leaves_its_tile_alone(feature_map):
+    placed, tile = to_device((feature_map, TILE), "cuda")
+    mapped = placed(tile)
+    assert all(on_gpu(array) for name, array in mapped.arrays.items() if name != "prediction")
+    assert_same(mapped, feature_map(TILE))
+    assert_same(tile, TILE)
+
+
+@pytest.mark.parametrize("statistic", STATISTICS, ids=name_of)
+def test_a_statistic_agrees_with_the_host(statistic):
+    def total(statistic, tile):
+        first, second, third = tile.split(70)
+        lanes = statistic.add(statistic.add(None, first), second), statistic.add(None, third)
+        return statistic.finish(statistic.merge(*map(statistic.seal, lanes)), ROWS)
+
+    with np.errstate(all="ignore"):
+        found, expected = total(*to_device((statistic, TILE), "cuda")), total(statistic, TILE)
+    assert_same(found, expected)
+    assert arrays_in(expected) or found == expected
+
+
+@pytest.mark.parametrize("role", ["train", "test"])
+@pytest.mark.parametrize("recipe", GENERATORS, ids=lambda recipe: recipe["generator"])
+def test_a_generator_makes_the_hosts_rows_on_the_device(recipe, role):
+    source = parse_recipe({**recipe, "rows": 2000}, "").source(Draw(1, 2**63 - 5, 2000, role))
+    rows = source.near("cuda").reader()(17, 1200)
+    assert all(map(on_gpu, rows.values()))
+    assert_same(rows, source.reader()(17, 1200))
+    assert_same(source.only("y").near("cuda").reader()(17, 1200), to_host({"y": rows["y"]}))
