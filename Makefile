@@ -1,13 +1,23 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+CUDA ?= cuda13
+PYTEST := pytest --numprocesses 2
+
+.PHONY: demo test test-pinned test-gpu lint bench bench-gpu
 
 demo: .venv/installed
 	$(BIN)/lofistream run pipelines/demo.toml --out runs/demo
 
 test: .venv/installed-dev
-	$(BIN)/pytest
+	$(BIN)/$(PYTEST)
+
+# The suite again, with the Dask that Dask-CUDA pins, and with NVRTC. It needs no GPU.
+test-pinned: .venv-pinned/installed
+	.venv-pinned/bin/$(PYTEST)
+
+test-gpu: .venv-$(CUDA)/installed
+	.venv-$(CUDA)/bin/$(PYTEST) --gpu -m gpu
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -17,6 +27,9 @@ lint: .venv/installed-dev
 
 bench: .venv/installed
 	$(BIN)/python benchmarks/run.py
+
+bench-gpu: .venv-$(CUDA)/installed
+	.venv-$(CUDA)/bin/python benchmarks/gpu.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -28,3 +41,14 @@ $(BIN)/python:
 .venv/installed-dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
 	touch $@ .venv/installed
+
+.venv-cuda%/installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --editable ".[dev,cuda$*]"
+	touch $@
+
+# The cuda13 extra without the gigabytes of libraries that only a GPU can use.
+.venv-pinned/installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --editable ".[dev]" "dask-cuda[cu13]" cupy-cuda13x nvidia-cublas
+	touch $@

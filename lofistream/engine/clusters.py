@@ -30,7 +30,7 @@ _OWN_CLUSTER = {
 
 @contextmanager
 def connect(
-    cluster: str, scratch: Path | None, interface: str | None, protocol: str
+    cluster: str, scratch: Path | None, interface: str | None = None, protocol: str = "tls"
 ) -> Iterator[Client]:
     """A client of "local" or "cuda" workers that we start, an address, or a scheduler file."""
     if cluster in ("local", "cuda"):

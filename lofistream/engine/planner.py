@@ -105,7 +105,9 @@ class _Job:
         widest = max(
             self.mapping.scratch, self.largest.scratch, size // (5 if device == "cpu" else 1), 1
         )
-        tile_rows = min(max(TILE_BYTES[device] // widest, 512), TILE_ROWS[device]) // shrink
+        tile_rows = (
+            min(max(self._afforded(TILE_BYTES[device]) // widest, 512), TILE_ROWS[device]) // shrink
+        )
         piece_rows, read_rows, bus_threads = 0, self._read_rows(tile_rows, shrink), 0
         if device == "cuda":
             piece_rows, read_rows = self._gpu_reads(tile_rows, shrink)
@@ -196,6 +198,11 @@ class _Job:
         best = max(options, key=saved)
         return *best, saved(best)
 
+    def _afforded(self, size: int) -> int:
+        """On a small GPU, buffers must leave most of the budget to the cache."""
+        on_gpu = self.resources.device == "cuda"
+        return min(size, self.resources.device_memory // 48) if on_gpu else size
+
     def _read_costs(
         self, piece_rows: int, read_rows: int, threads: int
     ) -> tuple[ReadCost, ReadCost]:
@@ -213,8 +220,8 @@ class _Job:
     def _gpu_reads(self, tile_rows: int, shrink: int) -> tuple[int, int]:
         """The rows of a host thread's piece, and of a read: a whole number of pieces or tiles."""
         size = row_bytes(self.source.fields)
-        piece_rows = self._read_rows(1, shrink)
-        wanted = min(GPU_READ_BYTES // size, 2**22) // shrink
+        piece_rows = self._read_rows(1, shrink * (READ_BYTES // self._afforded(READ_BYTES)))
+        wanted = min(self._afforded(GPU_READ_BYTES) // size, 2**22) // shrink
         step = piece_rows if self.source.chunk_rows > 1 else tile_rows
         return piece_rows, step * max(max(wanted, tile_rows) // step, 1)
 

@@ -138,7 +138,6 @@ def test_rows_that_overlap_or_follow_another_teacher_are_refused(tmp_path):
         plan(train=GRAMMAR, test_rows=15)
 
 
-@pytest.mark.usefixtures("device")
 def test_a_link_of_ones_own(tmp_path):
     (tmp_path / "links.py").write_text("def cube(s): return s ** 3")
     (tmp_path / "r.toml").write_text(

@@ -91,8 +91,9 @@ import sys, numpy, lofistream
 binds = []
 sys.addaudithook(lambda event, arguments: event == "socket.bind" and binds.append(arguments))
 lofistream.directions((numpy.eye(5), numpy.arange(5.0)), 2)
-print(binds, {"distributed", "cupy"} & set(sys.modules))
+print(binds, {"distributed", "dask_cuda", "cupy_backends.cuda.libs.cublas"} & set(sys.modules))
 """
+    # Zarr imports CuPy itself wherever it is installed.
     assert python("-c", code).stdout == "[] set()\n"
 
 
@@ -152,6 +153,6 @@ def test_a_cluster_that_is_not_there_is_refused(tmp_path, monkeypatch):
 
 
 def test_a_worker_with_another_version_is_named(client, monkeypatch):
-    monkeypatch.setattr("lofistream.engine.clusters.VERSION", "0.0")
+    monkeypatch.setattr("lofistream.engine.survey.VERSION", "0.0")
     with pytest.raises(InputError, match=r"Install lofistream 0\.0 on every worker: tcp://"):
         lofistream.moments((X, Y), client=client)

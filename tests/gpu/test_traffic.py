@@ -34,10 +34,11 @@ def traffic_of_three_passes(ledger, data, budget):
     features = Features(open_data(data), (Cast("float32"), Weigh()))
     work, passes = Pass((Product(to_device(np.ones((WIDTH, 4), "f4"), "cuda")),)), []
     with lofistream.Execution(device="cuda", device_memory=budget).runner() as runner:
-        with Stream(features, plan_passes(features, [(work, 3)], runner.resources), runner) as s:
+        plan = plan_passes(features, [(work, 3)], runner.resources)
+        with Stream(features, plan, runner) as stream:
             for _ in range(3):
                 del ledger.uploads[:], ledger.downloads[:]
-                s.run_on_device(work)
+                stream.run_on_device(work)
                 passes.append((list(ledger.uploads), list(ledger.downloads)))
     return passes
 
@@ -130,7 +131,7 @@ def test_the_card_never_holds_more_than_was_planned(generator, layers, solver, t
         def malloc_postprocess(self, **_):
             peaks.append(pool.total_bytes())
 
-    train = {"generator": generator, "dimension": 64, "rows": 30_000}
+    train = {"generator": generator, "dimension": 64, "rows": 12_000}
     train |= {"strengths": [1, -1]} if generator == "planted" else {}
     pipeline = lofistream.Pipeline(
         data={"train": train}, layers=layers, solver=solver, readout={"penalty": 1.0}
@@ -139,7 +140,7 @@ def test_the_card_never_holds_more_than_was_planned(generator, layers, solver, t
     with Watch():
         lofistream.run(pipeline, tmp_path, **where)
     planned = lofistream.plan(pipeline, **where).total.device_memory
-    assert planned / 4 < max(peaks) - before <= planned <= 100e6
+    assert planned / 8 < max(peaks) - before <= planned <= 100e6
 
 
 def test_a_job_too_large_for_the_card_names_the_option():

@@ -7,6 +7,7 @@ import re
 import subprocess
 import tempfile
 import uuid
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -27,14 +28,18 @@ extern "C" void launch(long long blocks, long long threads, {parameters}) {{
 }}
 """
 REAL_32, REAL_64 = 0, 1
+HAS_NVRTC = bool(find_spec("cuda") and find_spec("cuda.core"))
 COMPUTE_32, COMPUTE_64, COMPUTE_TF32 = 68, 70, 77
 
 
 class RawKernel:
-    """One thread after another, which is right for kernels whose threads never meet."""
+    """One thread after another, which is right for kernels whose threads never meet.
+
+    Where NVRTC is installed, it must accept the source too.
+    """
 
     def __init__(self, code, name):
-        self.code = code
+        self.cubins = [_cubin(code, arch) for arch in ("sm_80", "sm_90") if HAS_NVRTC]
         parameters = re.search(rf"void {name}\((.*?)\)", code)[1]
         names = ", ".join(parameter.split()[-1] for parameter in parameters.split(","))
         launch = _LAUNCH.format(parameters=parameters, name=name, names=names)
@@ -42,6 +47,12 @@ class RawKernel:
 
     def __call__(self, grid, block, arguments):
         self._launch(*map(_as_c, (np.int64(*grid), np.int64(*block), *arguments)))
+
+
+def _cubin(code, arch):
+    from cuda.core import Program, ProgramOptions
+
+    return Program(code, "c++", ProgramOptions(arch=arch)).compile("cubin").code
 
 
 def _compiled(source):
