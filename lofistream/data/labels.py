@@ -93,7 +93,7 @@ class Encoded(Source):
     def __init__(self, base: Source, labels: Labels) -> None:
         self._base, self._labels = base, labels
         self.rows, self.chunk_rows, self.device = base.rows, base.chunk_rows, base.device
-        self.fields = {**base.fields, "y": labels.encoded}
+        self.fields, self.needs_task = {**base.fields, "y": labels.encoded}, base.needs_task
 
     def reader(self) -> Reader:
         read_base = self._base.reader()

@@ -19,6 +19,7 @@ _PIECE_BYTES = {"cpu": 2**23, "cuda": 2**26}
 class Selection(Source):
     def __init__(self, base: Source, rows: int) -> None:
         self._base, self.rows, self.fields, self.device = base, rows, base.fields, base.device
+        self.needs_task = base.needs_task
 
     @abstractmethod
     def origins(self, start: int, stop: int) -> np.ndarray:

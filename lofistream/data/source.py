@@ -28,6 +28,7 @@ class Source(ABC):
     fields: Fields
     chunk_rows: int = 1  # reads are cheapest when they start and stop at multiples of this
     device: Device = "cpu"  # where the rows that it returns live
+    needs_task = False  # whether only a Dask task's own thread can read it
 
     @abstractmethod
     def reader(self) -> Reader: ...
@@ -67,7 +68,7 @@ class Zip(Source):
     def __init__(self, *sources: Source) -> None:
         self._sources = sources
         self.rows, self.chunk_rows = sources[0].rows, sources[0].chunk_rows
-        self.device = sources[0].device
+        self.device, self.needs_task = sources[0].device, any(s.needs_task for s in sources)
         self.fields = {name: field for s in sources for name, field in s.fields.items()}
 
     def reader(self) -> Reader:
@@ -104,5 +105,6 @@ def sides(source: Source, device: Device) -> tuple[Zip | None, Zip | None]:
     fetched: list[Source] = []
     direct: list[Source] = []
     for member in source.near(device).members():
-        (fetched if (member.device, device) == ("cpu", "cuda") else direct).append(member)
+        far = (member.device, device) == ("cpu", "cuda") and not member.needs_task
+        (fetched if far else direct).append(member)
     return Zip(*fetched) if fetched else None, Zip(*direct) if direct else None

@@ -56,7 +56,7 @@ class ClusterRunner(Runner):
         """The client may have no GPU, so the first worker runs the job, as a client itself."""
         if self.device == self.resources.device:
             return job(self)
-        topic, future = f"lofistream-{uuid.uuid4().hex}", None
+        topic = f"lofistream-{uuid.uuid4().hex}"
         driver = partial(_drive, self.resources, self._only_marked, topic)
         self._client.subscribe_topic(topic, partial(receive, self.progress))
         try:
@@ -64,12 +64,10 @@ class ClusterRunner(Runner):
                 with suppress(WorkerLost), self._noticing_losses():
                     sent, first = self.share(job), self._addresses[:1]
                     future = self._client.submit(driver, sent, workers=first, pure=False)
-                    return future.result()
+                    return self._gather([future], first)[0]
                 self.progress.note("The worker that ran the solvers was lost; starting again.")
         finally:
             self._client.unsubscribe_topic(topic)
-            if future:
-                future.cancel()
         raise _repeated_deaths()
 
     def place(self, values: Sequence[Any]) -> list[Any]:
@@ -89,7 +87,9 @@ class ClusterRunner(Runner):
         annotations = {"workers": preferred.get, "allow_other_workers": anywhere}
         layer = MaterializedLayer(graph, annotations=annotations)
         with self._noticing_losses():
-            return self._client.get(HighLevelGraph({"round": layer}, {"round": set()}), roots)
+            tasks = HighLevelGraph({"round": layer}, {"round": set()})
+            futures = self._client.get(tasks, roots, sync=False)
+            return self._gather(futures, [] if anywhere else [a for (a,) in preferred.values()])
 
     def side_by_side(self, jobs: Sequence[WholeJob]) -> Iterator[tuple[int, Any]]:
         """A job's plan takes all of a worker, so each gets its next one only when it is free."""
@@ -130,6 +130,21 @@ class ClusterRunner(Runner):
     def return_device_memory(self) -> None:
         self._client.run(trim_pool, 0, workers=self._addresses, on_error="ignore")
 
+    def _gather(self, futures: list[Any], needed: list[str]) -> list[Any]:
+        """A task that only a `needed` worker may run would wait for ever once that one retires."""
+        try:
+            ended = threading.Event()
+            for future in futures:
+                future.add_done_callback(lambda _: ended.set())
+            while {future.status for future in futures} - {"finished"} == {"pending"}:
+                if not ended.wait(1) and not set(needed) <= set(self._client.nthreads()):
+                    raise CancelledError
+                ended.clear()
+            return self._client.gather(futures)
+        finally:
+            for future in futures:
+                future.release()
+
     def _workers(self) -> list[str]:
         """Lane 0, where sums end up, is at home."""
         addresses = wait_for_workers(self._client, self.progress, only_marked=self._only_marked)
@@ -145,9 +160,11 @@ class ClusterRunner(Runner):
     def _noticing_losses(self) -> Iterator[None]:
         try:
             yield
-        except (CancelledError, KilledWorker, OSError) as error:
-            # An OSError is the task's own, a full disk say, unless a worker has gone.
-            if isinstance(error, OSError) and set(self._addresses) <= set(self._client.nthreads()):
+        except (CancelledError, KilledWorker, OSError, KeyError) as error:
+            # The last two are the task's own, a full disk say, unless a worker has gone.
+            if isinstance(error, OSError | KeyError) and set(self._addresses) <= set(
+                self._client.nthreads()
+            ):
                 raise
             self._addresses = self._workers()
             raise WorkerLost(type(error).__name__) from error

@@ -36,6 +36,7 @@ class DaskArray(Source):
         # The blocks of a persisted array are futures, which optimising leaves out of the graph.
         futures = {key: node for key, node in array.__dask_graph__().items() if _is_future(node)}
         self._graph = {**bands.__dask_graph__(), **futures}
+        self.needs_task = bool(futures)
 
     def reader(self) -> Reader:
         held: dict[int, Array] = {}

@@ -187,8 +187,8 @@ class Lanczos:
         values = (product * pairs.vectors).sum(axis=0)
         product -= values * pairs.vectors
         values, residuals = to_host((values, namespace(product).linalg.norm(product, axis=0)))
-        limits = self.goal.limits(ritz)[self.goal.leading(ritz)[: len(values)]]
-        if (residuals > np.maximum(limits, 1.1 * pairs.residuals)).any():
+        allowed = np.maximum(self.goal.limits(ritz), 1.1 * state.ritz.residuals)
+        if (residuals > allowed[self.goal.leading(ritz)[: len(values)]]).any():
             raise BelowRounding
         order = self.goal.leading(values)
         vectors = pairs.vectors[:, beside(product, order.copy())]

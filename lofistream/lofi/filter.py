@@ -90,7 +90,7 @@ def find_filter(
             return _solve(stream, route, layer, progress, subject)
         except BelowRounding:
             progress.note(f"{subject}: TF32 moved a direction past the tolerance; using float32.")
-    return _solve(stream, replace(route, tensor_cores=False), layer, progress, subject)
+    return _solve(stream, route.without_tensor_cores(), layer, progress, subject)
 
 
 def _solve(

@@ -46,7 +46,12 @@ class Route:
     max_steps: int
     work: float  # the solver's float32 operations from one pass to the next
     tensor_cores: bool
+    plain_goal: Goal  # without them
     plan: Plan
+
+    def without_tensor_cores(self) -> "Route":
+        lanczos = replace(self.lanczos, goal=self.plain_goal)
+        return replace(self, lanczos=lanczos, tensor_cores=False)
 
 
 def first_order(view: View) -> tuple[Statistic[Array], ...]:
@@ -73,7 +78,9 @@ def choose_route(
     if not (layer.solve_rank or layer.rank):  # only u is needed
         names = ["matrix-free"]
     choices = tensor_core_choices(rule, features.fields["x"].dtype, resources)
-    if not (layer.solve_rank or layer.rank) or solver.max_passes == 1:
+    # Whoever asks for the dense route gets its own default tolerance, which TF32 cannot meet.
+    tight = (solver.route, solver.tolerance, rule) == ("dense", None, "if faster")
+    if tight or not (layer.solve_rank or layer.rank) or solver.max_passes == 1:
         choices = (False,)
     routes, refusals = [], []
     for name, tensor_cores in itertools.product(names, choices):
@@ -173,7 +180,8 @@ def _plan_route(
         client = Client(held, client.between, seconds)
     passes = [(replace(each, tensor_cores=tensor_cores), count) for each, count in passes]
     plan = plan_passes(features.weighted(Weigh()), passes + exact, resources, client)
-    return Route(name, features, view, lanczos, max_steps, work, tensor_cores, plan)
+    plain_goal = _goal(name, dtype, layer, solver)
+    return Route(name, features, view, lanczos, max_steps, work, tensor_cores, plain_goal, plan)
 
 
 def _expected_steps(lanczos: Lanczos) -> int:

@@ -11,11 +11,11 @@ from pathlib import Path
 import cupy
 import cupyx.scipy.linalg
 import dask_cuda
-from cupy_backends.cuda.libs import cublas
 from distributed import LocalCluster
 
 import lofistream
 
+cublas = cupy.cuda.cublas
 # How the source spells each library.
 OWNERS = {
     r"(?:xp|cupy|namespace\([^()]*\)|library\([^()]*\)|import_module\(.cupy.\))": cupy,

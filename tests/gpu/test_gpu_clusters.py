@@ -8,6 +8,7 @@ import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import dask.array
 import numpy as np
 import pytest
 import twin
@@ -15,7 +16,12 @@ from distributed import Client, LocalCluster
 from samples import fit, python, quadratic_rows
 
 import lofistream
+from lofistream.engine.inputs import open_data
+from lofistream.engine.passes import Features, Pass
+from lofistream.engine.stream import single_pass
 from lofistream.engine.survey import gpu_workers
+from lofistream.features.weights import Weigh
+from lofistream.sums.moments import Quadratic
 
 pytestmark = pytest.mark.gpu
 DEMO = Path(__file__).parents[2] / "pipelines/demo.toml"
@@ -169,6 +175,27 @@ def test_a_job_whose_driver_is_killed_starts_again_on_another_worker(gpus, tmp_p
         assert runner.drive(dies_once) == "cuda"
     assert (tmp_path / "died").exists()
     gpus.wait_for_workers(3, timeout=120)
+
+
+def test_a_persisted_dask_array_is_read(gpus):
+    x, y = quadratic_rows()
+    pair = gpus.persist([dask.array.from_array(a, chunks=500) + 0 for a in (x, y)])
+    found = lofistream.moments(pair, client=gpus)
+    np.testing.assert_allclose(found.quadratic, twin.moments(x, y)[1], atol=1e-12)
+
+
+@pytest.mark.usefixtures("_spread")
+def test_a_worker_that_retires_between_passes_is_not_waited_for(gpus):
+    x, y = quadratic_rows(20_000)
+    features, work = Features(open_data((x, y)), (Weigh(),)), Pass((Quadratic(),))
+    with (
+        lofistream.Execution(client=gpus).runner() as runner,
+        single_pass(features, work, runner) as stream,
+    ):
+        (before,) = stream.run(work)
+        assert len(stream.plan.lanes) == 2
+        gpus.retire_workers(gpu_workers(gpus)[1:], close_workers=True)
+        np.testing.assert_array_equal(stream.run(work)[0], before)
 
 
 def test_cluster_cuda_starts_its_own_workers(request, tmp_path):

@@ -40,6 +40,12 @@ def test_rows_whose_offset_tf32_would_drown_are_solved_again_in_float32(route, c
     np.testing.assert_allclose(found.eigenvalues, expected, rtol=1e-2)
 
 
+def test_rounding_that_only_spoils_the_residuals_is_caught_too():
+    x, y = quadratic_rows(8192, 128, dtype=np.float32)
+    asked = {"route": "matrix-free", "tolerance": 1e-3, "precision": "tf32", **ON_GPU}
+    assert not lofistream.directions((x + 30, y), 3, **asked).tensor_cores
+
+
 @pytest.mark.parametrize(
     ("settings", "used"),
     [

@@ -37,7 +37,8 @@ def padded_empty(rows: int, width: int, dtype: np.dtype | str) -> Array:
 
 def gemm(left: Array, right: Array, out: Array, *, add: bool = False) -> Array:
     """out = left @ right, or with `add`, out += left @ right. The rows of `out` are contiguous."""
-    cupy, cublas = import_module("cupy"), import_module("cupy_backends.cuda.libs.cublas")
+    cupy = import_module("cupy")
+    cublas = cupy.cuda.cublas
     (rows, depth), columns = left.shape, right.shape[1]
     if (len(right), out.shape) != (depth, (rows, columns)) or _layout(out)[1] or not depth:
         raise ValueError(f"cannot multiply {left.shape} by {right.shape} into {out.shape}")

@@ -7,7 +7,6 @@ from typing import Any
 
 from lofistream.errors import InputError
 
-INSTALL = 'In the lofistream folder, run pip install ".[cuda12]" or ".[cuda13]"'
 _OLD_DRIVER = 35  # cudaErrorInsufficientDriver, which no driver at all also gives
 
 
@@ -22,11 +21,7 @@ def require(module: str) -> Any:
     try:
         return import_module(module)
     except ImportError as error:
-        cause = " ".join(str(error).split())[:200]
-        raise InputError(
-            f"A GPU needs {module}, which cannot be imported ({cause}). {INSTALL}, to match the "
-            "CUDA version that nvidia-smi shows."
-        ) from None
+        raise _missing(module, error) from None
 
 
 def current_card() -> Card:
@@ -43,8 +38,11 @@ def current_card() -> Card:
                 f'the driver, or uninstall CuPy and run pip install ".[cuda{max(driver, 12)}]".'
             ) from None
         raise _no_gpu(error) from None
-    require("cupy_backends.cuda.libs.cublas")
-    return Card(facts["uuid"].hex(), facts["name"].decode(), free)
+    try:
+        cupy.cuda.cublas  # noqa: B018  (loads the library)
+    except ImportError as error:
+        raise _missing("cuBLAS", error) from None
+    return Card(facts["uuid"][:16].hex(), facts["name"].decode(), free)
 
 
 def visible_memory() -> list[int]:
@@ -69,6 +67,14 @@ def trim_pool(slack: int) -> None:
     pool = import_module("cupy").get_default_memory_pool()
     if pool.free_bytes() > slack:
         pool.free_all_blocks()
+
+
+def _missing(name: str, error: ImportError) -> InputError:
+    cause = " ".join(str(error).split())[:200]
+    return InputError(
+        f"A GPU needs {name}, which cannot be imported ({cause}). In the lofistream folder, run "
+        'pip install ".[cuda12]" or ".[cuda13]", to match the CUDA version that nvidia-smi shows.'
+    )
 
 
 def _no_gpu(cause: object) -> InputError:

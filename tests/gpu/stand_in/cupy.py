@@ -69,8 +69,7 @@ _runtime = SimpleNamespace(
 )
 _module("cupyx", empty_pinned=np.empty, errstate=lambda linalg: nullcontext())
 _module("cupyx.scipy.linalg", scipy.linalg)
-_module(
-    "cupy_backends.cuda.libs.cublas",
+_cublas = SimpleNamespace(
     gemmEx=host_kernels.gemm_ex,
     CUBLAS_COMPUTE_32F=host_kernels.COMPUTE_32,
     CUBLAS_COMPUTE_32F_FAST_TF32=host_kernels.COMPUTE_TF32,
@@ -89,6 +88,7 @@ _module(
     linalg=_module("cupy.linalg", np.linalg),
     cuda=_module(
         "cupy.cuda",
+        cublas=_cublas,
         runtime=_runtime,
         device=SimpleNamespace(get_cublas_handle=lambda: 0),
         Device=lambda _: SimpleNamespace(use=lambda: None),
