@@ -22,8 +22,27 @@ class BudgetError(InputError):
         return BudgetError(subject, *self.args[1:])
 
 
+class Damaged(InputError):
+    """What lies at `location` is not what was written there."""
+
+    def __init__(self, location: str, complaint: str) -> None:
+        super().__init__(location, complaint)
+        self.location = location
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} {self.args[1]}"
+
+
+class StoreError(OSError):
+    """An object store could not be reached. Commands exit with 1."""
+
+
 class ClusterError(RuntimeError):
     """The cluster could not finish a pass. Commands exit with 1."""
+
+
+class Stopped(ClusterError):
+    """The run was told to stop, and saved its work first."""
 
 
 class LofiWarning(UserWarning):

@@ -122,5 +122,8 @@ class Encoded(Source):
     def near(self, device: Device) -> Source:
         return Encoded(self._base.near(device), self._labels)
 
+    def locations(self) -> list[str]:
+        return self._base.locations()
+
     def locate(self, name: str, row: int) -> str:
         return self._base.locate(name, row)

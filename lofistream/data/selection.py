@@ -58,6 +58,9 @@ class Selection(Source):
     def near(self, device: Device) -> Source:
         return self._over(self._base.near(device))
 
+    def locations(self) -> list[str]:
+        return self._base.locations()
+
     def locate(self, name: str, row: int) -> str:
         return self._base.locate(name, int(self.origins(row, row + 1)[0]))
 

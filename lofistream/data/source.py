@@ -57,6 +57,10 @@ class Source(ABC):
         """The sources that this one holds side by side."""
         return [self]
 
+    def locations(self) -> list[str]:
+        """The paths and URLs that a worker must be able to see."""
+        return []
+
     def locate(self, name: str, row: int) -> str:
         """Where the user would look for a row of an array."""
         return f"{name}, row {row}"
@@ -95,6 +99,9 @@ class Zip(Source):
 
     def members(self) -> list[Source]:
         return [member for source in self._sources for member in source.members()]
+
+    def locations(self) -> list[str]:
+        return [location for source in self._sources for location in source.locations()]
 
     def locate(self, name: str, row: int) -> str:
         return self.only(name).locate(name, row)

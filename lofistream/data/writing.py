@@ -1,10 +1,11 @@
-"""The one way to write a store: build it under another name, then commit by renaming."""
+"""The one way to write a store: as a draft that nothing accepts, with the commit last."""
 
+import dataclasses
+import json
 import math
-import shutil
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from glob import escape
 from pathlib import Path
@@ -16,8 +17,9 @@ from zarr.codecs import Crc32cCodec, ZstdCodec
 
 from lofistream.arrays.tile import Field, Fields
 from lofistream.data.chunks import PlainChunks
+from lofistream.data.places import entries, is_url, place, remove
 from lofistream.data.source import Source, Zip
-from lofistream.data.stores import MARK, is_url, mark_of
+from lofistream.data.stores import COMMIT, MARK, finished_mark, layout_of, sealed, zarr_group
 from lofistream.data.zarr_array import ZarrArray
 from lofistream.errors import ClusterError, InputError, some_of
 from lofistream.version import FORMAT, VERSION
@@ -33,29 +35,89 @@ class Layout:
     object_rows: int
 
 
+@dataclass(frozen=True)
+class Draft:
+    """A store that is being written, at `path`."""
+
+    group: zarr.Group
+    path: Path
+    arrays: dict[str, Any] = dataclasses.field(default_factory=dict)  # what the commit will list
+
+    @property
+    def checkpoints(self) -> Path:
+        """While anything is here, the draft outlives a failure."""
+        return self.path / "checkpoints"
+
+
 @contextmanager
-def new_store(path: Path, kind: str, **facts: Any) -> Iterator[zarr.Group]:
-    """A group that appears at `path`, replacing what was there, only if the block succeeds."""
-    for stale in path.parent.glob(f"{escape(path.name)}.{'[0-9a-f]' * 8}.partial"):
-        shutil.rmtree(stale)
-    draft, old = (path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.partial") for _ in range(2))
+def new_store(path: Path, kind: str, resumes: str = "", **facts: Any) -> Iterator[Draft]:
+    """A store that appears at `path`, replacing what was there, only if the block succeeds.
+
+    With `resumes`, a name for its content, an earlier draft of that name is taken up again.
+    """
     mark = {"format": FORMAT, "version": VERSION, "kind": kind, **facts}
+    # An object store cannot rename, so there the mark alone is the commit.
+    where, stale = path, [path]
+    if not is_url(path):
+        where = _aside(path)
+        stale = list(path.parent.glob(f"{escape(path.name)}.{'[0-9a-f]' * 8}.partial"))
+    taken = next((old for old in stale if resumes and _resumes(old) == resumes), None)
+    for old in stale:
+        if old != taken:
+            _retire(old)
+        elif old != where:
+            old.rename(where)
+    attributes = {MARK: {**mark, "complete": False, "resumes": resumes}}
+    draft = Draft(zarr_group(where, "r+" if taken else "w", attributes=attributes), where)
     try:
-        group = zarr.create_group(draft, attributes={MARK: {**mark, "complete": False}})
-        yield group
-        group.update_attributes({MARK: {**mark, "complete": True}})
-        if path.exists():
-            path.rename(old)
-        draft.rename(path)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
-    shutil.rmtree(old, ignore_errors=True)
+        yield draft
+        remove(draft.checkpoints)
+        draft.group.create_group(COMMIT, attributes=draft.arrays, overwrite=True)
+        draft.group.update_attributes({MARK: sealed({**mark, "complete": True})})
+    except BaseException:
+        with suppress(Exception):  # the first failure is the one to report
+            if not entries(draft.checkpoints):
+                remove(where)
+        raise
+    if where != path:
+        for torn in where.rglob("*.partial"):  # left by a writer that was killed
+            torn.unlink()
+        replaced = path.rename(_aside(path)) if path.exists() else None
+        where.rename(path)
+        if replaced:
+            remove(replaced)
+
+
+def _aside(path: Path) -> Path:
+    return path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.partial")
+
+
+def _resumes(draft: Path) -> str | None:
+    try:
+        return json.loads((draft / "zarr.json").read_bytes())["attributes"][MARK]["resumes"]
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return None
+
+
+def discard(store: Path) -> None:
+    """Remove a store so that, if this is cut short, what is left cannot pass for a whole one."""
+    if not is_url(store) and store.exists():
+        store = store.rename(_aside(store))
+    _retire(store)
+
+
+def _retire(store: Path) -> None:
+    remove(store / "zarr.json")
+    remove(store)
 
 
 def output_path(location: str | Path) -> Path:
-    if is_url(location):
-        raise InputError(f"Cannot write to {location}: output must be on a file system.")
-    path = Path(location).expanduser().resolve()
+    path = place(location)
+    if is_url(path):
+        root = list(path.parents)[-1] if path.parents else path
+        if not root.exists():
+            raise InputError(f"Cannot write to {path}: {root} does not exist. Create it first.")
+        return path
     blocker = next(parent for parent in path.parents if parent.exists())
     if not blocker.is_dir():
         raise InputError(f"Cannot write to {path}: {blocker} is a file. Choose another path.")
@@ -71,15 +133,16 @@ def claim_output(location: str | Path, replaces: str | None = None) -> Path:
     path = output_path(location)
     if is_vacant(path):
         return path
-    if replaces and (path / "zarr.json").is_file():
-        untouched = {entry.name for entry in path.iterdir()} == {"zarr.json", replaces}
-        if untouched and mark_of(zarr.open_group(path, mode="r")).get("kind") == replaces:
-            return path
+    if is_url(path) and _resumes(path) is not None:  # our own draft
+        return path
+    untouched = {entry.name for entry in entries(path)} - {COMMIT} == {"zarr.json", replaces}
+    if untouched and finished_mark(path).get("kind") == replaces:
+        return path
     raise InputError(f"{path} already holds something else. Choose another path, or remove it.")
 
 
 def create_array(
-    group: zarr.Group,
+    draft: Draft,
     name: str,
     shape: tuple[int, ...],
     dtype: np.dtype,
@@ -88,7 +151,7 @@ def create_array(
     **more: Any,
 ) -> zarr.Array:
     """Checksummed, and with every chunk written, so that an absent one always means a loss."""
-    return group.create_array(
+    array = draft.group.create_array(
         name,
         shape=shape,
         dtype=str if dtype.kind in "UT" else dtype,
@@ -96,6 +159,8 @@ def create_array(
         config={"write_empty_chunks": True},
         **more,
     )
+    draft.arrays[name] = layout_of(array)
+    return array
 
 
 class Sink:
@@ -103,7 +168,7 @@ class Sink:
 
     def __init__(
         self,
-        group: zarr.Group,
+        draft: Draft,
         fields: Fields,
         rows: int,
         layout: Layout,
@@ -111,10 +176,11 @@ class Sink:
         compress: bool = False,
     ) -> None:
         self.fields, self.rows, self.layout = dict(fields), rows, layout
+        self.location = str(draft.path)
         sharded = layout.object_rows > layout.chunk_rows
         self.arrays = {
             name: create_array(
-                group,
+                draft,
                 name,
                 (rows, *field.shape),
                 field.dtype,
@@ -135,25 +201,27 @@ class Sink:
             else:
                 array[start : start + len(rows)] = rows
 
-    def source(self, location: str = "") -> Source:
-        return Zip(*self._sources(location))
+    def source(self) -> Source:
+        return Zip(*self._sources())
 
-    def verify(self, location: str) -> None:
+    def verify(self) -> None:
         """Before the commit: every object that the workers wrote must be visible from here."""
-        for source in self._sources(location):
+        for source in self._sources():
             if absent := source.absent_keys():
                 raise ClusterError(
-                    f"The workers' output is missing from {location} ({some_of(absent)}). "
+                    f"The workers' output is missing from {self.location} ({some_of(absent)}). "
                     "The client and the workers must share that folder; set --out or --scratch."
                 )
 
-    def _sources(self, location: str) -> list[ZarrArray]:
-        return [ZarrArray(n, a, f"{location}/{n}", ours=True) for n, a in self.arrays.items()]
+    def _sources(self) -> list[ZarrArray]:
+        return [ZarrArray(n, a, f"{self.location}/{n}", ours=True) for n, a in self.arrays.items()]
 
 
 def planned_store(fields: Fields, rows: int, layout: Layout) -> Source:
     """A store that a later pass will write: it has costs, but no rows to read."""
-    return Sink(zarr.create_group(zarr.storage.MemoryStore()), fields, rows, layout).source()
+    return Sink(
+        Draft(zarr.create_group(zarr.storage.MemoryStore()), Path()), fields, rows, layout
+    ).source()
 
 
 def file_count(fields: Fields, rows: int, layout: Layout) -> int:

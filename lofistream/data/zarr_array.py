@@ -14,11 +14,12 @@ from lofistream.arrays.tile import Field, aligned_ranges
 from lofistream.data.chunks import AbsentChunk, PlainChunks, codec_names, strict
 from lofistream.data.memory import native
 from lofistream.data.source import ReadCost, Reader, Source
-from lofistream.errors import InputError, some_of
+from lofistream.errors import Damaged, some_of
 from lofistream.naming import digest
 
 # What the codecs raise on damaged bytes. Failures of the store itself are OSError.
 _DAMAGE = (ValueError, RuntimeError, EOFError, IndexError)
+RESTORE = "Restore the store from a copy, or make it again."
 
 
 class ZarrArray(Source):
@@ -93,6 +94,9 @@ class ZarrArray(Source):
     def locate(self, name: str, row: int) -> str:
         return f"{self._location}, row {row}"
 
+    def locations(self) -> list[str]:
+        return [self._location]
+
     def absent_keys(self) -> list[str]:
         """The chunks, or shards, that are missing or empty; the search stops at a thousand."""
         present = {key for key, info in self._listing().items() if info["size"]}
@@ -145,22 +149,19 @@ class ZarrArray(Source):
     def _listing(self) -> dict[str, dict[str, Any]]:
         from fsspec.core import url_to_fs
 
-        system, folder = url_to_fs(self._location)
+        system, folder = url_to_fs(self._location, use_listings_cache=False)
         found = system.find(folder, detail=True)
         return {path.removeprefix(folder).lstrip("/"): info for path, info in found.items()}
 
-    def _absent(self, key: str) -> InputError:
+    def _absent(self, key: str) -> Damaged:
         names = some_of(self.absent_keys() or [key])
-        fix = "Restore the store from a copy, or make it again."
+        fix = RESTORE
         if not self._ours:
             fix += (
                 " If its writer left out chunks that hold only the fill value, set"
                 ' data.absent = "fill" (absent="fill" in Python).'
             )
-        return InputError(f"{self._location} has absent chunks: {names}. {fix}")
+        return Damaged(self._location, f"has absent chunks: {names}. {fix}")
 
-    def _damaged(self, keys: list[str], error: Exception) -> InputError:
-        return InputError(
-            f"{self._location} has a damaged chunk, {some_of(keys)}: {error}. "
-            "Restore the store from a copy, or make it again."
-        )
+    def _damaged(self, keys: list[str], error: Exception) -> Damaged:
+        return Damaged(self._location, f"has a damaged chunk, {some_of(keys)}: {error}. {RESTORE}")

@@ -9,8 +9,9 @@ from array_api_compat import is_cupy_array, is_dask_array
 
 from lofistream.arrays.device import library
 from lofistream.data.memory import MemoryArray
+from lofistream.data.places import absolute
 from lofistream.data.source import Source, Zip
-from lofistream.data.stores import absolute, open_arrays
+from lofistream.data.stores import open_arrays
 from lofistream.errors import InputError, suggest
 
 MOST_WIDTH = 2**24

@@ -78,13 +78,12 @@ class Stream:
         `finish` may add to the store's folder before the commit.
         """
         assert self.plan.layout, "the plan has no pass that writes"
-        with new_store(path, kind, **facts) as group:
+        with new_store(path, kind, **facts) as draft:
             fields = work.written(self.features.fields)
-            sink = Sink(group, fields, self.plan.rows, self.plan.layout, compress=compress)
+            sink = Sink(draft, fields, self.plan.rows, self.plan.layout, compress=compress)
             results = self.run(replace(work, sink=sink))
-            draft = group.store.root  # type: ignore[attr-defined]
-            sink.verify(str(draft))
-            finish(draft)
+            sink.verify()
+            finish(draft.path)
         return results
 
     def _round_with_retries(

@@ -10,7 +10,8 @@ from typing import Any
 from lofistream.data.generators.base import Recipe
 from lofistream.data.generators.hierarchy import HierarchyRecipe
 from lofistream.data.generators.recipes import parse_recipe
-from lofistream.data.stores import absolute, is_url, origin_of, require_path
+from lofistream.data.places import absolute, is_url
+from lofistream.data.stores import origin_of, require_path
 from lofistream.engine.inputs import open_data
 from lofistream.errors import InputError, suggest
 from lofistream.pipeline.formulas import derive

@@ -6,7 +6,8 @@ from typing import Any
 
 from lofistream.data.generators.base import Draw, Generated, Recipe
 from lofistream.data.generators.gaussian import GaussianRows
-from lofistream.data.stores import absolute, origin_of
+from lofistream.data.places import absolute
+from lofistream.data.stores import origin_of
 from lofistream.data.writing import claim_output
 from lofistream.engine.execution import Execution
 from lofistream.engine.passes import Features, Pass

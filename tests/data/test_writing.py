@@ -30,8 +30,8 @@ def test_25_row_chunks_into_200_row_shards_on_four_threads(tmp_path, client):
 
 
 def test_a_store_is_unusable_until_committed_and_a_failure_keeps_the_old_one(tmp_path):
-    with new_store(tmp_path / "s.zarr", "data") as group:
-        group.create_array("x", data=np.ones((2, 2)))
+    with new_store(tmp_path / "s.zarr", "data") as draft:
+        draft.group.create_array("x", data=np.ones((2, 2)))
         with pytest.raises(InputError, match="never finished"):
             open_data(next(tmp_path.glob("*.partial")), y=None)
         assert not (tmp_path / "s.zarr").exists()

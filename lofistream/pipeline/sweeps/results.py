@@ -51,9 +51,9 @@ def gather_results(grid: Grid, points: list[tuple[str, dict[str, Any]]]) -> xarr
 
 
 def write_results(results: xarray.Dataset, folder: Path) -> None:
-    with new_store(folder / "results.zarr", "sweep") as group:
-        marked = results.assign_attrs(group.attrs.asdict())
-        marked.to_zarr(group.store, mode="a", consolidated=False)
+    with new_store(folder / "results.zarr", "sweep") as draft:
+        marked = results.assign_attrs(draft.group.attrs.asdict())
+        marked.to_zarr(draft.group.store, mode="a", consolidated=False)
     table = results.drop_dims("direction", errors="ignore")
     for name, values in results.items():
         if str(name).endswith(".eigenvalues"):
