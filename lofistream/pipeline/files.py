@@ -11,31 +11,16 @@ from lofistream.data.generators.base import Recipe
 from lofistream.data.generators.hierarchy import HierarchyRecipe
 from lofistream.data.generators.recipes import parse_recipe
 from lofistream.data.places import absolute, is_url
-from lofistream.data.stores import origin_of, require_path
+from lofistream.data.stores import origin_of
+from lofistream.data.toml_file import read_toml
 from lofistream.engine.inputs import open_data
 from lofistream.errors import InputError, suggest
 from lofistream.pipeline.formulas import derive
 from lofistream.pipeline.settings import DataSettings, Pipeline
 
-MOST_BYTES = 10**6
 _LOCATIONS = ("train", "test")
 _ROW_KEYS = ("rows", "rows_exponent")
 _TEXT_KEYS = ("data.train", "data.test", "data.x", "data.y")
-
-
-def read_toml(path: Path) -> dict[str, Any]:
-    require_path(path)
-    if path.is_dir() or path.stat().st_size > MOST_BYTES:
-        raise InputError(f"{path} is not a TOML file of at most 1 MB. Give the pipeline file.")
-    try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save it with that encoding.") from None
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise InputError(
-            f"{path} is not valid TOML: {error}. Text needs straight quotes, true and false are "
-            "lower case, and paths use / rather than \\."
-        ) from None
 
 
 def parse_assignment(text: str) -> tuple[str, Any]:
