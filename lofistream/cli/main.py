@@ -10,6 +10,7 @@ from typing import Any
 
 import click
 
+from lofistream.cli.batch import submit
 from lofistream.errors import ClusterError, InputError, LofiWarning, some_of
 from lofistream.version import VERSION
 
@@ -40,7 +41,7 @@ def _execution_options(command: Command) -> Command:
     options = {
         "--cluster": (
             "WHERE",
-            "local, cuda, a scheduler's address or a scheduler file. [default: threads]",
+            "local, cuda, a scheduler's address or file, or a site file. [default: threads]",
         ),
         "--device": (
             "KIND",
@@ -77,6 +78,9 @@ def _pipeline_options(command: Command) -> Command:
 @click.version_option(VERSION, prog_name="lofistream")
 def main() -> None:
     """Neural Low-Degree Filtering, out of core, on threads or a Dask cluster."""
+
+
+main.add_command(submit)
 
 
 @main.command()

@@ -19,7 +19,8 @@ from lofistream.engine.resources import allocated_cores
 from lofistream.errors import InputError, suggest
 
 CONNECT_SECONDS = 10
-_OWN_CLUSTER = {
+LOOPBACK_PAGES = "127.0.0.1:0"  # Dask cannot be told to open no HTTP port at all
+OWN_CLUSTER = {
     # Dask's default returns every freed tile to the system, to be faulted in again for the next.
     "distributed.nanny.pre-spawn-environ": {},
     "distributed.scheduler.http.routes": [],
@@ -44,7 +45,7 @@ def connect(
     if Path(cluster).is_file() or ":" not in cluster:
         if not (Path(cluster).exists() or Path(cluster).suffix or os.sep in cluster):
             raise InputError(
-                f"--cluster {cluster} is not an address or a scheduler file. "
+                f"--cluster {cluster} is not an address, a scheduler file or a site file. "
                 + suggest(cluster, ["local", "cuda"])
             )
         require_path(Path(cluster))
@@ -70,12 +71,16 @@ def _address_in(file: Path) -> str:
         ) from None
 
 
-def _network(interface: str | None, protocol: str) -> dict[str, Any]:
-    """By default loopback, and TLS with a throwaway key."""
+def require_interface(interface: str | None) -> None:
     if interface and interface not in (known := psutil.net_if_addrs()):
         raise InputError(
             f"There is no network interface {interface!r}. {suggest(interface, known)}"
         )
+
+
+def _network(interface: str | None, protocol: str) -> dict[str, Any]:
+    """By default loopback, and TLS with a throwaway key."""
+    require_interface(interface)
     if protocol == "ucx" and not find_spec("distributed_ucxx"):
         raise InputError(
             "--protocol ucx needs UCXX. Run pip install distributed-ucxx-cu12, or -cu13."
@@ -96,13 +101,13 @@ def _start(kind: str, scratch: Path | None, network: dict[str, Any]) -> Iterator
     environment = dict(os.environ)
     try:
         with (
-            dask.config.set(_OWN_CLUSTER),
+            dask.config.set(OWN_CLUSTER),
             start(
                 **sizes,
                 **network,
                 memory_limit=0,  # the planner keeps the budget
-                dashboard_address="127.0.0.1:0",
-                worker_dashboard_address="127.0.0.1:0",
+                dashboard_address=LOOPBACK_PAGES,
+                worker_dashboard_address=LOOPBACK_PAGES,
                 scheduler_kwargs={"dashboard": False},
                 local_directory=scratch and str(scratch),
                 silence_logs=logging.CRITICAL,

@@ -16,6 +16,7 @@ from lofistream.engine import rates
 from lofistream.errors import InputError
 
 DEVICE_SHARE = 0.8  # of a GPU's free memory
+ALLOCATION_SHARE = 0.75  # of memory past which the system would kill the job
 
 
 @dataclass(frozen=True)
@@ -76,11 +77,16 @@ def client_threads(work: float) -> AbstractContextManager[Any]:
 
 def default_memory() -> int:
     """Three quarters of a cgroup's or scheduler's limit, and at most half of the machine."""
+    half, limit = psutil.virtual_memory().total // 2, allocated_memory()
+    return min(half, int(ALLOCATION_SHARE * limit)) if limit else half
+
+
+def allocated_memory() -> int | None:
+    """The least of the cgroups' and the scheduler's limits, if there is one."""
     megabytes = (
         _number_in("SLURM_MEM_PER_NODE") or _number_in("SLURM_MEM_PER_CPU") * allocated_cores()
     )
-    limits = filter(None, [megabytes * 2**20, *_cgroup_limits()])
-    return min([psutil.virtual_memory().total // 2, *(limit * 3 // 4 for limit in limits)])
+    return min(filter(None, [megabytes * 2**20, *_cgroup_limits()]), default=None)
 
 
 def _number_in(variable: str) -> int:

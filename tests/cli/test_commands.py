@@ -145,15 +145,9 @@ def test_help_imports_nothing_heavy():
     assert python("-c", code).stdout == "set()\n"
 
 
-def test_the_batch_script_sizes_the_run_from_its_allocation(project):
+def test_a_run_is_sized_from_its_allocation(project):
     allocation = {"SLURM_CPUS_PER_TASK": "1", "SLURM_MEM_PER_NODE": "1000"}
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    finished = subprocess.run(
-        ["bash", ROOT / "deploy/one-node.sbatch", "p.toml", "--out", "a folder $HOME"],
-        env={**os.environ, **allocation, "PATH": path},
-        capture_output=True,
-        text=True,
-        check=True,
-    )
+    command = ("-m", "lofistream", "run", "p.toml", "--out", "a folder $HOME")
+    finished = python(*command, env={**os.environ, **allocation})
     assert "1 thread(s); memory budget 786 MB" in finished.stderr
     assert (project / "a folder $HOME/result.json").exists()

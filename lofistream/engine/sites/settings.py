@@ -1,0 +1,173 @@
+"""The site file: what to ask of a batch system, and how to prepare its nodes."""
+
+import datetime
+import math
+import os
+import re
+import sys
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from dask.utils import parse_timedelta
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from lofistream.data.toml_file import read_toml
+from lofistream.engine.resources import parse_size
+from lofistream.errors import InputError
+from lofistream.settings import Count, Natural, Settings
+
+_MOST_THREADS = 8  # of one worker, whose threads share an interpreter lock
+_CALLED = {
+    "partition": "queue",
+    "project": "account",
+    "walltime": "time",
+    "cpus": "cores",
+    "modules": "setup",
+    "scratch": "node_scratch",
+}
+_CLOCK = re.compile(r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d)")
+_SECRET = re.compile(
+    r"""(\w*(?:SECRET|PASSWORD|TOKEN|ACCESS_KEY)\w*)(?<!_FILE)=["']?[^\s"'$`]""", re.IGNORECASE
+)
+
+
+def _seconds(value: Any) -> int:
+    """A bare number and "10:00" are refused, since each scheduler reads them its own way."""
+    text = str(value).strip() if isinstance(value, str | datetime.time) else ""
+    seconds = 0.0
+    if clock := _CLOCK.fullmatch(text):
+        sizes = (86400, 3600, 60, 1)
+        seconds = sum(int(n or 0) * size for n, size in zip(clock.groups(), sizes, strict=True))
+    elif spoken := re.fullmatch(
+        r"(\d{1,9}(?:\.\d+)?)\s*(?:([smhd])|(s)ec(?:ond)?s?|(m)in(?:ute)?s?|(h)ours?|(d)ays?)",
+        text.lower(),
+    ):
+        seconds = parse_timedelta("".join(filter(None, spoken.groups())))
+    if seconds < 1:
+        raise ValueError(f'needs a time such as "90min", "12h" or "12:00:00", not {value!r}.')
+    return round(seconds)
+
+
+def _bytes(value: Any) -> int | None:
+    try:
+        return parse_size(value if isinstance(value, str) else str(value), "it")
+    except InputError:
+        raise ValueError(f'needs a size with a unit, such as "64GB", not {value!r}.') from None
+
+
+def _name(value: Any) -> str:
+    """Schedulers share no way to quote in a directive, so names must need none."""
+    if isinstance(value, bool) or not isinstance(value, str | int):
+        raise ValueError(f"needs a name in quotes, not {value!r}.")
+    if not re.fullmatch(r"[\w@][\w.,:@+/-]*", name := str(value).strip(), re.ASCII):
+        raise ValueError(f"needs a name of letters, digits and . , : @ + / - _, not {value!r}.")
+    return name
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _one_line(text: str) -> str:
+    if not (text.strip() and text.isprintable()):
+        raise ValueError(f"needs one line of text, not {text!r}.")
+    return text.strip()
+
+
+def _shell_lines(text: str) -> str:
+    if secret := _SECRET.search(text):
+        raise ValueError(
+            f"the value of {secret[1]} would be copied into the batch script. Keep it in a file "
+            'that only you can read, and use "source FILE".'
+        )
+    return "\n".join(text.strip().splitlines())
+
+
+_Seconds = Annotated[int, BeforeValidator(_seconds)]
+_Bytes = Annotated[int, BeforeValidator(_bytes)]
+_Name = Annotated[str, BeforeValidator(_name)]
+_Lines = Annotated[list[Annotated[str, AfterValidator(_one_line)]], BeforeValidator(_listed)]
+_Shell = Annotated[list[Annotated[str, AfterValidator(_shell_lines)]], BeforeValidator(_listed)]
+
+
+class Site(Settings):
+    """Times are in seconds and sizes in bytes. `cores`, `memory` and `gpus` are of each node."""
+
+    scheduler: Literal["slurm", "pbs", "lsf", "sge"]
+    account: _Name | None = None
+    queue: _Name | None = None
+    time: _Seconds
+    nodes: Count = 1
+    cores: Count
+    memory: _Bytes
+    gpus: Natural = 0
+    gpu_memory: _Bytes | None = None
+    workers: Count | None = None
+    client_memory: _Bytes | None = None
+    parallel_environment: _Name = "smp"
+    directives: _Lines = Field(default=[])
+    omit: _Lines = Field(default=[])
+    setup: _Shell = Field(default=[])
+    python: Annotated[list[str], BeforeValidator(_listed)] = Field(default=[])
+    interface: _Name | None = None
+    node_scratch: str | None = None
+    shared_folder: str = Field(default="~/.cache/lofistream", min_length=1)
+    warning: _Seconds | None = None
+    requeues: Natural = 10
+    queue_wait: _Seconds = 3600
+    connect_wait: _Seconds = 300
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.gpus and not self.gpu_memory:
+            raise ValueError('gpus needs gpu_memory, such as "80GB", to plan without a GPU.')
+        if self.gpus and self.workers not in (None, self.gpus):
+            raise ValueError("each GPU gets one worker. Remove workers.")
+        if self.node_workers > self.cores:
+            raise ValueError(f"{self.node_workers} workers need a core each. Raise cores.")
+        if (self.client_memory or 0) >= self.memory:
+            raise ValueError("client_memory is a part of the first node's memory. Lower it.")
+        if self.warning_seconds >= self.time:
+            raise ValueError("the warning must come after the job starts. Lower it, or raise time.")
+        return self
+
+    @property
+    def node_workers(self) -> int:
+        if self.gpus or self.workers:
+            return self.gpus or self.workers or 1
+        # The count that leaves the fewest cores idle, with threads of at least half the most.
+        fewest = math.ceil(self.cores / _MOST_THREADS)
+        return min(range(fewest, 2 * fewest), key=lambda count: self.cores % count)
+
+    @property
+    def warning_seconds(self) -> int:
+        return self.warning or min(300, self.time // 4)
+
+    @property
+    def interpreter(self) -> list[str]:
+        return self.python or [sys.executable]
+
+
+def read_site(location: str | Path) -> Site:
+    """With `shared_folder` made absolute."""
+    path = Path(location).expanduser()
+    values = read_toml(path, "site")
+    if "scheduler" not in values and {"data", "layers"} & set(values):
+        raise InputError(f"{path} is a pipeline. Give a site file, such as those in deploy/.")
+    if theirs := next((key for key in values if key in _CALLED), None):
+        raise InputError(f"{path}: {theirs} is called {_CALLED[theirs]} here. Rename it.")
+    site = Site.parse(values, str(path))
+    folder = expand(site.shared_folder)
+    if folder is None or "://" in folder:
+        raise InputError(
+            f"{path}: shared_folder needs a folder that all nodes see, and any variable in it must "
+            f"be set, not {site.shared_folder!r}."
+        )
+    return site.model_copy(update={"shared_folder": os.path.abspath(path.parent / folder)})
+
+
+def expand(folder: str) -> str | None:
+    """With ~ and $NAME filled in, without a shell. None if a name has no value here."""
+    if not all(map(os.environ.get, re.findall(r"\$\{?([A-Za-z_]\w*)", folder))):
+        return None
+    return os.path.expanduser(os.path.expandvars(folder))
