@@ -119,15 +119,23 @@ def plan(
 @main.command()
 @_pipeline_options
 @click.option("--out", required=True, metavar="DIR", help="Folder for the points and results.")
+@click.option("--part", metavar="I/N", help="Run only the I-th of N parts, beside the others.")
 @_execution_options
-def sweep(pipeline: str, assignments: tuple[str, ...], out: str, **where: Any) -> None:
+def sweep(
+    pipeline: str, assignments: tuple[str, ...], out: str, part: str | None, **where: Any
+) -> None:
     """Run every point of a pipeline's [sweep]. Run again, it resumes."""
     from lofistream.cli.summaries import summarize_sweep
     from lofistream.pipeline.files import parse_assignment
     from lofistream.pipeline.sweeps import running
 
-    results = running.sweep(pipeline, out, set=dict(map(parse_assignment, assignments)), **where)
-    click.echo(summarize_sweep(results, out))
+    where["set"] = dict(map(parse_assignment, assignments))
+    if part is None:
+        click.echo(summarize_sweep(running.sweep(pipeline, out, **where), out))
+    elif (results := running.sweep_part(pipeline, out, part, **where)) is not None:
+        click.echo(summarize_sweep(results, out))
+    else:
+        click.echo(f"Part {part} is done. The last part to end writes the results to {out}")
 
 
 @main.command()

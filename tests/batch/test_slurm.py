@@ -13,8 +13,10 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
+import xarray
 from distributed import Client, Security
 
 import lofistream
@@ -55,6 +57,13 @@ def outcome(out):
     """What the job's state is, once it has ended."""
     until(lambda: not re.search("queued|running|leaving", job_state(record(out))))
     return job_state(record(out)).partition(": ")[2]
+
+
+def warn(job):
+    """Send what Slurm sends before the time limit, and let the held run go on."""
+    subprocess.run(["scancel", "--batch", "--signal=USR1", job], check=True)
+    time.sleep(1.5)  # for the script to pass it on
+    Path("hold").unlink()
 
 
 def listeners(jobs):
@@ -108,16 +117,12 @@ def test_a_job_on_two_nodes_is_requeued_twice_and_finishes_by_itself(
     assert job_state(record(AWKWARD)).startswith(f"Slurm job {job}: running")
     assert_only_key_holders_get_in(listeners({job}), servers=5)  # a scheduler, workers, nannies
     assert not keys_in(project)
-    subprocess.run(["scancel", "--batch", "--signal=USR1", job], check=True)
-    time.sleep(0.5)  # for the script to pass it on
-    (project / "hold").unlink()
+    warn(job)
     until(lambda: "(1 of at most 10)" in log.read_text())
     (project / "held").unlink()
     (project / "hold").touch()
     until((project / "held").exists)
-    subprocess.run(["scancel", "--batch", "--signal=USR1", job], check=True)
-    time.sleep(0.5)
-    (project / "hold").unlink()
+    warn(job)
 
     assert outcome(AWKWARD) == "completed"
     text, found = log.read_text(), lofistream.load(AWKWARD, allow_code=True).result
@@ -229,3 +234,26 @@ def test_gpu_nodes_without_a_usable_gpu_say_so_and_never_use_the_cpu(site, cli, 
     log = (project / "out/batch/job.log").read_text()
     assert re.search(r"No worker joined\. 2 node\(s\) failed\. n1: .*GPU", log)
     assert not (project / "out/result.json").exists()
+
+
+def test_a_sweep_goes_as_a_job_array_in_which_one_task_is_requeued(site, cli, project):
+    (project / "gate.py").write_text(GATE)
+    pipeline = project / "p.toml"
+    text = pipeline.read_text().replace("bias = 1.0", 'bias = 1.0, activation = "gate:relu"')
+    pipeline.write_text(text + "sweep.grid.layers.0.rank = [1, 2]\n")  # they share one solve
+    expected = lofistream.sweep("p.toml", "whole")
+    (project / "hold").touch()
+    out, where = "o%a\\ut", site(nodes=2, warning="2min")
+    submitted = cli("submit", "p.toml", "--site", where, "--out", out, "--array", 5)
+    assert "an array of 2 tasks" in submitted.stdout
+    logs = [project / out / f"batch/task-{task}.log" for task in (1, 2)]
+    until(lambda: all(log.exists() and "1 points:" in log.read_text() for log in logs))
+    assert job_state(record(out)).endswith(": 2 running")
+    assert not listeners({record(out)["id"]})
+    warn(f"{record(out)['id']}_2")  # the task that has the array's own id
+    assert outcome(out) == "2 completed"
+    assert ["Queuing the job again" in log.read_text() for log in logs] == [False, True]
+    assert logs[0].read_text().count("1 points:") == 1
+    found = xarray.open_zarr(project / out / "results.zarr", consolidated=False)
+    np.testing.assert_allclose(found["test.mse"], expected["test.mse"], rtol=1e-4)
+    assert (project / out / "plot.png").exists()

@@ -40,6 +40,12 @@ class PointFolder(RunFolder):
         return locket.lock_file(self.locks / path.name)
 
 
+def taking_turns(sweep: RunFolder) -> AbstractContextManager[Any]:
+    """Waits while another part of the sweep changes what they all share."""
+    (sweep.path / "batch").mkdir(parents=True, exist_ok=True)
+    return locket.lock_file(sweep.path / "batch/.parts")
+
+
 @dataclass(frozen=True)
 class Point:
     description: str

@@ -1,16 +1,18 @@
 """Running a sweep: small points side by side, large ones across the whole cluster."""
 
 import copy
-import shutil
+import re
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import xarray
 
+from lofistream.data.places import entries, remove
 from lofistream.engine.execution import Execution
 from lofistream.engine.progress import Part, format_seconds
 from lofistream.engine.runner import Runner
@@ -18,12 +20,14 @@ from lofistream.errors import BudgetError, InputError, LofiWarning
 from lofistream.pipeline.files import read_pipeline
 from lofistream.pipeline.folder import RunFolder
 from lofistream.pipeline.forecast import Forecast, forecast
-from lofistream.pipeline.sweeps.grid import read_grid
+from lofistream.pipeline.sweeps.grid import Grid, read_grid
+from lofistream.pipeline.sweeps.parts import Share
 from lofistream.pipeline.sweeps.plots import plot_results
-from lofistream.pipeline.sweeps.points import Point, PointFolder, make_points, naming
+from lofistream.pipeline.sweeps.points import Point, PointFolder, make_points, naming, taking_turns
 from lofistream.pipeline.sweeps.results import OUTPUTS, gather_results, write_results
 
 _ALWAYS_SMALL_SECONDS = 20
+_POINT = re.compile("[0-9a-f]{16}")
 _Planned = tuple[Point, Forecast]
 
 
@@ -34,7 +38,50 @@ def sweep(
 
     Returns the results, with one dimension for each axis. Keywords are as for `run`.
     """
-    execution, draft, typed = Execution(**where), read_pipeline(pipeline), set or {}
+    with _opened(pipeline, out, set or {}, where) as (grid, points, folder, runner):
+        distinct = _distinct(points)
+        small, large = _divide([p for p in distinct if not _result(p, folder)], runner)
+        with folder.locked():
+            _begin(points, folder)
+            failures = _run_all(small, large, len(distinct), folder, runner)
+            results = _finish(grid, points, folder, plot=not failures)
+    _raise_failures(failures, len(distinct))
+    return _warning_of_unconverged(results)
+
+
+def sweep_part(
+    pipeline: str | Path,
+    out: str | Path,
+    part: str,
+    *,
+    set: Mapping[str, Any] | None = None,
+    **where: Any,
+) -> xarray.Dataset | None:
+    """Run the part "I/N" of a sweep. The last part to end writes the results, and returns them."""
+    share, results = Share.parse(part), None
+    with _opened(pipeline, out, set or {}, where) as (grid, points, folder, runner):
+        distinct = _distinct(points)
+        mine = {point.name: point for point in share.of(distinct)}
+        small, large = _divide([p for p in mine.values() if not _result(p, folder)], runner)
+        with taking_turns(folder), folder.locked():
+            _begin(points, folder)
+        theirs = {stage for p in distinct if p.name not in mine for stage in p.stages}
+        failures = _run_all(small, large, len(mine), folder, runner, needed=theirs)
+        with taking_turns(folder):
+            if all(_result(point, folder) for point in distinct):
+                with folder.locked():
+                    results = _finish(grid, points, folder, plot=True)
+                    stages = {stage for point in distinct for stage in point.stages}
+                    _drop_features(stages - _kept_stages(folder), folder)
+    _raise_failures(failures, len(mine))
+    return None if results is None else _warning_of_unconverged(results)
+
+
+@contextmanager
+def _opened(
+    pipeline: str | Path, out: str | Path, typed: Mapping[str, Any], where: dict[str, Any]
+) -> Iterator[tuple[Grid, list[Point], RunFolder, Runner]]:
+    execution, draft = Execution(**where), read_pipeline(pipeline)
     grid = read_grid(draft.values.get("sweep"), typed, draft.origin)
     typed = {key: value for key, value in typed.items() if not key.startswith("sweep.")}
     folder = RunFolder(out, execution.scratch, kind="sweep")
@@ -42,29 +89,42 @@ def sweep(
         points = make_points(draft, grid, typed, runner)
         if any(point.job.pipeline.keep_features for point in points):
             folder = RunFolder(out, kind="sweep")
-        distinct = {point.name: point for point in points}.values()
-        pending = [point for point in distinct if not _result(point, folder)]
-        small, large = _divide(pending, runner)
-        with folder.locked():
-            folder.write(
-                "sweep.json", {"points": {point.description: point.name for point in points}}
-            )
-            for name in OUTPUTS:
-                (folder.path / name).unlink(missing_ok=True)
-            shutil.rmtree(folder.path / "results.zarr", ignore_errors=True)
-            failures = _run_all(small, large, len(distinct), folder, runner)
-            shutil.rmtree(folder.path / "locks", ignore_errors=True)
-            results = gather_results(grid, [(p.name, _result(p, folder)) for p in points])
-            write_results(results, folder.path)
-            if not failures:
-                plot_results(results, grid, folder.path / "plot.png")
+        yield grid, points, folder, runner
+
+
+def _distinct(points: list[Point]) -> list[Point]:
+    return list({point.name: point for point in points}.values())
+
+
+def _begin(points: list[Point], folder: RunFolder) -> None:
+    folder.write("sweep.json", {"points": {point.description: point.name for point in points}})
+    for name in (*OUTPUTS, "results.zarr"):
+        remove(folder.path / name)
+
+
+def _finish(grid: Grid, points: list[Point], folder: RunFolder, *, plot: bool) -> xarray.Dataset:
+    remove(folder.path / "locks")
+    results = gather_results(grid, [(p.name, _result(p, folder)) for p in points])
+    write_results(results, folder.path)
+    if plot:
+        plot_results(results, grid, folder.path / "plot.png")
+    return results
+
+
+def _raise_failures(failures: list[str], total: int) -> None:
     if failures:
         raise InputError(
-            f"{len(failures)} of {len(distinct)} points failed; the others are kept. {failures[0]}"
+            f"{len(failures)} of {total} points failed; the others are kept. {failures[0]}"
         )
-    if unconverged := int((~results["converged"]).sum()):
-        text = f"{unconverged} of {len(points)} points did not converge. Raise solver.max_passes."
-        warnings.warn(text, LofiWarning, stacklevel=2)
+
+
+def _warning_of_unconverged(results: xarray.Dataset) -> xarray.Dataset:
+    converged = results["converged"]
+    if unconverged := int((~converged).sum()):
+        text = (
+            f"{unconverged} of {converged.size} points did not converge. Raise solver.max_passes."
+        )
+        warnings.warn(text, LofiWarning, stacklevel=3)
     return results
 
 
@@ -113,9 +173,15 @@ def _interleaved(points: list[_Planned], slots: int) -> list[_Planned]:
 
 
 def _run_all(
-    small: list[_Planned], large: list[_Planned], total: int, folder: RunFolder, runner: Runner
+    small: list[_Planned],
+    large: list[_Planned],
+    total: int,
+    folder: RunFolder,
+    runner: Runner,
+    needed: Collection[str] = (),
 ) -> list[str]:
-    """Returns the failures. Feature stores are deleted as soon as no point needs them."""
+    """Returns the failures. Feature stores are deleted as soon as no point needs them, but for
+    the stages that are `needed` by other parts."""
     progress, slots, done = (
         runner.progress,
         runner.resources.slots()[0],
@@ -130,11 +196,7 @@ def _run_all(
     progress.expect(sum(seconds.values()))
     users = Counter(stage for point, _ in small + large for stage in point.stages)
     kept = {stage for p, _ in small + large if p.job.pipeline.keep_features for stage in p.stages}
-    for earlier in folder.path.glob("points/" + "[0-9a-f]" * 16):
-        if (result := PointFolder(folder, earlier.name).read("result.json")) and result["settings"][
-            "keep_features"
-        ]:
-            kept.update(result["stages"])
+    kept.update(needed, _kept_stages(folder))
 
     def outcomes() -> Iterator[tuple[Point, str | None]]:
         for point, planned in large:
@@ -153,7 +215,19 @@ def _run_all(
             f"{'failed' if failure else 'finished'} {count} of {total}: {point.description}"
         )
         users.subtract(point.stages)
-        for stage in (stage for stage in point.stages if not users[stage] and stage not in kept):
-            for store in folder.features.glob(f"{stage}-*"):
-                shutil.rmtree(store)
+        _drop_features({s for s in point.stages if not users[s] and s not in kept}, folder)
     return failures
+
+
+def _kept_stages(folder: RunFolder) -> set[str]:
+    """Of finished points that keep their features."""
+    names = (entry.name for entry in entries(folder.path / "points"))
+    results = (PointFolder(folder, n).read("result.json") for n in names if _POINT.fullmatch(n))
+    return {s for r in results if r and r["settings"]["keep_features"] for s in r["stages"]}
+
+
+def _drop_features(stages: Collection[str], folder: RunFolder) -> None:
+    starts = tuple(f"{stage}-" for stage in stages)
+    for store in entries(folder.features) if starts else ():
+        if store.name.startswith(starts):
+            remove(store)
