@@ -185,6 +185,8 @@ class Execution:
         if marked or device == "cuda":
             budget = parse_size(self.device_memory, "--device-memory")
             resources = survey.with_gpus(resources, client, addresses, budget)
+            if sizing:  # not every scheduler confines a job to its own cores
+                resources = replace(resources, threads=min(resources.threads, sizing.threads))
         runner = ClusterRunner(client, resources, progress, only_marked=bool(marked))
         if self.joins_cluster and resources.device == "cuda":
             stack.callback(runner.return_device_memory)
