@@ -50,6 +50,11 @@ def fit(folder, train, test=None, layers=({"rank": 2, "width": 40},), data=None,
     return lofistream.run(pipeline, out=folder / "out", **(where or {}))
 
 
+def without_times(result):
+    """What two runs of one job must agree on."""
+    return {key: value for key, value in result.items() if key not in ("seconds", "lofistream")}
+
+
 def python(*arguments, **options):
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(

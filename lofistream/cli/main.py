@@ -10,6 +10,9 @@ from typing import Any
 
 import click
 
+from lofistream.cli import folders
+from lofistream.data.places import reaching_stores
+from lofistream.engine.stopping import stop_on_signal
 from lofistream.errors import ClusterError, InputError, LofiWarning, some_of
 from lofistream.version import VERSION
 
@@ -24,7 +27,7 @@ class _Commands(click.Group):
         logger.addHandler(handler)
         logger.setLevel(logging.INFO)
         try:
-            with warnings.catch_warnings():
+            with warnings.catch_warnings(), stop_on_signal(), reaching_stores():
                 warnings.simplefilter("ignore", LofiWarning)  # the summary prints them
                 return super().invoke(ctx)
         except BrokenPipeError:
@@ -77,6 +80,10 @@ def _pipeline_options(command: Command) -> Command:
 @click.version_option(VERSION, prog_name="lofistream")
 def main() -> None:
     """Neural Low-Degree Filtering, out of core, on threads or a Dask cluster."""
+
+
+main.add_command(folders.status)
+main.add_command(folders.verify)
 
 
 @main.command()

@@ -2,7 +2,7 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -35,9 +35,7 @@ def save_tree(path: Path, value: Any, kind: str, describe: Describe, **facts: An
                 stored[start : start + step] = to_host(array[start : start + step])
 
 
-def load_tree(
-    path: Path | str, type_named: Callable[[str], type], rebuild: Callable[[Any], Any]
-) -> Any:
+def load_tree(path: Path | str, types: Mapping[str, type], rebuild: Callable[[Any], Any]) -> Any:
     """`rebuild` undoes `describe`, for a node whose own parts have been decoded."""
     group = open_group(location := str(path))
     mark, listed = mark_of(group), committed_arrays(group, location)
@@ -58,7 +56,7 @@ def load_tree(
         if "empty" in node:
             return np.zeros(node["empty"], node.get("dtype"))
         if "type" in node:
-            return type_named(node["type"])(**{k: decode(v) for k, v in node["fields"].items()})
+            return types[node["type"]](**{k: decode(v) for k, v in node["fields"].items()})
         return rebuild({key: decode(part) for key, part in node.items()})
 
     return decode(mark["record"])
@@ -75,7 +73,13 @@ def content_digest(value: Any) -> str:
 
 
 def _as_code(value: Any) -> Any:
-    return {"code": value.source} if isinstance(value, UserFunction) else None
+    if isinstance(value, UserFunction):
+        return {"code": value.source}
+    if isinstance(value, np.ndarray) and value.dtype.kind in "OT":
+        return {"text": repr(value.tolist())}
+    if isinstance(value, dict):
+        return {"items": tuple(value.items())}
+    return {"text": repr(value)} if isinstance(value, np.generic | np.dtype) else None
 
 
 def _encode(value: Any, name: str, arrays: dict[str, Array], describe: Describe) -> Any:

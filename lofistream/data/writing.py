@@ -41,12 +41,20 @@ class Draft:
 
     group: zarr.Group
     path: Path
+    taken_up: bool = False  # whether an earlier run began it
     arrays: dict[str, Any] = dataclasses.field(default_factory=dict)  # what the commit will list
 
     @property
     def checkpoints(self) -> Path:
         """While anything is here, the draft outlives a failure."""
         return self.path / "checkpoints"
+
+    def clear(self) -> None:
+        """Start again. The checkpoints go first, so that none outlives the rows it counts."""
+        if self.taken_up:
+            for entry in [self.checkpoints, *entries(self.path)]:
+                if entry.name != "zarr.json":
+                    remove(entry)
 
 
 @contextmanager
@@ -68,11 +76,13 @@ def new_store(path: Path, kind: str, resumes: str = "", **facts: Any) -> Iterato
         elif old != where:
             old.rename(where)
     attributes = {MARK: {**mark, "complete": False, "resumes": resumes}}
-    draft = Draft(zarr_group(where, "r+" if taken else "w", attributes=attributes), where)
+    draft = Draft(
+        zarr_group(where, "r+" if taken else "w", attributes=attributes), where, bool(taken)
+    )
     try:
         yield draft
-        remove(draft.checkpoints)
         draft.group.create_group(COMMIT, attributes=draft.arrays, overwrite=True)
+        remove(draft.checkpoints)
         draft.group.update_attributes({MARK: sealed({**mark, "complete": True})})
     except BaseException:
         with suppress(Exception):  # the first failure is the one to report
@@ -151,6 +161,8 @@ def create_array(
     **more: Any,
 ) -> zarr.Array:
     """Checksummed, and with every chunk written, so that an absent one always means a loss."""
+    if draft.taken_up:  # its chunks stay
+        remove(draft.path / name / "zarr.json")
     array = draft.group.create_array(
         name,
         shape=shape,

@@ -1,20 +1,24 @@
 """The runner on a `distributed` cluster."""
 
+import math
 import threading
 import time
 import uuid
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import count
 from typing import Any
+from weakref import WeakValueDictionary
 
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from distributed import Client, KilledWorker, get_worker, worker_client
+from distributed.utils import sync
 
 from lofistream.arrays.cuda.card import trim_pool
+from lofistream.engine.checkpoints import Checkpoints
 from lofistream.engine.progress import Progress
 from lofistream.engine.relay import Relay, receive
 from lofistream.engine.resources import Resources
@@ -28,10 +32,12 @@ from lofistream.engine.runner import (
     run_alone,
     trim_heap,
 )
-from lofistream.engine.survey import gpu_workers
+from lofistream.engine.stopping import stopped_by_warning
+from lofistream.engine.survey import check_visible, gpu_workers
 from lofistream.errors import ClusterError
 
 WAIT_SECONDS = 120
+_DRIVEN: WeakValueDictionary[str, Checkpoints] = WeakValueDictionary()  # on a worker
 
 
 class ClusterRunner(Runner):
@@ -49,6 +55,7 @@ class ClusterRunner(Runner):
         super().__init__(resources, progress)
         self._client, self._only_marked, self._home = client, only_marked, home
         self._addresses = self._workers()
+        self._visible: set[str] = set()
         if home:
             self.device = resources.device
 
@@ -64,11 +71,29 @@ class ClusterRunner(Runner):
                 with suppress(WorkerLost), self._noticing_losses():
                     sent, first = self.share(job), self._addresses[:1]
                     future = self._client.submit(driver, sent, workers=first, pure=False)
-                    return self._gather([future], first)[0]
+                    stop = partial(self._client.run, partial(_stop_driver, topic), workers=first)
+                    return self._gather([future], first, stop)[0]
                 self.progress.note("The worker that ran the solvers was lost; starting again.")
         finally:
             self._client.unsubscribe_topic(topic)
         raise _repeated_deaths()
+
+    @property
+    def crowding(self) -> int:
+        return math.ceil(self.resources.workers / len(self._addresses))
+
+    def require_visible(self, locations: Sequence[str]) -> None:
+        if unchecked := sorted(set(locations) - self._visible):
+            check_visible(self._client, self._addresses, unchecked)
+            self._visible.update(unchecked)
+
+    @contextmanager
+    def witnessing(self) -> Iterator[tuple[Any, list[Any]]]:
+        topic, last_seen = f"lofistream-{uuid.uuid4().hex}", []  # type: ignore[var-annotated]
+        yield partial(_witness, topic), last_seen
+        alive = self._client.nthreads()
+        for address, lanes in self._client.get_metadata(topic, {}).items():
+            last_seen += [place for place in lanes.values() if place and address not in alive]
 
     def place(self, values: Sequence[Any]) -> list[Any]:
         # From a task's own thread, Dask would keep every value on that task's worker.
@@ -108,6 +133,8 @@ class ClusterRunner(Runner):
                     future.add_done_callback(lambda _: ended.set())
                 ended.wait(1)  # a job whose worker is lost never ends, so look anyway
                 ended.clear()
+                if self.checkpoints.warned.is_set():  # the jobs keep checkpoints of their own
+                    raise stopped_by_warning()
                 alive = self._client.nthreads()
                 for future, (address, index, attempt) in list(running.items()):
                     if future.status == "finished" or (future.done() and address in alive):
@@ -130,8 +157,13 @@ class ClusterRunner(Runner):
     def return_device_memory(self) -> None:
         self._client.run(trim_pool, 0, workers=self._addresses, on_error="ignore")
 
-    def _gather(self, futures: list[Any], needed: list[str]) -> list[Any]:
-        """A task that only a `needed` worker may run would wait for ever once that one retires."""
+    def _gather(
+        self, futures: list[Any], needed: list[str], stop: Callable[[str], Any] | None = None
+    ) -> list[Any]:
+        """A task that only a `needed` worker may run would wait for ever once that one retires.
+
+        `stop` passes on a warning, or the loss of the run's folder.
+        """
         try:
             ended = threading.Event()
             for future in futures:
@@ -140,6 +172,8 @@ class ClusterRunner(Runner):
                 if not ended.wait(1) and not set(needed) <= set(self._client.nthreads()):
                     raise CancelledError
                 ended.clear()
+                if stop and (self.checkpoints.warned.is_set() or self.checkpoints.lost):
+                    stop(self.checkpoints.lost)
             return self._client.gather(futures)
         finally:
             for future in futures:
@@ -173,7 +207,22 @@ class ClusterRunner(Runner):
 def _drive(resources: Resources, only_marked: bool, topic: str, job: WholeJob) -> Any:
     progress, home = Relay(topic), get_worker().address
     with worker_client() as client:
-        return job(ClusterRunner(client, resources, progress, only_marked=only_marked, home=home))
+        runner = ClusterRunner(client, resources, progress, only_marked=only_marked, home=home)
+        runner.checkpoints.warned, _DRIVEN[topic] = threading.Event(), runner.checkpoints
+        return job(runner)
+
+
+def _stop_driver(topic: str, lost: str) -> None:
+    if checkpoints := _DRIVEN.get(topic):
+        checkpoints.lost = lost
+        checkpoints.warned.set()
+
+
+def _witness(topic: str, lane: int, place: Any) -> None:
+    """Waits for the scheduler's answer: an event would die with the worker, unsent."""
+    worker = get_worker()
+    keys = [topic, worker.address, str(lane)]
+    sync(worker.loop, worker.scheduler.set_metadata, keys=keys, value=place)
 
 
 def _repeated_deaths() -> ClusterError:
@@ -194,7 +243,7 @@ def wait_for_workers(client: Client, progress: Progress, *, only_marked: bool = 
         if time.monotonic() > deadline:
             raise ClusterError(
                 f"No worker joined within {WAIT_SECONDS} s. Start workers and run the command "
-                "again; finished layers are kept."
+                "again; finished work is kept."
             )
         time.sleep(0.2)
     return sorted(workers)

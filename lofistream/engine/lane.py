@@ -12,6 +12,7 @@ from lofistream.arrays.cuda.card import trim_pool
 from lofistream.arrays.cuda.fused import row_sums
 from lofistream.arrays.device import Array, on_gpu, to_device, to_host
 from lofistream.arrays.tile import Tile, aligned_ranges, even_ranges
+from lofistream.data.places import reaching_stores
 from lofistream.data.row_writer import RowWriter
 from lofistream.data.source import Source
 from lofistream.engine.cache import Cache
@@ -41,6 +42,7 @@ class Lane:
         work: Pass,
         rows: tuple[int, int],
         on_rows: Callable[[int], None] | None,
+        on_read: Callable[[tuple[int, int] | None], None] | None = None,
     ) -> Parcel:
         """The partial sums of `work` over `rows`, on the lane's device."""
         plan = self._plan
@@ -53,9 +55,10 @@ class Lane:
         limit = blas_threads if on_rows else shared_blas_threads
         with (
             limit(plan.blas_threads),
+            reaching_stores(),
             np.errstate(over="ignore", invalid="ignore"),  # reported once, from the finished sum
             RowWriter(work.sink, plan.bus_threads) if work.sink else nullcontext() as writer,
-            closing(self._tiles(maps, rows, work.check_values)) as tiles,
+            closing(self._tiles(maps, rows, work.check_values, on_read)) as tiles,
         ):
             for tile in tiles:
                 tile = apply_maps(work.maps, tile)
@@ -69,7 +72,11 @@ class Lane:
             return Parcel([s.seal(a) for s, a in zip(work.statistics, sums, strict=True)])
 
     def _tiles(
-        self, maps: tuple[FeatureMap, ...], rows: tuple[int, int], check: bool
+        self,
+        maps: tuple[FeatureMap, ...],
+        rows: tuple[int, int],
+        check: bool,
+        on_read: Callable[[tuple[int, int] | None], None] | None,
     ) -> Generator[Tile, None, None]:
         most, ranges = self._plan.tile_rows, aligned_ranges(*rows, self._plan.read_rows)
 
@@ -82,6 +89,8 @@ class Lane:
         unread = [r for r in ranges if r[0] not in self._decoded.tiles and not mapped(*r)]
         reads = feed(self._source, unread, self._plan)
         for start, stop in ranges:
+            if on_read:
+                on_read((start, stop))
             if cached := mapped(start, stop):
                 yield from cached
                 continue
@@ -97,6 +106,8 @@ class Lane:
             if start not in self._decoded.tiles and not mapped(start, stop):
                 self._decoded.offer(decoded)
             del decoded
+        if on_read:
+            on_read(None)
 
     def _check(self, tile: Tile) -> None:
         for name, array in tile.arrays.items():

@@ -1,7 +1,7 @@
 """A plan: everything about how a series of passes runs that could change a bit of its results."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lofistream.arrays.device import Device
 from lofistream.data.writing import Layout
@@ -57,11 +57,6 @@ class Plan:
     def rounds(self) -> int:
         return math.ceil(self.lane_rows / self.round_rows)
 
-    def ranges(self, round_index: int) -> list[tuple[int, int]]:
-        """The rows of each lane in one round. The last lane may have ended already."""
-        offset = round_index * self.round_rows
-        return [
-            (start + offset, min(start + offset + self.round_rows, stop))
-            for start, stop in self.lanes
-            if start + offset < stop
-        ]
+    def with_caches(self, share: float) -> "Plan":
+        decoded, mapped = int(share * self.decoded_cache), int(share * self.mapped_cache)
+        return replace(self, decoded_cache=decoded, mapped_cache=mapped)

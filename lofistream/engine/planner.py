@@ -18,7 +18,7 @@ from lofistream.engine.resources import Resources
 from lofistream.errors import BudgetError, format_bytes
 from lofistream.features.base import trace_maps
 
-ROUND_SECONDS = 30.0
+ROUND_SECONDS = 20.0
 READ_BYTES = 2**23
 GPU_READ_BYTES = 2**27
 TILE_BYTES = {"cpu": 2**22, "cuda": 2**30}

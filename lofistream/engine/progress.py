@@ -19,7 +19,7 @@ class Progress:
     def __init__(self, bar: Any = None) -> None:
         self._bar, self._lock = bar, threading.Lock()
         self._task = bar.add_task("starting", total=None, left="") if bar is not None else None
-        self._label, self._total, self._done = "", 0.0, 0.0
+        self._label, self._position, self._total, self._done = "", "", 0.0, 0.0
         self._started = self._last_line = time.monotonic()
 
     def expect(self, seconds: float) -> None:
@@ -30,8 +30,19 @@ class Progress:
         """Say what is being done now. Its `seconds` count if no larger job is under way."""
         if seconds and self._done >= self._total - 1e-9:
             self.expect(seconds)
-        self._label = label
+        self._label, self._position = label, ""
         self._show(line=True)
+
+    def locate(self, position: str) -> None:
+        """Say which pass and round is under way."""
+        self._position = position
+
+    def report(self) -> dict[str, Any]:
+        share = min(self._done / self._total, 0.99) if self._total > 0 else 0.0
+        elapsed = time.monotonic() - self._started
+        known = share > 0 and (share > 0.02 or elapsed > LINE_SECONDS)
+        left = elapsed * (1 - share) / share if known else None
+        return {"step": self._label, "position": self._position, "share": share, "left": left}
 
     def note(self, text: str) -> None:
         """Say something that should stay on the screen."""
@@ -50,10 +61,9 @@ class Progress:
             self._show(line=time.monotonic() - self._last_line > LINE_SECONDS)
 
     def _show(self, *, line: bool) -> None:
-        share = min(self._done / self._total, 0.99) if self._total else 0.0
-        elapsed = time.monotonic() - self._started
-        known = share > 0 and (share > 0.02 or elapsed > LINE_SECONDS)
-        left = f"about {format_seconds(elapsed * (1 - share) / share)} left" if known else ""
+        facts = self.report()
+        share, known = facts["share"], facts["left"] is not None
+        left = f"about {format_seconds(facts['left'])} left" if known else ""
         if self._bar is not None:
             total = 1 if self._total else None
             self._bar.update(
@@ -73,6 +83,9 @@ class Part(Progress):
 
     def step(self, label: str, seconds: float = 0) -> None:
         self._whole.step(f"{self._name}: {label}")
+
+    def locate(self, position: str) -> None:
+        self._whole.locate(position)
 
     def note(self, text: str) -> None:
         pass

@@ -20,6 +20,9 @@ class Relay(Progress):
     def step(self, label: str, seconds: float = 0) -> None:
         self._send("step", label, float(seconds))
 
+    def locate(self, position: str) -> None:
+        self._send("locate", position)
+
     def note(self, text: str) -> None:
         self._send("note", text)
 

@@ -6,6 +6,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeAlias
 
 from dask.local import get_sync
@@ -14,6 +15,7 @@ from dask.threaded import get as get_threaded
 
 from lofistream.arrays.blas_threads import blas_threads, shared_blas_threads
 from lofistream.arrays.device import Device
+from lofistream.engine.checkpoints import Checkpoints
 from lofistream.engine.progress import Progress, Silent
 from lofistream.engine.resources import Resources
 
@@ -33,10 +35,24 @@ class Runner(ABC):
         self.resources, self.progress = resources, progress
         # Where this process does its own algebra, between passes.
         self.device: Device = resources.device if resources.in_process else "cpu"
+        self.checkpoints = Checkpoints()
 
     def drive(self, job: "WholeJob") -> Any:
         """Run a job whose solvers are heavy in a process that has a GPU, if the workers do."""
         return job(self)
+
+    @property
+    def crowding(self) -> int:
+        """The most planned workers whose lanes one of the remaining workers must hold."""
+        return 1
+
+    def require_visible(self, locations: Sequence[str]) -> None:  # noqa: B027
+        """Name any worker that cannot see one of `locations`."""
+
+    def witnessing(self) -> AbstractContextManager[tuple[Any, list[Any]]]:
+        """A function (lane, place) for tasks to call, and a list that is filled on leaving with
+        the last place of each lane whose worker died."""
+        return nullcontext((None, []))
 
     @abstractmethod
     def place(self, values: Sequence[Any]) -> list[Any]:

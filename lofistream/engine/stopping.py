@@ -5,7 +5,13 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from lofistream.errors import Stopped
+
 WARNED = threading.Event()
+
+
+def stopped_by_warning() -> Stopped:
+    return Stopped("Stopped on the warning signal. Run the same command again to resume.")
 
 
 @contextmanager

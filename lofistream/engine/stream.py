@@ -1,25 +1,27 @@
 """Streams: a series of passes over the same features, under one plan."""
 
-import threading
-import uuid
-from collections.abc import Callable
-from concurrent.futures import CancelledError
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from dask.task_spec import Task, TaskRef
-
-from lofistream.arrays.blas_threads import blas_threads
-from lofistream.arrays.device import Array, Device, map_arrays, namespace, to_host
+from lofistream.arrays.device import Array, map_arrays, namespace, to_host
+from lofistream.data.places import reaching_stores, remove
+from lofistream.data.trees import content_digest
 from lofistream.data.writing import Sink, new_store
-from lofistream.engine.lane import Lane
-from lofistream.engine.parcel import Parcel
+from lofistream.engine.checkpoints import Checkpoints, Where
+from lofistream.engine.lanes import Lanes
 from lofistream.engine.passes import Features, Pass, Result, Statistic
 from lofistream.engine.plan import Plan
 from lofistream.engine.planner import plan_passes
-from lofistream.engine.runner import ATTEMPTS, Runner, WorkerLost
+from lofistream.engine.runner import Runner
+from lofistream.engine.snapshots import load_snapshot
+from lofistream.engine.tally import Tally
 from lofistream.errors import ClusterError, InputError
+from lofistream.linalg.keeper import Keeper
+from lofistream.naming import digest
 
 
 class Stream:
@@ -30,15 +32,14 @@ class Stream:
         self.device = runner.device  # of the solvers
         self.passes = 0
         self._unreported = plan.estimate.seconds
-        self._lanes: list[Any] = []
-        self._maps: Any = None
+        self._lanes = Lanes(features, plan, runner, plan.lanes)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self._runner.progress.advance(self._unreported)
-        self._lanes, self._maps = [], None
+        del self._lanes
         self._runner.release()
 
     def sum(self, statistic: Statistic[Result]) -> Result:
@@ -50,18 +51,11 @@ class Stream:
 
     def run_on_device(self, work: Pass) -> list[Any]:
         """The same, with results left on `device` for a solver."""
-        total = None
-        shared: list[Any] = []
-        for index in range(self.plan.rounds):
-            partials = self._round_with_retries(work, shared, self.plan.ranges(index))
-            while partials:
-                partial = partials.pop(0).open(self.device)
-                total = partial if total is None else work.merge(total, partial)
-                del partial
-        assert total is not None
-        self.passes += 1
-        map_arrays(_refuse_overflow, total)
-        return [s.finish(t, self.plan.rows) for s, t in zip(work.statistics, total, strict=True)]
+        checkpoints = self._runner.checkpoints
+        if not (scope := checkpoints.scope):
+            return self._run(work, None, None)
+        where = cache(lambda: scope / f"pass-{self._name(work)}")
+        return self._run(work, where, load_snapshot(where()) if checkpoints.resuming else None)
 
     def write(
         self,
@@ -77,68 +71,93 @@ class Stream:
 
         `finish` may add to the store's folder before the commit.
         """
-        assert self.plan.layout, "the plan has no pass that writes"
-        with new_store(path, kind, **facts) as draft:
-            fields = work.written(self.features.fields)
-            sink = Sink(draft, fields, self.plan.rows, self.plan.layout, compress=compress)
-            results = self.run(replace(work, sink=sink))
-            sink.verify()
+        layout, fields = self.plan.layout, work.written(self.features.fields)
+        assert layout, "the plan has no pass that writes"
+        name = digest(self._name(work), compress) if self.plan.rounds > 1 else ""
+        with reaching_stores(), new_store(path, kind, name, **facts) as draft:
+            tally = load_snapshot(draft.checkpoints) if name else None
+            # Much larger objects than were planned for would not fit the budget.
+            if tally and tally.layout.object_rows <= 2 * layout.object_rows:
+                layout = tally.layout
+            else:
+                draft.clear()
+                tally = Tally(self.plan.lanes, layout)
+            sink = Sink(draft, fields, self.plan.rows, layout, compress=compress)
+            where = (lambda: draft.checkpoints) if name else None
+            results = to_host(self._run(replace(work, sink=sink), where, tally))
+            try:
+                sink.verify()
+            except ClusterError:
+                remove(draft.checkpoints)  # they vouch for rows that are not there
+                raise
             finish(draft.path)
         return results
 
-    def _round_with_retries(
-        self, work: Pass, shared: list[Any], ranges: list[tuple[int, int]]
-    ) -> list[Any]:
-        runner, source = self._runner, self.features.source
-        for _ in range(ATTEMPTS):
+    @contextmanager
+    def keeping(self, name: str) -> Iterator[Keeper]:
+        """For a solver's loop. `name` must change with all that its states depend on, apart from
+        the stage's own data and settings."""
+        with self._runner.checkpoints.within(f"{name}-{self.device}"):
+            yield _Keeper(self, self._runner.checkpoints)
+
+    def once(self, name: str, compute: Callable[[], Result]) -> Result:
+        """The value of `compute`, which a resumed stage need not compute again."""
+        with self.keeping(name) as keeper:
+            if (value := keeper.recall()) is None:
+                before, value = self.passes, compute()
+                self._runner.checkpoints.keep(value, self.passes - before)
+            return value
+
+    def pass_over(self, rows: float) -> None:
+        """Count `rows` that an earlier run summed as done, but not as time spent."""
+        estimate = self.plan.estimate
+        share = min(rows / (self.plan.rows * estimate.passes), 0.9)
+        seconds = min(estimate.seconds * share, 0.9 * self._unreported)
+        self._unreported -= seconds
+        self._runner.progress.skip(seconds)
+
+    def _run(self, work: Pass, where: Where | None, tally: Tally | None) -> list[Any]:
+        runner, plan, shared = self._runner, self.plan, []  # type: ignore[var-annotated]
+        tally = tally or Tally(plan.lanes, None)
+        if done := plan.rows - tally.rows_left:
+            self.pass_over(done)
+            if tally.left:
+                runner.progress.note(f"resuming a pass after {done:,} of {plan.rows:,} rows")
+        planned, rounds = tally.follows(plan), list(tally.rounds(plan))
+        for index, ranges in enumerate(rounds, 1):
+            runner.progress.locate(f"pass {self.passes + 1}, round {index} of {len(rounds)}")
+            # Another plan's ranges would not match what the lanes cache.
+            lanes = (
+                self._lanes
+                if planned
+                else Lanes(self.features, plan.with_caches(0), runner, ranges)
+            )
             try:
-                if not self._lanes:
-                    lanes = [Lane(source.part(*rows), self.plan) for rows in self.plan.lanes]
-                    self._lanes, self._maps = runner.place(lanes), runner.share(self.features.maps)
-                if not shared:
-                    shared.append(runner.share(work))
-                return self._round(shared[0], ranges)
-            except WorkerLost as error:
-                runner.progress.note(f"A worker was lost ({error}); repeating the round.")
-                self._lanes = []
-                shared.clear()
-        raise ClusterError(
-            f"Workers died {ATTEMPTS} times on rows {ranges[0][0]:,} to {ranges[-1][1]:,}. "
-            "See their logs; if they ran out of memory, lower --memory."
-        )
+                partials = lanes.round(work, shared, ranges, self._report)
+            except BaseException as error:
+                if not isinstance(error, InputError):
+                    with suppress(Exception):  # the first failure is the one to report
+                        runner.checkpoints.save(where if tally.total is not None else None, tally)
+                raise
+            tally = tally.after(ranges, tally.total)
+            while partials:
+                partial = partials.pop(0).open(self.device)
+                total = partial if tally.total is None else work.merge(tally.total, partial)
+                tally = replace(tally, total=total)
+                del partial, total
+            if tally.left or not work.writes:  # a finished store is committed instead
+                runner.checkpoints.pause(where, where and tally)
+        self.passes += 1
+        map_arrays(_refuse_overflow, tally.total)
+        return [s.finish(t, plan.rows) for s, t in zip(work.statistics, tally.total, strict=True)]
 
-    def _round(self, work: Any, ranges: list[tuple[int, int]]) -> list[Any]:
-        """One graph: a task for each lane, then a fixed binary tree of merges.
+    def _name(self, work: Pass) -> str:
+        return digest(self._features_name, content_digest(work), self.device)
 
-        The last merge is left to the client, which saves the largest sum a trip between workers.
-        """
-        token, over = uuid.uuid4().hex, threading.Event()
-
-        def on_rows(rows: int) -> None:
-            if over.is_set():  # another lane failed, or the user interrupted
-                raise CancelledError
-            self._report(rows)
-
-        watch: Callable[[int], None] | None = on_rows if self._runner.resources.in_process else None
-        level: list[Any] = [(f"lane-{token}", index) for index in range(len(ranges))]
-        lanes = {key: index for index, key in enumerate(level)}
-        graph = {
-            key: Task(key, Lane.sum, lane, self._maps, work, rows, watch)
-            for key, lane, rows in zip(level, self._lanes, ranges, strict=False)
-        }
-        while len(level) > 2:
-            merged = []
-            for pair in zip(level[::2], level[1::2], strict=False):
-                key = (f"merge-{token}", len(graph))
-                graph[key] = Task(key, _merge, work, self.plan.device, *map(TaskRef, pair))
-                lanes[key] = lanes[pair[0]]
-                merged.append(key)
-            level = merged + level[2 * len(merged) :]
-        with blas_threads(self.plan.blas_threads):
-            partials = self._runner.compute(graph, level, lanes, over.set)
-        if not watch:
-            self._report(sum(stop - start for start, stop in ranges))
-        return partials
+    @cached_property
+    def _features_name(self) -> str:
+        source = self.features.source
+        return digest(source.fingerprint(), list(source.fields), content_digest(self.features.maps))
 
     def _report(self, rows: int) -> None:
         estimate = self.plan.estimate
@@ -147,6 +166,27 @@ class Stream:
         seconds = min(seconds, self._unreported * rows / (1.05 * self.plan.rows))
         self._unreported -= seconds
         self._runner.progress.advance(seconds)
+
+
+class _Keeper(Keeper):
+    """Also restores the stream's count of passes."""
+
+    def __init__(self, stream: Stream, checkpoints: Checkpoints) -> None:
+        self._stream, self._checkpoints, self._before = stream, checkpoints, stream.passes
+        self._recalled: int | None = None
+
+    def recall(self) -> Any:
+        state, passes = self._checkpoints.recall() or (None, 0)
+        self._stream.passes += passes
+        self._recalled = id(state)
+        self._stream.pass_over(passes * self._stream.plan.rows)
+        return state
+
+    def keep(self, state: Any) -> None:
+        # Saving a recalled state again would supersede the pass that it was waiting for.
+        if id(state) != self._recalled:
+            self._checkpoints.keep(state, self._stream.passes - self._before, weakly=True)
+        self._recalled = None
 
 
 def single_pass(features: Features, work: Pass, runner: Runner, step: str = "") -> Stream:
@@ -167,10 +207,6 @@ def write_once(
 ) -> None:
     with single_pass(features, work, runner, step) as stream:
         stream.write(work, path, kind, **more)
-
-
-def _merge(work: Pass, device: Device, first: Parcel, second: Parcel) -> Parcel:
-    return Parcel(work.merge(first.open(device), second.open(device)))
 
 
 def _refuse_overflow(array: Array) -> Array:

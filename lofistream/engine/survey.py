@@ -8,6 +8,7 @@ from typing import Any
 from distributed import Client
 
 from lofistream.arrays.cuda.card import Card, current_card
+from lofistream.data.places import place
 from lofistream.engine.resources import (
     DEVICE_SHARE,
     Resources,
@@ -44,6 +45,32 @@ def check_workers(client: Client, addresses: list[str]) -> None:
     versions = client.run(version, workers=addresses)
     if wrong := [f"{a} has {v}" for a, v in versions.items() if v != VERSION]:
         raise InputError(f"Install lofistream {VERSION} on every worker: {some_of(wrong)}.")
+
+
+def check_visible(client: Client, addresses: list[str], locations: list[str]) -> None:
+    """Name any worker that cannot see one of `locations`, though this process can."""
+    shared = [each for each in locations if not each.startswith("memory:")]  # those are sent
+    found = client.run(_hidden, shared, workers=addresses, on_error="ignore")
+    for location in shared:
+        blind = sorted(address for address, hidden in found.items() if location in hidden)
+        if blind and not _hidden([location]):
+            raise InputError(
+                f"{location} cannot be seen from the worker{'s' * (len(blind) > 1)} "
+                f"{some_of(blind)} ({found[blind[0]][location]}). Use a disk or a store that all "
+                "workers share, and give them its credentials in their environment."
+            )
+
+
+def _hidden(locations: list[str]) -> dict[str, str]:
+    """Why each of those that cannot be seen from here cannot."""
+    causes = {}
+    for location in locations:
+        try:
+            if not place(location).exists():
+                causes[location] = "it does not exist there"
+        except Exception as error:  # each store's library has its own types
+            causes[location] = str(error)
+    return causes
 
 
 def worker_resources(client: Client, addresses: list[str], memory: int | None) -> Resources:

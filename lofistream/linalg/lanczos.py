@@ -17,6 +17,7 @@ import numpy as np
 from lofistream.arrays.counter import normal_rows
 from lofistream.arrays.device import Array, Device, beside, library, namespace, to_host
 from lofistream.linalg.convergence import Goal, Ritz, Verdict
+from lofistream.linalg.keeper import Keeper
 from lofistream.linalg.operator import BelowRounding, SymmetricOperator
 from lofistream.linalg.orthogonal import extend_basis, fix_signs, gaussian_like
 from lofistream.naming import split_seed
@@ -118,13 +119,18 @@ class Lanczos:
         max_steps: int,
         on_step: Callable[[State, Verdict], None] = lambda *_: None,
         exact: SymmetricOperator | None = None,
+        keeper: Keeper = Keeper(),
     ) -> Eigenpairs:
         """Step from `state` until the goal is met or `max_steps` have been taken in all.
 
         If `operator` is a rounded form of `exact`, one product with that checks the result.
         """
+        # A state from a run with more memory may not fit.
+        kept = keeper.recall()
+        reviewed = kept is not None and self._holds(kept)
+        state, kept = kept if reviewed else state, None
         while True:
-            if state.steps:
+            if state.steps and not reviewed:
                 state, verdict, converged = self._review(state)
                 on_step(state, verdict)
                 if converged or state.steps >= max_steps:
@@ -132,7 +138,13 @@ class Lanczos:
                     return to_host(pairs if exact is None else self._checked(pairs, state, exact))
             if min(state.basis.shape[1] + self.block, self.dimension) > self.capacity:
                 state = self._restart(state, spare=self.block)
-            state = self.advance(state, operator @ self.next_block(state))
+            keeper.keep(state)
+            state, reviewed = self.advance(state, operator @ self.next_block(state)), False
+
+    def _holds(self, state: State) -> bool:
+        room = self.capacity - state.queued - self.block  # that a restart would have
+        whole = self.capacity == self.dimension
+        return whole or (state.basis.shape[1] <= self.capacity and room >= self.goal.rank + 4)
 
     def _review(self, state: State) -> tuple[State, Verdict, bool]:
         verdict = self.goal.judge(state.ritz)

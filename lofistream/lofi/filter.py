@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 
@@ -85,11 +86,15 @@ def filter_basis(linear: Array, vectors: Array, dtype: np.dtype) -> np.ndarray:
 def find_filter(
     stream: Stream, route: Route, layer: LayerSettings, progress: Progress, subject: str
 ) -> Filter:
-    if route.tensor_cores:
+    def rounded() -> Filter | Literal[False]:
         try:
             return _solve(stream, route, layer, progress, subject)
         except BelowRounding:
             progress.note(f"{subject}: TF32 moved a direction past the tolerance; using float32.")
+            return False
+
+    if route.tensor_cores and (found := stream.once("tf32", rounded)):
+        return found
     return _solve(stream, route.without_tensor_cores(), layer, progress, subject)
 
 
@@ -135,8 +140,9 @@ def _solve(
             )
 
     lanczos = replace(lanczos, goal=replace(lanczos.goal, rank=rank))
-    with client_threads(route.work):
-        pairs = lanczos.solve(operator, state, route.max_steps, report, exact if rounded else None)
+    with client_threads(route.work), stream.keeping(route.name + "-tf32" * rounded) as keeper:
+        checking = exact if rounded else None
+        pairs = lanczos.solve(operator, state, route.max_steps, report, checking, keeper)
     return Filter(linear, pairs, route.name, stream.passes, tensor_cores=rounded)
 
 

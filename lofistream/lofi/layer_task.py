@@ -9,6 +9,7 @@ import numpy as np
 
 from lofistream.arrays.device import Device, to_device
 from lofistream.arrays.tile import Field, placeholder
+from lofistream.data.trees import content_digest
 from lofistream.engine.passes import Features, Pass
 from lofistream.engine.plan import Plan
 from lofistream.engine.planner import Client, plan_passes
@@ -117,7 +118,13 @@ class LayerTask:
                 projection = Project(filter_basis(*to_device(directions, runner.device), x.dtype))
                 self._say(runner, "writing the filtered features")
                 work = self._projecting(route.view, projection.matrix)
-                (summary,) = stream.write(work, projected_store, "features", stage="projected")
+                (summary,) = stream.write(
+                    work,
+                    projected_store,
+                    "features",
+                    stage="projected",
+                    follows=content_digest(projection),
+                )
         with client_threads(20 * len(summary.mean) ** 3 * (settings.whiten == "full")):
             whitening, scale = fit_whitening(settings.whiten, summary, x.dtype)
         lift = self._lift(len(summary.mean), scale, x.dtype)
@@ -125,7 +132,10 @@ class LayerTask:
 
     def _solve(self, stream: Stream, route: Route, weigh: Weigh, runner: Runner) -> Filter:
         settings = self.settings
-        found = find_filter(stream, route, settings, runner.progress, f"layer {self.index}")
+        solve = partial(
+            find_filter, stream, route, settings, runner.progress, f"layer {self.index}"
+        )
+        found = stream.once("filter", solve)
         if not settings.null_draws:
             return found
         self._say(runner, "finding the noise edge from null labels")
@@ -143,7 +153,8 @@ class LayerTask:
         labels = label_spread(stream.features.source, runner)
         task = self._refinement(len(found.pairs.values), bool(found.linear.size))
         moment = StreamedMoment(stream, view, tensor_cores=found.tensor_cores)
-        return task.fit(moment, labels, lambda text: self._say(runner, f"refining; {text}"))
+        fit = partial(task.fit, moment, labels, lambda text: self._say(runner, f"refining; {text}"))
+        return stream.once("refinement", fit)
 
     def _lift(self, inputs: int, scale: float, dtype: np.dtype) -> RandomLift | HermiteLift | None:
         settings = self.settings

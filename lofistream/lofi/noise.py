@@ -49,7 +49,8 @@ class NoiseTask:
         """How far noise reaches, with the orthonormal columns `removed` deflated."""
         stream, view = moment.stream, moment.view
         nulls = self.null_weights(Features(stream.features.source.only("y"), (weigh,)), runner)
-        reach = self._reach(replace(moment, maps=(nulls,)), to_device(removed, stream.device))
+        moment, removed = replace(moment, maps=(nulls,)), to_device(removed, stream.device)
+        reach = stream.once("reach", lambda: self._reach(moment, removed))
         # Weights that lean on the rows' norms move the whole bulk, which no null does. A move
         # beyond the bulk's own reach comes from a few strong eigenvalues, which must still count.
         move = abs(float(stream.sum(Trace(view, nulls.centre))[0])) / len(removed)
@@ -60,7 +61,8 @@ class NoiseTask:
         operator = Deflated(nulls, removed)
         starts = gaussian_like(removed, (len(removed), 2 * self.draws), self.seed)
         steps = min(_STEPS, len(removed))
-        tridiagonal = tridiagonalize(operator.__matmul__, starts, steps)
+        with nulls.stream.keeping("nulls") as keeper:
+            tridiagonal = tridiagonalize(operator.__matmul__, starts, steps, keeper)
         if steps == len(removed):
             return float(self._strongest(tridiagonal).max())
         # At the edge of a bulk a Ritz value is short by about 1/steps², so add what it has yet to

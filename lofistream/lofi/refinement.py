@@ -15,13 +15,13 @@ from lofistream.features.draws import HoldOut
 from lofistream.features.link import Link
 from lofistream.features.views import View
 from lofistream.linalg.convergence import Goal
-from lofistream.linalg.lanczos import Lanczos
+from lofistream.linalg.lanczos import Eigenpairs, Lanczos
 from lofistream.linalg.lbfgs import HISTORY, Descent, History
 from lofistream.lofi.routes import Sequel
 from lofistream.lofi.single_index import SingleIndex, held_error
 from lofistream.sums.moments import Linear, MeanSquare
 from lofistream.sums.operators import StreamedMoment
-from lofistream.sums.residuals import Residuals
+from lofistream.sums.residuals import Residuals, ResidualSums
 from lofistream.sums.spread import Columns, Spread
 
 LEAST_ROWS = 500
@@ -77,52 +77,63 @@ class RefinementTask:
         stream = moment.stream
         first_pass, rows = stream.passes, stream.features.rows
         hold_out = HoldOut(self.held_seed, min(max(0.04, 2000 / rows), 0.2, 20_000 / rows))
-        problem, position = self._start(replace(moment, maps=(hold_out,)), labels)
-        sums = problem.sums(position)
-        spectral = best = _Candidate(held_error(sums), problem, position)
-        strength, stalled = _FIRST_STRENGTH, 0
-        history: History = ()
+        moment = replace(moment, maps=(hold_out,))
 
         def left() -> int:
-            return self.most_passes - (stream.passes - first_pass)
+            return self.most_passes - 2 * moment.tensor_cores - (stream.passes - first_pass)
 
-        while left() > 1 and stalled < _PATIENCE and best.error > _EXACT:
-            before = held_error(sums)
-            problem = replace(problem, link=problem.link.refitted(sums.fitted))
-            sums = problem.sums(position)
-            problem = problem.penalized(sums, strength)
-            descent = Descent(position, *problem.objective(position, sums), history)
-            for _ in range(min(_STRETCH_PASSES, left())):
-                trial = descent.trial(problem.preconditioner(sums))
-                tried = problem.sums(trial)
-                descent = descent.advance(trial, *problem.objective(trial, tried))
-                if descent.position is trial:
-                    position, sums = trial, tried
-                    if (error := held_error(sums)) < best.error:
-                        best = _Candidate(error, problem, position)
-            history, gain = descent.history, 1 - held_error(sums) / (before or 1.0)
-            strength *= _DECAY
-            # Spare columns help the search early on, and later only fit the training rows' noise.
-            if (spare := len(problem.signs) - self.linear - self.rank) and gain < _SLOW:
-                problem, position = problem.narrowed(position, self.rank + int(0.7 * spare))
-                history = ()
-            else:
-                stalled = stalled + 1 if gain < _STALLED else 0
-            report(f"held-out MSE {best.error:.3g} after {self.most_passes - left()} passes")
+        with stream.keeping("search") as keeper:
+            search = keeper.recall() or self._first(moment, labels)
+            while search.descent or (left() > 1 and not search.settled):
+                keeper.keep(search)
+                if not search.descent:
+                    search = _begin_stretch(search, moment, min(_STRETCH_PASSES, left() - 1))
+                    continue
+                search = _try(search, moment)
+                if not search.trials:
+                    search = self._end_stretch(search)
+                    passes = stream.passes - first_pass
+                    report(f"held-out MSE {search.best.error:.3g} after {passes} passes")
+            keeper.keep(search)
+            spectral, best = search.spectral, search.best
+            if moment.tensor_cores:  # TF32 may steer the search, but not judge it
+                exact = replace(moment, tensor_cores=False)
+                spectral, best = (
+                    _scored(c.problem, exact, c.position)[0] for c in (spectral, best)
+                )
 
-        held_rows = round(sums.held[0, 0])
+        held_rows = round(search.sums.held[0, 0])
         # The least of many noisy errors is below the first by chance, so ask for a margin.
         kept = bool(best.error < spectral.error * (0.99 - 20 / max(held_rows, 1)))
+        linear, vectors, strengths = to_host(best.problem.directions(best.position, self.rank))
         return Refinement(
             kept,
-            *to_host(best.problem.directions(best.position, self.rank)),
+            linear,
+            vectors,
+            strengths,
             best.problem.penalty,
             spectral.error,
             best.error,
             held_rows,
             stream.passes - first_pass,
-            stalled == _PATIENCE or best.error <= _EXACT,
+            search.settled,
         )
+
+    def _first(self, moment: StreamedMoment, labels: Columns) -> "_Search":
+        problem, position = self._start(moment, labels)
+        spectral, sums = _scored(problem, moment, position)
+        return _Search(problem, position, sums, spectral, spectral)
+
+    def _end_stretch(self, search: "_Search") -> "_Search":
+        assert search.descent
+        problem, gain = search.problem, 1 - held_error(search.sums) / (search.before or 1.0)
+        history = search.descent.history
+        search = replace(search, descent=None, history=history, strength=search.strength * _DECAY)
+        # Spare columns help the search early on, and later only fit the training rows' noise.
+        if (spare := len(problem.signs) - self.linear - self.rank) and gain < _SLOW:
+            problem, position = problem.narrowed(search.position, self.rank + int(0.7 * spare))
+            return replace(search, problem=problem, position=position, history=())
+        return replace(search, stalled=search.stalled + 1 if gain < _STALLED else 0)
 
     def _lanczos(self, width: int) -> Lanczos:
         """Twice the rank: the signs of the directions still hidden in the noise are not known."""
@@ -141,7 +152,12 @@ class RefinementTask:
         if self.rank:
             lanczos = self._lanczos(width)
             steps = min(_START_PASSES, self.most_passes // 3)
-            pairs = lanczos.solve(moment, lanczos.start(stream.device), steps)
+
+            def solve() -> Eigenpairs:
+                with stream.keeping("lanczos") as keeper:
+                    return lanczos.solve(moment, lanczos.start(stream.device), steps, keeper=keeper)
+
+            pairs = stream.once("start", solve)
             strongest = np.argsort(-np.abs(pairs.values))
             columns, values = pairs.vectors[:, strongest], pairs.values[strongest]
         signs = np.where(values < 0, -1.0, 1.0)
@@ -159,7 +175,7 @@ class RefinementTask:
         sizes[self.linear + self.rank :] *= _SPARE_SIZE**2
         sizes /= math.sqrt(sizes**2 @ variances) or 1.0
         block = columns * np.where(signs == 0, sizes, np.sqrt(sizes))
-        problem = SingleIndex(moment, signs, labels, float(square[0]) / width or 1.0, Link(0, 1))
+        problem = SingleIndex(signs, labels, float(square[0]) / width or 1.0, Link(0, 1))
         centre = sizes @ np.where(signs == 0, mean, signs * (variance + mean**2))
         position = np.append(block.ravel(), centre - problem.isotropic_mean(block))
         return problem, to_device(position, stream.device)
@@ -170,3 +186,53 @@ class _Candidate:
     error: float
     problem: SingleIndex
     position: Array
+
+
+@dataclass(frozen=True)
+class _Search:
+    """The state between two passes. A stretch is some L-BFGS trials with one link and penalty."""
+
+    problem: SingleIndex
+    position: Array
+    sums: ResidualSums
+    spectral: _Candidate
+    best: _Candidate
+    strength: float = _FIRST_STRENGTH
+    stalled: int = 0  # stretches in a row
+    history: History = ()  # between stretches
+    descent: Descent | None = None  # within one
+    trials: int = 0  # that it has left
+    before: float = 0.0  # the held-out error as it began
+
+    @property
+    def settled(self) -> bool:
+        return self.stalled == _PATIENCE or self.best.error <= _EXACT
+
+
+def _scored(
+    problem: SingleIndex, moment: StreamedMoment, position: Array
+) -> tuple[_Candidate, ResidualSums]:
+    sums = problem.sums(moment, position)
+    return _Candidate(held_error(sums), problem, position), sums
+
+
+def _begin_stretch(search: _Search, moment: StreamedMoment, trials: int) -> _Search:
+    problem = replace(search.problem, link=search.problem.link.refitted(search.sums.fitted))
+    sums = problem.sums(moment, search.position)
+    problem = problem.penalized(sums, search.strength)
+    descent = Descent(search.position, *problem.objective(search.position, sums), search.history)
+    stretch = {"descent": descent, "trials": trials, "before": held_error(search.sums)}
+    return replace(search, problem=problem, sums=sums, history=(), **stretch)  # type: ignore[arg-type]
+
+
+def _try(search: _Search, moment: StreamedMoment) -> _Search:
+    assert search.descent
+    problem = search.problem
+    trial = search.descent.trial(problem.preconditioner(search.sums))
+    tried, sums = _scored(problem, moment, trial)
+    descent = search.descent.advance(trial, *problem.objective(trial, sums))
+    search = replace(search, descent=descent, trials=search.trials - 1)
+    if descent.position is not trial:
+        return search
+    best = tried if tried.error < search.best.error else search.best
+    return replace(search, position=trial, sums=sums, best=best)

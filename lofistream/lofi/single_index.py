@@ -25,7 +25,6 @@ class SingleIndex:
     Positions and gradients lie on the stream's device.
     """
 
-    moment: StreamedMoment  # whose maps hold rows out
     signs: np.ndarray  # of the columns; a linear one is first, with sign 0
     labels: Columns
     feature_square: float  # Ê z², for one feature
@@ -38,8 +37,9 @@ class SingleIndex:
             to_host(namespace(block).einsum("fc,fc->c", block, block)) @ self.signs
         )
 
-    def sums(self, position: Array) -> ResidualSums:
-        block, moment = self._block(position), self.moment
+    def sums(self, moment: StreamedMoment, position: Array) -> ResidualSums:
+        """One pass. The maps of `moment` hold rows out."""
+        block = self._block(position)
         residuals = Residuals(
             block.astype(moment.stream.features.fields["x"].dtype),
             self.signs,

@@ -1,17 +1,22 @@
 """Fitting a job's stages in order, and reusing those that an earlier run finished."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from lofistream.data.places import entries, remove
 from lofistream.data.source import Source, Zip
-from lofistream.data.stores import open_arrays
+from lofistream.data.stores import finished_mark, open_arrays
+from lofistream.data.trees import content_digest
+from lofistream.data.writing import discard
 from lofistream.engine.inputs import open_data
 from lofistream.engine.passes import Features, Pass
 from lofistream.engine.runner import Runner
 from lofistream.engine.stream import run_once, write_once
+from lofistream.errors import Damaged
 from lofistream.features.affine import Cast
 from lofistream.features.base import FeatureMap
 from lofistream.lofi.filter import Filter
@@ -27,6 +32,8 @@ from lofistream.pipeline.records import load_record, save_record
 from lofistream.pipeline.stages import spectrum_name, stage_names
 from lofistream.sums.spread import Spread
 
+_MOST_REPAIRS = 2  # of one store
+
 
 @dataclass(frozen=True)
 class Fitting:
@@ -41,31 +48,58 @@ class Fitting:
         return stage_names(self.inputs)
 
     def model(self) -> Model:
+        """Whatever of ours turns out to be damaged is made again."""
+        repairs: Counter[Path] = Counter()
+        while True:
+            try:
+                return self._model()
+            except Damaged as damage:
+                ours = [*entries(self.folder.models), *entries(self.folder.features)]
+                store = next((s for s in ours if f"{damage.location}/".startswith(f"{s}/")), None)
+                if store is None or repairs[store] == _MOST_REPAIRS:
+                    raise
+                self.runner.progress.note(f"{store} is damaged; making it again")
+                repairs[store] += 1
+                with self.folder.claim(store):
+                    discard(store)
+
+    def _model(self) -> Model:
         """Every part is read back from its record, so that the model scored is the one saved."""
         job, train = self.job, self._train()
-        intake = self._stage(self.stages[0], "standardize", self._fit_intake, train)
+        intake = self._stage(self.stages[0], None, "standardize", self._fit_intake, train)
         features, layers = Features(train, (intake.first_map,)), []
         for task in job.layers:
-            stage = self.stages[task.index + 1]
-            layers.append(
-                self._stage(stage, f"layer {task.index}", self._fit_layer, task, features)
-            )
+            before, stage = self.stages[task.index : task.index + 2]
+            step = f"layer {task.index}"
+            layers.append(self._stage(stage, before, step, self._fit_layer, task, features))
             features = self._through(features, layers[-1], task.index)
         readout = None
         if job.readout:
-            readout = self._stage(
-                self.stages[-1], "readout", job.readout.fit, features, self.runner
-            )
+            before, stage = self.stages[-2:]
+            readout = self._stage(stage, before, "readout", job.readout.fit, features, self.runner)
         return Model(intake, tuple(layers), readout)
 
-    def _stage(self, stage: str, step: str, fit: Callable[..., Any], *arguments: Any) -> Any:
+    def _stage(
+        self, stage: str, before: str | None, step: str, fit: Callable[..., Any], *arguments: Any
+    ) -> Any:
+        """A stage that is made again can differ within the tolerance, or by a sign. So work is
+        kept only if it `follows` the very record that is now `before` it."""
+        follows = before and self._content(before)
         with self.folder.claim(record := self.folder.record(stage)):
-            if not record.exists():
-                save_record(record, fit(*arguments))
+            if not _holds(record, follows):
+                discard(record)
+                with self.runner.checkpoints.stage(
+                    saved := self.folder.checkpoints / f"{stage}-{follows}"
+                ):
+                    save_record(record, fit(*arguments), follows)
+                remove(saved)
             elif step in self.forecast.steps:
                 self.runner.progress.note(f"{step}: kept from the last run")
                 self.runner.progress.skip(self.forecast.steps[step][1].estimate.seconds)
         return load_record(record, allow_code=True, code_folder=self.job.folder)
+
+    def _content(self, stage: str) -> str | None:
+        return finished_mark(self.folder.record(stage)).get("content")
 
     def _train(self) -> Source:
         """Generated labels that cost as much as a pass are computed once, and stored."""
@@ -73,7 +107,7 @@ class Fitting:
         if not (self.job.costly_labels and self._needs_rows(0)):
             return train
         with self.folder.claim(path := self.folder.store(self.stages[0], "labels")):
-            if not path.exists():
+            if not _holds(path, None):
                 labels = Features(train.only("y"))
                 write_once(labels, WRITE_LABELS, self.runner, path, "labels", "generating labels")
         return Zip(train.only("x"), *open_arrays(str(path), {"y": "y"}))
@@ -93,33 +127,42 @@ class Fitting:
         before, stage = self.stages[task.index : task.index + 2]
 
         def remember(solve: Callable[[], Filter]) -> Filter:
-            """Saved apart where another run may use it, or a long refinement comes after it."""
-            if not (self.folder.shared or task.settings.refine):
+            """Saved apart where another run may use it."""
+            if not self.folder.shared:
                 return solve()
-            return self._stage(spectrum_name(before, self.inputs[f"layer{task.index}"]), "", solve)
+            spectrum = spectrum_name(before, self.inputs[f"layer{task.index}"])
+            return self._stage(spectrum, before, "", solve)
 
         with self.folder.claim(store := self.folder.store(stage, "projected")):
             return task.fit(features, self.runner, store, remember)
 
     def _needs_rows(self, first: int) -> bool:
         """Whether anything from the stage `first` on has yet to be computed."""
-        fitted = all(self.folder.record(stage).exists() for stage in self.stages[first:])
+        chain = list(zip([None, *self.stages], self.stages, strict=False))[first:]
+        fitted = all(_holds(self.folder.record(s), b and self._content(b)) for b, s in chain)
         return not fitted or self.job.pipeline.keep_features
 
     def _through(self, features: Features, layer: Layer, index: int) -> Features:
         """The layer's output, read from its stores wherever anything later will need them."""
-        needed = self._needs_rows(index + 2)
+        needed, stage = self._needs_rows(index + 2), self.stages[index + 1]
         stored = {"projected": layer.projection is not None, "lifted": self.forecast.lifted[index]}
         for name, maps in layer.stages().items():
             features = features.then(*maps)
             if needed and stored.get(name):
-                path = self.folder.store(self.stages[index + 1], name)
-                features = self._stored(features, path, name, index)
+                # The projected features are written before their layer has a record.
+                early = name == "projected"
+                follows = content_digest(layer.projection) if early else self._content(stage)
+                with self.folder.claim(path := self.folder.store(stage, name)):
+                    if not _holds(path, follows):
+                        step = f"layer {index}: writing the {name} features"
+                        facts = {"stage": name, "follows": follows}
+                        write_once(
+                            features, WRITE_BACK, self.runner, path, "features", step, **facts
+                        )
+                features = Features(open_data(path))
         return features
 
-    def _stored(self, features: Features, path: Path, name: str, index: int) -> Features:
-        with self.folder.claim(path):
-            if not path.exists():
-                step = f"layer {index}: writing the {name} features"
-                write_once(features, WRITE_BACK, self.runner, path, "features", step, stage=name)
-        return Features(open_data(path))
+
+def _holds(store: Path, follows: str | None) -> bool:
+    mark = finished_mark(store)
+    return bool(mark) and mark.get("follows") == follows

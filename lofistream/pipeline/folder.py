@@ -2,23 +2,24 @@
 
 import json
 import re
-import shutil
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-import locket
-
-from lofistream.data.stores import require_path
-from lofistream.data.writing import is_vacant, output_path
-from lofistream.errors import InputError
+from lofistream.data.places import entries, is_url, make_folder, put, reaching_stores, remove
+from lofistream.data.stores import finished_mark, require_path
+from lofistream.data.writing import discard, is_vacant, output_path
+from lofistream.engine.runner import Runner
+from lofistream.errors import Damaged, InputError
 from lofistream.lofi.model import Model
 from lofistream.naming import digest
+from lofistream.pipeline.lease import LEASES, Lease
 from lofistream.pipeline.records import load_record
 from lofistream.version import FORMAT, VERSION
 
-_LOCK = ".lofistream-lock"
+CHECKPOINTS = ".lofistream-checkpoints"
+RUN_AGAIN = "Run the same command again to recompute it."
 # Only entries with names like these are ever deleted.
 _OURS = re.compile(
     r"(?P<stage>(intake|layer\d+|spectrum|readout)-[0-9a-f]{16})(-\w+)?\.zarr(\.[0-9a-f]{8}\.partial)?"
@@ -34,30 +35,26 @@ class RunFolder:
         """Refuses a folder that holds anything but its `kind`: run or sweep. Changes nothing."""
         self.path = output_path(location)
         self.models, self.features = self.path / "model", self.path / "features"
+        self.checkpoints = self.path / CHECKPOINTS
         if scratch:
             self.features = output_path(scratch) / f"lofistream-{digest(str(self.path))}"
-        ours = is_vacant(self.path) or (self.path / _LOCK).exists() or self.read(f"{kind}.json")
-        if not ours or self.read("sweep.json" if kind == "run" else "run.json"):
+        if kind == "sweep" and (is_url(self.path) or is_url(self.features)):
+            raise InputError(
+                "A sweep's points share their work through file locks, so its --out and --scratch "
+                "must be on a file system. Its data can be anywhere."
+            )
+        if not self._is_ours(kind) or self.read("sweep.json" if kind == "run" else "run.json"):
             raise InputError(
                 f"{self.path} already holds something else, which will not be overwritten. "
                 "Choose a new or empty folder for --out."
             )
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
-        """The system lets go of the lock when its process dies, so a kill never blocks a resume."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        lock = locket.lock_file(self.path / _LOCK, timeout=0)
-        try:
-            lock.acquire()
-        except locket.LockError:
-            raise InputError(
-                f"Another run is writing to {self.path}. Wait for it, or choose another folder."
-            ) from None
-        try:
-            yield
-        finally:
-            lock.release()
+    def locked(self, runner: Runner) -> Iterator[Lease]:
+        """`runner` stops if the lease is lost."""
+        lease, checkpoints = Lease(self.path, runner.progress.report), runner.checkpoints
+        with lease.held(runner.progress.note, lambda why: setattr(checkpoints, "lost", why)):
+            yield lease
 
     def claim(self, path: Path) -> AbstractContextManager[Any]:
         """To be held while making `path`. A run has its folder to itself."""
@@ -70,59 +67,117 @@ class RunFolder:
         return self.features / f"{stage}-{features}.zarr"
 
     def read(self, name: str) -> dict[str, Any]:
-        """One of our JSON files; empty if it is absent, or is not ours."""
+        """One of our JSON files; empty if it is absent, damaged, or not ours."""
         try:
             content = json.loads((self.path / name).read_bytes())
-            version = content["lofistream"]["format"]
-        except (OSError, ValueError, KeyError, TypeError):
+            header = dict(content["lofistream"])
+            seal = header.pop("seal", None)
+            if seal and seal != digest({**content, "lofistream": header}):
+                return {}
+            newer = header["format"] > FORMAT
+        except (
+            FileNotFoundError,
+            NotADirectoryError,
+            IsADirectoryError,
+            ValueError,
+            KeyError,
+            TypeError,
+        ):
             return {}
-        if version > FORMAT:
+        if newer:
             raise InputError(f"{self.path} was written by a newer lofistream. Upgrade to use it.")
         return content
 
     def write(self, name: str, content: dict[str, Any]) -> dict[str, Any]:
-        content = {"lofistream": {"format": FORMAT, "version": VERSION}, **content}
-        draft = self.path / f"{name}.partial"
-        draft.write_text(json.dumps(content, indent=2, allow_nan=False) + "\n", encoding="utf-8")
-        draft.replace(self.path / name)
+        header: dict[str, Any] = {"format": FORMAT, "version": VERSION}
+        body = {key: value for key, value in content.items() if key != "lofistream"}
+        content = {"lofistream": header, **body}
+        header["seal"] = digest(content)
+        put(self.path / name, json.dumps(content, indent=2, allow_nan=False) + "\n")
         return content
 
+    def require_shared(self, runner: Runner) -> None:
+        """Name any worker that could not write features here."""
+        # An object store has no folder to see until something is in it.
+        make_folder(self.features)
+        seen = self.path if is_url(self.features) else self.features
+        runner.require_visible([str(seen)] * (not is_url(self.features) or is_url(self.path)))
+
     def prune(self, stages: list[str], *, keep_features: bool) -> None:
-        """Delete the stages of earlier settings, and features that are not to be kept."""
+        """Delete checkpoints, the stages of earlier settings, and features that are not kept."""
         kept = set(stages if keep_features else ())
         places = {self.models: set(stages), self.path / "features": kept, self.features: kept}
         for place, names in places.items():
-            for entry in place.glob("*"):
+            for entry in entries(place):
                 if (ours := _OURS.fullmatch(entry.name)) and (
                     entry.suffix == ".partial" or ours["stage"] not in names
                 ):
-                    shutil.rmtree(entry)
-            if place.exists() and is_vacant(place):
-                place.rmdir()
+                    discard(entry)
+            if not entries(place):
+                remove(place)
+        remove(self.checkpoints)
 
     def model(self, stages: list[str], **code: Any) -> Model:
-        intake, *rest = (load_record(self.record(stage), **code) for stage in stages)
+        parts, before = [], None
+        for record in map(self.record, stages):
+            parts.append(load_record(record, **code))
+            if (mark := finished_mark(record)).get("follows") != before:
+                raise Damaged(str(record), "was fitted on a stage that has since been redone.")
+            before = mark.get("content")
+        intake, *rest = parts
         readout = rest.pop() if stages[-1].startswith("readout") else None
         return Model(intake, tuple(rest), readout)
 
+    def _is_ours(self, kind: str) -> bool:
+        """Any one sign will do, since another may be damaged."""
+        return (
+            is_vacant(self.path)
+            or bool({LEASES, CHECKPOINTS} & {entry.name for entry in entries(self.path)})
+            or any(self.read(f"{name}.json") for name in (kind, "result", "job"))
+            or any(_OURS.fullmatch(entry.name) for entry in entries(self.models))
+        )
 
+
+def is_run_folder(path: Path) -> bool:
+    signs = {"run.json", "result.json", "sweep.json", "job.json", LEASES, CHECKPOINTS}
+    return bool(signs & {entry.name for entry in entries(path)})
+
+
+def existing_folder(location: str | Path) -> RunFolder:
+    """Of a run, a sweep or a sweep's point."""
+    if not is_url(path := output_path(location)):
+        require_path(path)
+    if not is_run_folder(path):
+        raise InputError(
+            f"{path} is not a run folder. Give the folder that `run` wrote with --out."
+        )
+    folder = RunFolder(path, kind="sweep" if (path / "sweep.json").exists() else "run")
+    if folder.read("result.json").get("in_sweep"):
+        folder.models = path.parent.parent / "model"
+    return folder
+
+
+@reaching_stores()
 def load(location: str | Path, *, allow_code: bool = False) -> Model:
     """The model of a finished run.
 
     A model with an activation of your own imports it, which runs code, only with `allow_code`.
     """
-    require_path(path := output_path(location))
-    if not (path / "run.json").exists():
-        raise InputError(
-            f"{path} is not a run folder. Give the folder that `run` wrote with --out."
-        )
-    folder = RunFolder(path)
+    folder = existing_folder(location)
+    if folder.read("sweep.json"):
+        raise InputError(f"{folder.path} is a sweep's folder. Give one of those in its points/.")
+    path = folder.path
     if not (result := folder.read("result.json")):
+        if (path / "result.json").exists():
+            raise Damaged(str(path / "result.json"), f"is damaged, or was edited. {RUN_AGAIN}")
         raise InputError(
             f"The run in {path} has not finished. Run the same command again to resume it."
         )
-    if result.get("in_sweep"):
-        folder.models = path.parent.parent / "model"
-    model = folder.model(result["stages"], allow_code=allow_code)
+    try:
+        model = folder.model(result["stages"], allow_code=allow_code)
+    except InputError as error:
+        if lost := [r for r in map(folder.record, result["stages"]) if not r.exists()]:
+            raise Damaged(str(lost[0]), f"is missing. {RUN_AGAIN}") from error
+        raise
     model.result.update(result)
     return model

@@ -19,6 +19,7 @@ from lofistream.lofi.model import Intake
 from lofistream.lofi.outputs import Scores
 from lofistream.lofi.readout import Readout
 from lofistream.lofi.refinement import Refinement
+from lofistream.naming import digest
 from lofistream.user_code import UserFunction
 
 # These names, and the names of each type's fields, are part of the stored format.
@@ -46,17 +47,20 @@ _TYPES = {
 }
 
 
-def save_record(path: Path, value: Any, **facts: Any) -> None:
+def save_record(path: Path, value: Any, follows: str | None = None) -> None:
+    """`follows` is the content of the record that it was fitted on."""
+
     def describe(part: Any) -> Any:
         if isinstance(part, UserFunction):
             return {"function": part.reference, "folder": part.folder, "source": part.source}
         return None
 
-    save_tree(path, value, "record", describe, content=content_digest(value), **facts)
+    content = digest(follows, content_digest(value))
+    save_tree(path, value, "record", describe, content=content, follows=follows)
 
 
 def load_record(path: Path | str, *, allow_code: bool, code_folder: Path | None = None) -> Any:
-    return load_tree(path, _TYPES.__getitem__, lambda n: _function(n, allow_code, code_folder))
+    return load_tree(path, _TYPES, lambda n: _function(n, allow_code, code_folder))
 
 
 def _function(node: dict[str, str], allow_code: bool, folder: Path | None) -> UserFunction:

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from lofistream.data.generators.gaussian import Truth
+from lofistream.data.places import reaching_stores, remove
 from lofistream.engine.execution import Execution
 from lofistream.engine.runner import Runner
-from lofistream.errors import LofiWarning, format_bytes, some_of
+from lofistream.errors import InputError, LofiWarning, format_bytes, some_of
 from lofistream.lofi.labelling import target_variance
 from lofistream.lofi.model import Model
 from lofistream.pipeline.files import read_pipeline
@@ -24,6 +25,7 @@ from lofistream.pipeline.settings import Pipeline
 from lofistream.pipeline.stages import differences, stage_inputs, stage_names
 
 
+@reaching_stores()
 def plan(
     pipeline: str | Path | Pipeline, *, set: Mapping[str, Any] | None = None, **where: Any
 ) -> Forecast:
@@ -39,6 +41,7 @@ def plan(
         )
 
 
+@reaching_stores()
 def run(
     pipeline: str | Path | Pipeline,
     out: str | Path,
@@ -58,9 +61,11 @@ def run(
     sources = open_sources(settings, draft.folder)
     folder = RunFolder(out, None if settings.keep_features else execution.scratch)
     with execution.runner() as runner:
-        job = make_job(settings, draft.folder, sources, runner)
-        planned = forecast(job, runner.resources)
-        if (clean := checked_job(job, runner)) is not job:
+        with runner.checkpoints.stage(folder.checkpoints / "rows"):
+            job = make_job(settings, draft.folder, sources, runner)
+            planned = forecast(job, runner.resources)
+            clean = checked_job(job, runner)
+        if clean is not job:
             job, planned = clean, forecast(clean, runner.resources)
         inputs = stage_inputs(job, job.train().fingerprint())
         model = run_job(job, planned, inputs, folder, runner, started)
@@ -87,18 +92,21 @@ def run_job(
     runner: Runner,
     started: float,
 ) -> Model:
-    with folder.locked():
+    with folder.locked(runner) as lease:
         rows = job.train().rows
         _begin(folder, job, rows, inputs, planned, runner)
         model = runner.drive(lambda driver: Fitting(job, planned, inputs, folder, driver).model())
         stages = stage_names(inputs)
         result = describe_model(job, rows, model)
         if test := job.test():
-            result["test"] = model.evaluate(test, runner)
+            with runner.checkpoints.stage(folder.checkpoints / f"test-{folder.path.name}"):
+                result["test"] = model.evaluate(test, runner)
         if isinstance(truth := job.truth(), Truth):
             runner.progress.step("comparing with the truth")
             for index, facts in overlaps(model, truth, job.sources.get("test"), runner).items():
                 result["layers"][index] |= facts
+        _refuse_changed_data(job, inputs)
+        lease.check()
         if folder.shared:
             result["in_sweep"] = True
         else:
@@ -106,6 +114,16 @@ def run_job(
         result |= {"stages": stages, "seconds": round(time.monotonic() - started, 3)}
         model.result.update(folder.write("result.json", result))
     return model
+
+
+def _refuse_changed_data(job: Job, inputs: dict[str, dict[str, Any]]) -> None:
+    train, began = job.train(), inputs["intake"]["the training data"]
+    # A store that cannot be listed has a new fingerprint every time.
+    if train.locations() and began != (now := train.fingerprint()) and now == train.fingerprint():
+        raise InputError(
+            f"The training data, {some_of(train.locations())}, changed during the run. "
+            "Run the command again once nothing writes to it."
+        )
 
 
 def _begin(
@@ -128,10 +146,11 @@ def _begin(
     progress.note(f"running on {where} with {resources.threads} thread(s); memory budget {budget}")
     if (earlier := folder.read("run.json")) and (changed := differences(earlier["inputs"], inputs)):
         progress.note(f"changed since the last run: {some_of(changed, 10)}")
-    (folder.path / "result.json").unlink(missing_ok=True)
+    remove(folder.path / "result.json")
     plans = {
         name: {"route": route, **asdict(plan)} for name, (route, plan) in planned.steps.items()
     }
     folder.write("run.json", {"inputs": inputs, "plan": plans})
+    folder.require_shared(runner)
     runner.resources = planned.resources
     progress.expect(planned.total.seconds)

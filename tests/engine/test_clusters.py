@@ -67,7 +67,7 @@ def test_a_cluster_by_address_and_by_scheduler_file(client, tmp_path):
 def test_lanes_stay_on_their_workers_and_leave_nothing_behind(client):
     with Execution(client=client).runner() as runner, four_lanes(runner) as stream:
         passes = [stream.sum(probe(lambda _: os.getpid())) for _ in range(8)]
-        placed = [lane.key for lane in stream._lanes]
+        placed = [lane.key for lane in stream._lanes._placed]
     assert len(set(passes[0])) == 2
     assert all(later == passes[0] for later in passes)
     client.submit(int, pure=False).result()
@@ -132,7 +132,7 @@ def test_a_killed_worker_costs_a_round_and_a_deadly_tile_gets_limited_retries(tm
     ):
         assert stream.sum(probe(die_once)) == [100] * 4
         assert (tmp_path / "died").exists()
-        with pytest.raises(ClusterError, match="died 3 times on rows 0 to 400"):
+        with pytest.raises(ClusterError, match="died 3 times on the 100 rows from x, row 100"):
             stream.sum(probe(lambda tile: tile.start == 100 and os._exit(1)))
 
 

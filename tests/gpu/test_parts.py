@@ -13,7 +13,9 @@ from lofistream.arrays.tile import Tile
 from lofistream.data.generators.base import Draw
 from lofistream.data.generators.recipes import RECIPES, parse_recipe
 from lofistream.data.labels import Labels
+from lofistream.data.trees import content_digest
 from lofistream.engine.passes import Statistic
+from lofistream.engine.snapshots import load_snapshot, save_snapshot
 from lofistream.features.activations import ACTIVATIONS
 from lofistream.features.affine import Cast, Project, Standardize
 from lofistream.features.base import FeatureMap
@@ -148,6 +150,22 @@ def test_a_statistic_agrees_with_the_host(statistic):
         found, expected = total(*to_device((statistic, TILE), "cuda")), total(statistic, TILE)
     assert_same(found, expected)
     assert arrays_in(expected) or found == expected
+
+
+@pytest.mark.parametrize("statistic", STATISTICS, ids=name_of)
+def test_a_partial_sum_comes_back_from_a_checkpoint_unchanged(statistic, tmp_path):
+    placed, tile = to_device((statistic, TILE), "cuda")
+    with np.errstate(all="ignore"):
+        saved = placed.seal(placed.add(None, tile))
+    save_snapshot(tmp_path, [saved])
+    (loaded,) = load_snapshot(tmp_path)
+    assert type(loaded) is type(saved)
+    assert [on_gpu(array) for array in arrays_in(loaded)] == list(map(on_gpu, arrays_in(saved)))
+    assert content_digest(loaded) == content_digest(saved)
+
+
+def test_every_map_and_statistic_names_its_checkpoints_differently():
+    assert len(set(map(content_digest, MAPS + STATISTICS))) == len(MAPS + STATISTICS)
 
 
 @pytest.mark.parametrize("role", ["train", "test"])

@@ -39,10 +39,9 @@ def test_the_objective_and_its_gradient_match_a_twin_without_the_held_rows(view,
     features = Features(open_data((x, y)), (Weigh(),))
     with Execution().runner() as runner, single_pass(features, listing, runner) as stream:
         (held,) = stream.run(listing)
-        problem = SingleIndex(
-            StreamedMoment(stream, view, (hold_out,)), signs, labels, 0.9, link, penalty=0.1
-        )
-        sums = problem.sums(placed := to_device(position, device))
+        problem = SingleIndex(signs, labels, 0.9, link, penalty=0.1)
+        moment = StreamedMoment(stream, view, (hold_out,))
+        sums = problem.sums(moment, placed := to_device(position, device))
     value, gradient = to_host(problem.objective(placed, sums))
 
     def objective(position):

@@ -13,7 +13,6 @@ from samples import fit, python, quadratic_rows, write_store
 
 import lofistream
 from lofistream import InputError, LofiWarning
-from lofistream.pipeline.folder import RunFolder
 
 TRAIN, TEST = quadratic_rows(900, dtype=np.float32), quadratic_rows(100, seed=1, dtype=np.float32)
 LAYERS = [{"rank": 3, "width": 40, "whiten": "full"}, {"rank": 3, "width": 30, "bias": 1}]
@@ -135,11 +134,6 @@ def test_bad_input_leaves_the_finished_run_usable(tmp_path):
     with pytest.raises(InputError, match=r"layers\.0\.rank is 13, above the 12 features"):
         fit(tmp_path, TRAIN, layers=[{"rank": 13}])
     np.testing.assert_array_equal(lofistream.load(tmp_path / "out").predict(TEST[0]), before)
-
-
-def test_two_runs_cannot_write_one_folder(tmp_path):
-    with RunFolder(tmp_path / "out").locked(), pytest.raises(InputError, match="Another run"):
-        fit(tmp_path, TRAIN)
 
 
 def test_features_are_kept_on_request_as_stores_that_xarray_opens(tmp_path):

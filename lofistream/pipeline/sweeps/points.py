@@ -33,6 +33,7 @@ class PointFolder(RunFolder):
     def __init__(self, sweep: RunFolder, name: str) -> None:
         super().__init__(sweep.path / "points" / name)
         self.models, self.features, self.locks = sweep.models, sweep.features, sweep.path / "locks"
+        self.checkpoints = sweep.checkpoints
 
     def claim(self, path: Path) -> AbstractContextManager[Any]:
         """Waits while another point makes `path`."""

@@ -45,7 +45,7 @@ def sweep(
         distinct = {point.name: point for point in points}.values()
         pending = [point for point in distinct if not _result(point, folder)]
         small, large = _divide(pending, runner)
-        with folder.locked():
+        with folder.locked(runner):
             folder.write(
                 "sweep.json", {"points": {point.description: point.name for point in points}}
             )
@@ -54,6 +54,7 @@ def sweep(
             shutil.rmtree(folder.path / "results.zarr", ignore_errors=True)
             failures = _run_all(small, large, len(distinct), folder, runner)
             shutil.rmtree(folder.path / "locks", ignore_errors=True)
+            shutil.rmtree(folder.checkpoints, ignore_errors=True)
             results = gather_results(grid, [(p.name, _result(p, folder)) for p in points])
             write_results(results, folder.path)
             if not failures:
