@@ -10,7 +10,9 @@ from typing import Any
 
 import click
 
-from lofistream.cli.batch import submit
+from lofistream.cli import batch, folders
+from lofistream.data.places import reaching_stores
+from lofistream.engine.stopping import stop_on_signal
 from lofistream.errors import ClusterError, InputError, LofiWarning, some_of
 from lofistream.version import VERSION
 
@@ -25,7 +27,7 @@ class _Commands(click.Group):
         logger.addHandler(handler)
         logger.setLevel(logging.INFO)
         try:
-            with warnings.catch_warnings():
+            with warnings.catch_warnings(), stop_on_signal(), reaching_stores():
                 warnings.simplefilter("ignore", LofiWarning)  # the summary prints them
                 return super().invoke(ctx)
         except BrokenPipeError:
@@ -80,7 +82,9 @@ def main() -> None:
     """Neural Low-Degree Filtering, out of core, on threads or a Dask cluster."""
 
 
-main.add_command(submit)
+main.add_command(folders.status)
+main.add_command(folders.verify)
+main.add_command(batch.submit)
 
 
 @main.command()

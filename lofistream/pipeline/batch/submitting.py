@@ -2,13 +2,13 @@
 
 import time
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import locket
-
 from lofistream.data.places import absolute, is_url
+from lofistream.engine.progress import logger
 from lofistream.engine.sites.meeting import Meeting
 from lofistream.engine.sites.schedulers import SCHEDULERS
 from lofistream.engine.sites.schedulers.base import OWN_LOG, summarize_states
@@ -21,6 +21,7 @@ from lofistream.pipeline.batch.script import REQUEUES, SCRIPT, batch_script, log
 from lofistream.pipeline.batch.state import current_id, job_states
 from lofistream.pipeline.files import read_pipeline
 from lofistream.pipeline.folder import RunFolder
+from lofistream.pipeline.lease import Lease
 
 
 @dataclass(frozen=True)
@@ -50,9 +51,10 @@ class Submission:
             "batch_folder": str(batch),
             "log": str(batch / log_name("*" if request.tasks else "")),
         }
-        batch.mkdir(parents=True, exist_ok=True)
-        # Not the folder's own lock, which the job may want before this ends.
-        with locket.lock_file(batch / ".submitting"):
+        if not self.folder.read("job.json"):  # what marks a new folder as ours
+            self.folder.write("job.json", record)
+        # Not the run's own lease, which the job may want before this ends.
+        with _leased(batch):
             self._refuse_if_busy()
             self.folder.write("job.json", record)
             for stale in (batch / SUCCESSOR, *batch.glob(f"{REQUEUES}*")):
@@ -80,8 +82,12 @@ class Submission:
                     f"{summarize_states(alive)}. Wait for it, run `{scheduler.canceller} {job}`, "
                     "or choose another folder."
                 )
-        with self.folder.locked():  # refused while a run that was started by hand is writing
+        with _leased(self.folder.path):  # refused while a run that was started by hand is writing
             pass
+
+
+def _leased(folder: Path) -> AbstractContextManager[None]:
+    return Lease(folder, dict).held(logger.info, lambda why: None)
 
 
 def prepare(

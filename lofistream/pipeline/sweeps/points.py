@@ -33,6 +33,7 @@ class PointFolder(RunFolder):
     def __init__(self, sweep: RunFolder, name: str) -> None:
         super().__init__(sweep.path / "points" / name)
         self.models, self.features, self.locks = sweep.models, sweep.features, sweep.path / "locks"
+        self.checkpoints = sweep.checkpoints
 
     def claim(self, path: Path) -> AbstractContextManager[Any]:
         """Waits while another point makes `path`."""
@@ -42,8 +43,9 @@ class PointFolder(RunFolder):
 
 def taking_turns(sweep: RunFolder) -> AbstractContextManager[Any]:
     """Waits while another part of the sweep changes what they all share."""
-    (sweep.path / "batch").mkdir(parents=True, exist_ok=True)
-    return locket.lock_file(sweep.path / "batch/.parts")
+    # First, since it shows a part that starts at this moment that the folder is ours.
+    sweep.checkpoints.mkdir(parents=True, exist_ok=True)
+    return locket.lock_file(sweep.path / ".lofistream-parts")
 
 
 @dataclass(frozen=True)

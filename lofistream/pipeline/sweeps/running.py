@@ -41,7 +41,7 @@ def sweep(
     with _opened(pipeline, out, set or {}, where) as (grid, points, folder, runner):
         distinct = _distinct(points)
         small, large = _divide([p for p in distinct if not _result(p, folder)], runner)
-        with folder.locked():
+        with folder.locked(runner):
             _begin(points, folder)
             failures = _run_all(small, large, len(distinct), folder, runner)
             results = _finish(grid, points, folder, plot=not failures)
@@ -63,13 +63,13 @@ def sweep_part(
         distinct = _distinct(points)
         mine = {point.name: point for point in share.of(distinct)}
         small, large = _divide([p for p in mine.values() if not _result(p, folder)], runner)
-        with taking_turns(folder), folder.locked():
+        with taking_turns(folder), folder.locked(runner):
             _begin(points, folder)
         theirs = {stage for p in distinct if p.name not in mine for stage in p.stages}
         failures = _run_all(small, large, len(mine), folder, runner, needed=theirs)
         with taking_turns(folder):
             if all(_result(point, folder) for point in distinct):
-                with folder.locked():
+                with folder.locked(runner):
                     results = _finish(grid, points, folder, plot=True)
                     stages = {stage for point in distinct for stage in point.stages}
                     _drop_features(stages - _kept_stages(folder), folder)
@@ -104,6 +104,7 @@ def _begin(points: list[Point], folder: RunFolder) -> None:
 
 def _finish(grid: Grid, points: list[Point], folder: RunFolder, *, plot: bool) -> xarray.Dataset:
     remove(folder.path / "locks")
+    remove(folder.checkpoints)
     results = gather_results(grid, [(p.name, _result(p, folder)) for p in points])
     write_results(results, folder.path)
     if plot:
