@@ -127,7 +127,8 @@ def test_a_job_on_two_nodes_is_requeued_twice_and_finishes_by_itself(
     assert outcome(AWKWARD) == "completed"
     text, found = log.read_text(), lofistream.load(AWKWARD, allow_code=True).result
     assert found["test"]["mse"] == pytest.approx(expected["test"]["mse"], rel=1e-4)
-    assert text.count("Queuing the job again") == 2
+    assert text.count("Stopped on the warning signal") == text.count("Queuing the job again") == 2
+    assert "kept from the last run" in text
     assert text.count("n2: 1 worker(s) x 1 thread(s), BLAS included, on 1 core(s)") == 3
     assert "Traceback" not in text
     assert not [*(project / "shared").iterdir(), *project.rglob("ran")]
@@ -219,6 +220,16 @@ def test_slurms_refusal_is_passed_on(site, cli):
         assert refused.exit_code == 2
         assert re.search("Slurm refused the job: .*invalid partition.*nowhere", refused.stderr)
     assert job_state(record("submit")) == "No job was submitted"
+
+
+def test_a_job_on_one_node_can_write_to_a_url(site, cli, project):
+    out = f"file://{project}/out"
+    submitted = cli("submit", "p.toml", "--site", site(), "--out", out)
+    assert f"Log: {project}/shared/" in submitted.stdout
+    assert outcome("out") == "completed"
+    log = Path(record("out")["log"]).read_text()
+    assert "running on this process with 1 thread(s); memory budget 3 GB" in log
+    assert lofistream.load(out).result["test"]["mse"] < 1
 
 
 def test_gpu_nodes_without_a_usable_gpu_say_so_and_never_use_the_cpu(site, cli, project):

@@ -17,8 +17,8 @@ from lofistream.engine.resources import Resources
 from lofistream.engine.sites.meeting import Meeting
 from lofistream.engine.sites.schedulers.base import JobState, summarize_states
 from lofistream.engine.sites.sizing import BUDGET, Sizing
-from lofistream.engine.stopping import WARNED
-from lofistream.errors import ClusterError, InputError, Stopped, some_of
+from lofistream.engine.stopping import WARNED, stopped_by_warning
+from lofistream.errors import ClusterError, InputError, some_of
 
 ASK_SECONDS = (1.0, 30.0)  # between questions to the batch system: at first, and at most
 
@@ -73,7 +73,7 @@ def await_nodes(
     starts: list[float] = []  # when each node was first seen running
     while (workers := len(client.nthreads())) < wanted:
         if WARNED.is_set():
-            raise Stopped("Stopped by a signal while waiting for workers.")
+            raise stopped_by_warning()
         if (now := time.monotonic()) >= next_question:
             next_question = now + min(max((now - started) / 10, ASK_SECONDS[0]), ASK_SECONDS[1])
             states = ask()
