@@ -33,7 +33,10 @@ if running; then
   warned=1 deadline=$((SECONDS + {grace}))
   kill -USR1 "$run" || true
   while running && ((SECONDS < deadline)); do sleep 0.2; done
-  if running; then kill -KILL "$run" || true; fi
+  if running; then
+    echo "The run did not stop within {grace} s, and is killed. A longer warning would lose less."
+    kill -KILL "$run" || true
+  fi
 fi
 status=0
 wait "$run" || status=$?
