@@ -25,6 +25,7 @@ from lofistream.lofi.settings import LayerSettings, SolverSettings, WeightsName
 from lofistream.lofi.tensor_cores import Precision, tensor_core_rule
 from lofistream.naming import split_seed
 from lofistream.settings import Natural, Settings
+from lofistream.sums.contrasts import Contrasts
 from lofistream.sums.moments import Linear, Quadratic
 from lofistream.user_code import named_function
 
@@ -94,19 +95,27 @@ def directions(
     inside the noise bulk are not resolved from each other; a `tolerance` resolves every one to that
     share of its eigenvalue. `route` is "dense", "matrix-free" or "auto". On a GPU, TF32 is used
     and checked unless precision="float32". Other keywords are as for `moments`.
+
+    With y[sample, label], the vectors are those of M = Σ_a C_a², and the eigenvalues M's roots.
     """
     layer = LayerSettings.parse({"rank": rank, "order": order, "linear": False}, "directions")
     solver = SolverSettings.parse(
         {"route": route, "tolerance": tolerance, "max_passes": max_passes, "block": block},
         "directions",
     )
-    with _weighted(data, options, "directions", one_label=True) as (features, weigh, runner, asked):
+    with _weighted(data, options, "directions") as (features, weigh, runner, asked):
         check_rank(layer.rank or 0, features.fields["x"].width, features.rows, "rank")
         seed, rule = (
             split_seed(asked.seed, "solver", 0),
             tensor_core_rule(asked.precision, solver.tolerance),
         )
-        chosen = choose_route(features, layer, solver, seed, runner.resources, rule)
+        labels = features.fields["y"].width
+        if labels > 1 and layer.order != "magnitude":
+            raise InputError(f"order needs one label a row, but y has {labels}. Remove it.")
+        contrasts = Contrasts(labels) if labels > 1 else None
+        chosen = choose_route(
+            features, layer, solver, seed, runner.resources, rule, contrasts=contrasts
+        )
         runner.progress.expect(chosen.plan.estimate.seconds)
 
         def solve(driver: Runner) -> Filter:
@@ -137,7 +146,7 @@ def directions(
 
 @contextmanager
 def _weighted(
-    data: Any, options: dict[str, Any], caller: str, *, one_label: bool = False
+    data: Any, options: dict[str, Any], caller: str
 ) -> Iterator[tuple[Features, Weigh, Runner, _Options]]:
     """The features, their weights, a runner, and the other keywords."""
     execution = Execution(**{key: options.pop(key) for key in _WHERE if key in options})
@@ -151,8 +160,6 @@ def _weighted(
         raise InputError(f"{caller} multiplies by y, but y holds text. Give numbers, such as ±1.")
     if asked.weights == "auto":
         raise InputError(f'{caller} does not guess the task. Give weights="raw" or "tanh".')
-    if y.width > 1 and (one_label or asked.center or asked.weights != "raw"):
-        raise InputError(f"This call of {caller} needs one label a row, but y has {y.width}.")
     features = Features(
         source, (Cast(working_dtype(source.fields["x"].dtype, asked.precision).name),)
     )

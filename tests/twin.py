@@ -47,6 +47,17 @@ def filter_basis(z, w, rank, linear=True, deflate=False, order="magnitude"):
     return values, basis * np.sign(np.diag(triangle))
 
 
+def vector_filter(z, labels, rank, center=True, deflate=False):
+    """For labels [row, label]: the first-order span, and the top roots and vectors of Σ C_a²."""
+    left, sizes, _ = np.linalg.svd(labels - center * labels.mean(0), full_matrices=False)
+    white = left[:, sizes > 1e-9 * sizes[0]] * np.sqrt(len(z))
+    linear = np.linalg.svd(white.T @ z, full_matrices=False)[2].T
+    away = np.eye(z.shape[1]) - deflate * linear @ linear.T
+    matrices = [away @ moments(z, w)[1] @ away for w in white.T]
+    values, vectors = top_pairs(sum(matrix @ matrix for matrix in matrices), rank)
+    return linear, np.sqrt(values), vectors
+
+
 def whitener(g, mode):
     mean, covariance = g.mean(0), np.atleast_2d(np.cov(g.T, bias=True))
     values, vectors = np.linalg.eigh(covariance)

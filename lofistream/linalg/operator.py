@@ -24,7 +24,9 @@ class Deflated:
     removed: Array
 
     def __matmul__(self, block: Array) -> Array:
-        return self._project(self.operator @ self._project(block))
+        return project_away(self.operator @ project_away(block, self.removed), self.removed)
 
-    def _project(self, block: Array) -> Array:
-        return block - self.removed @ (self.removed.T @ block)
+
+def project_away(block: Array, removed: Array) -> Array:
+    """P @ block, where P projects away the orthonormal columns of `removed`. Blocks may stack."""
+    return block - removed @ (removed.T @ block) if removed.size else block

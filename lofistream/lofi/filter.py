@@ -1,22 +1,26 @@
-"""The filter: the direction of u = Ê[w z], and the leading eigenvectors of C = Ê[w z zᵀ]."""
+"""The filter: the direction of u = Ê[w z], and the leading eigenvectors of C = Ê[w z zᵀ].
+
+Vector labels have a u and a C for each contrast: then the span of the u, and M = Σ_a C_a².
+"""
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from lofistream.arrays.device import Array, to_device, to_host
-from lofistream.engine.passes import Pass
+from lofistream.engine.passes import Pass, Statistic
 from lofistream.engine.progress import Progress
 from lofistream.engine.resources import client_threads
 from lofistream.engine.stream import Stream
 from lofistream.linalg.convergence import Verdict
 from lofistream.linalg.lanczos import Eigenpairs, State
 from lofistream.linalg.operator import BelowRounding, Deflated, SymmetricOperator
-from lofistream.linalg.orthogonal import orthonormalize_in_order
-from lofistream.lofi.routes import Route, first_order
+from lofistream.linalg.orthogonal import fix_signs, orthonormalize_in_order
+from lofistream.lofi.routes import Route, first_order, quadratics
 from lofistream.lofi.settings import LayerSettings
-from lofistream.sums.moments import Quadratic
+from lofistream.sums.contrasts import Contrasts, StreamedSquares
 from lofistream.sums.operators import StreamedMoment
 
 # u counts as zero below this share of its bound, √(Ê w² · Ê‖z‖²).
@@ -25,7 +29,7 @@ _VANISHING = 1e-7
 
 @dataclass(frozen=True)
 class Filter:
-    linear: np.ndarray  # u/‖u‖ as [feature, 1], or [feature, 0] without one
+    linear: np.ndarray  # [feature, direction]: u/‖u‖, a basis of the u of vector labels, or none
     pairs: Eigenpairs
     route: str
     passes: int
@@ -96,36 +100,45 @@ def find_filter(
 def _solve(
     stream: Stream, route: Route, layer: LayerSettings, progress: Progress, subject: str
 ) -> Filter:
-    lanczos, rounded = route.lanczos, route.tensor_cores
-    streamed = StreamedMoment(stream, route.view, tensor_cores=rounded)
+    lanczos, rounded, contrasts = route.lanczos, route.tensor_cores, route.contrasts
     state = lanczos.start(stream.device)
-    operator: SymmetricOperator = streamed
-    exact: SymmetricOperator = StreamedMoment(stream, route.view)
+    removed = state.basis[:, :0].copy()
+
+    def streamed() -> StreamedMoment | StreamedSquares:
+        if contrasts:
+            return StreamedSquares(stream, route.view, contrasts, removed)
+        return StreamedMoment(stream, route.view, tensor_cores=rounded)
 
     # The first pass finds u together with C, or with C's first product unless that must wait for u.
-    statistics = first_order(route.view) if layer.linear else ()
-    waits = not lanczos.goal.rank or (layer.linear and layer.deflate)
-    progress.step(f"{subject}: pass 1, {route.name} route")
+    first = first_order(route.view) if layer.linear else ()
+    second: tuple[Statistic[Any], ...] = ()
     if route.name == "dense":
-        *sums, operator = stream.run_on_device(
-            Pass((*statistics, Quadratic()), tensor_cores=rounded)
-        )
-    elif not waits:
-        work = Pass(
-            (*statistics, streamed.statistic(lanczos.next_block(state))), tensor_cores=rounded
-        )
-        *sums, product = stream.run_on_device(work)
-        state = lanczos.advance(state, product)
-    else:
-        sums = stream.run(Pass(statistics))
+        second = quadratics(contrasts, lanczos.dimension)
+    elif lanczos.goal.rank and not (layer.linear and layer.deflate):
+        second = (streamed().statistic(lanczos.next_block(state)),)
+    progress.step(f"{subject}: pass 1, {route.name} route")
+    weighing = contrasts.maps if contrasts and first else ()
+    sums = stream.run_on_device(Pass(second + first, weighing, tensor_cores=rounded))
 
-    linear = _direction(*to_host(sums)) if layer.linear else np.zeros((lanczos.dimension, 0))
+    linear = np.zeros((lanczos.dimension, 0))
+    if first:
+        with client_threads(20 * sums[-3].size * min(sums[-3].shape)):
+            linear = _directions(contrasts, *to_host(sums[-3:]))
     rank = min(lanczos.goal.rank + (layer.linear and not linear.size), lanczos.dimension)
     if not rank:
         nothing = Eigenpairs(np.zeros(0), linear[:, :0], np.zeros(0), 0, True, 0, 0)
         return Filter(linear, nothing, route.name, stream.passes)
-    if layer.deflate and linear.size:
+    if layer.deflate:
         removed = to_device(linear, stream.device)
+    operator: SymmetricOperator = streamed()
+    exact: SymmetricOperator = StreamedMoment(stream, route.view)
+    if route.name == "dense":
+        with client_threads(route.work):
+            operator = contrasts.squares(sums[: len(second)], removed) if contrasts else sums[0]
+    elif second:
+        state = lanczos.advance(state, streamed().completed(sums[0]))
+    del sums
+    if removed.size:
         operator, exact = Deflated(operator, removed), Deflated(exact, removed)
 
     def report(state: State, verdict: Verdict) -> None:
@@ -137,11 +150,27 @@ def _solve(
     lanczos = replace(lanczos, goal=replace(lanczos.goal, rank=rank))
     with client_threads(route.work):
         pairs = lanczos.solve(operator, state, route.max_steps, report, exact if rounded else None)
+    pairs = _strengths(pairs) if contrasts else pairs
     return Filter(linear, pairs, route.name, stream.passes, tensor_cores=rounded)
 
 
-def _direction(u: np.ndarray, feature_square: np.ndarray, weight_square: np.ndarray) -> np.ndarray:
+def _directions(
+    contrasts: Contrasts | None,
+    u: np.ndarray,
+    feature_square: np.ndarray,
+    weight_square: np.ndarray,
+) -> np.ndarray:
+    """An orthonormal basis of the rows of u [label, feature], strongest first."""
+    least = _VANISHING * math.sqrt(feature_square[0] * weight_square[0])
+    if contrasts:
+        _, sizes, right = np.linalg.svd(u, full_matrices=False)
+        return fix_signs(right[: min(np.count_nonzero(sizes > least), contrasts.rank)].T)
     length = float(np.linalg.norm(u))
-    if length <= _VANISHING * math.sqrt(feature_square[0] * weight_square[0]):
-        return u.T[:, :0]
-    return u.T / length
+    return u.T / length if length > least else u.T[:, :0]
+
+
+def _strengths(pairs: Eigenpairs) -> Eigenpairs:
+    """M's eigenvalues as their roots, which are in C's units, each with a bound on its error."""
+    values, most = np.sqrt(pairs.values.clip(0)), np.sqrt(pairs.residuals)
+    residuals = pairs.residuals / np.maximum(values, most).clip(np.finfo(float).tiny)
+    return replace(pairs, values=values, residuals=residuals)

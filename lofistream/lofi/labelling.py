@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from lofistream.data.labels import Label, Labels
 from lofistream.data.source import Source
 from lofistream.engine.passes import Features, Pass
@@ -12,11 +14,14 @@ from lofistream.engine.stream import run_once
 from lofistream.errors import InputError, some_of, suggest
 from lofistream.features.weights import Weigh
 from lofistream.lofi.outputs import Targets
+from lofistream.sums.contrasts import ClassContrasts, Contrasts
 from lofistream.sums.rows import Distinct
-from lofistream.sums.spread import Columns, Spread
+from lofistream.sums.spread import Columns, Covariance, Spread
 from lofistream.user_code import UserFunction
 
 MOST_CLASSES = 1000
+# A combination of standardised labels with less variance is rounding error, in float32 at least.
+_LEAST_VARIANCE = 1e-10
 
 
 def distinct_labels(source: Source, runner: Runner) -> list[Label]:
@@ -80,10 +85,14 @@ def constant_label(value: object) -> InputError:
     )
 
 
+def target_spread(encoded: Source, labels: Labels, runner: Runner) -> Columns:
+    work = Pass((Spread("target"),), (Targets(labels),))
+    return run_once(Features(encoded.only("y")), work, runner)[0]
+
+
 def target_variance(encoded: Source, labels: Labels, runner: Runner) -> float:
     """Of the rows that are trained on: a subset can have a constant label too."""
-    work = Pass((Spread("target"),), (Targets(labels),))
-    (targets,) = run_once(Features(encoded.only("y")), work, runner)
+    targets = target_spread(encoded, labels, runner)
     if not targets.variance.any():
         raise constant_label(labels.decode(targets.mean[None]).tolist()[0])
     return float(targets.variance.mean())
@@ -97,12 +106,49 @@ def label_spread(source: Source, runner: Runner, weigh: Weigh = Weigh()) -> Colu
 def fit_weights(
     source: Source, transform: str | UserFunction, center: bool, runner: Runner
 ) -> Weigh:
-    """The map from one label a row to weights, centred after the transform."""
+    """The map from labels to weights, centred after the transform."""
     weigh = Weigh(transform)
     if transform == "tanh":
         labels = label_spread(source, runner)
-        deviation = math.sqrt(labels.variance[0]) or 1.0
-        weigh = Weigh(transform, float(labels.mean[0]), deviation)
+        deviation = np.sqrt(np.where(labels.variance > 0, labels.variance, 1))
+        weigh = Weigh(transform, _each(labels.mean), _each(deviation))
     if center:
-        weigh = replace(weigh, offset=float(label_spread(source, runner, weigh).mean[0]))
+        weigh = replace(weigh, offset=_each(label_spread(source, runner, weigh).mean))
     return weigh
+
+
+def planned_contrasts(labels: Labels, center: bool) -> Contrasts | None:
+    """As many as there can be. One label, or two classes, need none."""
+    count = labels.outputs
+    if count == 1:
+        return None
+    if labels.classes:
+        return ClassContrasts(count, np.full(count, 1 / count), center)
+    return Contrasts(count)
+
+
+def fit_contrasts(
+    encoded: Source, labels: Labels, transform: str | UserFunction, center: bool, runner: Runner
+) -> tuple[Weigh, Contrasts | None]:
+    """A filter's weights. Those of vector labels are whitened, so that no unit or class leads."""
+    if labels.outputs == 1:
+        return fit_weights(encoded, transform, center, runner), None
+    if labels.classes:
+        shares = target_spread(encoded, labels, runner).mean
+        return Weigh(), ClassContrasts(len(shares), shares, center)
+    weigh = fit_weights(encoded, transform, center, runner)
+    work = Pass((Covariance(("w",), "float64"),))
+    (scatter,) = run_once(Features(encoded.only("y"), (weigh,)), work, runner)
+    moment = scatter.matrix / scatter.rows + np.outer(scatter.mean, scatter.mean) * (not center)
+    sizes = np.sqrt(moment.diagonal().clip(0))
+    if not sizes.any():
+        raise InputError("The weights are the same in every row. Choose other `weights`.")
+    gains = 1 / np.where(sizes > 0, sizes, np.inf)
+    values, vectors = np.linalg.eigh(moment * np.outer(gains, gains))
+    kept = values > _LEAST_VARIANCE
+    mixing = gains[:, None] * vectors[:, kept] / np.sqrt(values[kept])
+    return replace(weigh, mixing=mixing), Contrasts(mixing.shape[1])
+
+
+def _each(values: np.ndarray) -> np.ndarray | float:
+    return values if len(values) > 1 else float(values[0])

@@ -43,12 +43,12 @@ class Layer:
 
     @property
     def eigenvalues(self) -> np.ndarray | None:
-        """C's own, whether or not the filter was refined."""
+        """C's own, whether or not the filter was refined; for vector labels, the roots of M's."""
         return self.filter.pairs.values if self.filter else None
 
     @property
     def linear(self) -> np.ndarray | None:
-        """u/‖u‖ as [feature, 1]; [feature, 0] if it was not kept."""
+        """The first-order directions as [feature, direction]: u/‖u‖ for one label."""
         if self.refined:
             return self.refined.linear
         return self.filter.linear if self.filter else None

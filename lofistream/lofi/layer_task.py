@@ -1,7 +1,7 @@
 """Fitting one layer: filter, whiten, scale and lift. Planned from shapes, then fitted from rows."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from lofistream.arrays.device import Device, to_device
 from lofistream.arrays.tile import Field, placeholder
+from lofistream.data.labels import Labels
 from lofistream.engine.passes import Features, Pass
 from lofistream.engine.plan import Plan
 from lofistream.engine.planner import Client, plan_passes
@@ -22,7 +23,7 @@ from lofistream.features.lift import RandomLift
 from lofistream.features.views import View
 from lofistream.features.weights import Weigh
 from lofistream.lofi.filter import Filter, filter_basis, find_filter
-from lofistream.lofi.labelling import fit_weights, label_spread
+from lofistream.lofi.labelling import fit_contrasts, label_spread, planned_contrasts
 from lofistream.lofi.layer import Layer
 from lofistream.lofi.noise import NoiseTask
 from lofistream.lofi.refinement import LEAST_ROWS, Refinement, RefinementTask
@@ -31,6 +32,7 @@ from lofistream.lofi.settings import MOST_HERMITE_WIDTH, LayerSettings, SolverSe
 from lofistream.lofi.tensor_cores import Rule
 from lofistream.lofi.whitening import fit_whitening, planned_whitening, whitening_statistic
 from lofistream.naming import split_seed
+from lofistream.sums.contrasts import Contrasts
 from lofistream.sums.operators import StreamedMoment
 from lofistream.user_code import UserFunction
 
@@ -51,6 +53,26 @@ class LayerTask:
     solver_seed: int
     held_seed: int = 0  # the same for every layer, so that all hold out the same rows
     tensor_cores: Rule = "never"
+    labels: Labels = Labels(())
+
+    def __post_init__(self) -> None:
+        """Refuses what has no meaning for vector labels."""
+        settings, labels = self.settings, self.labels
+        if labels.outputs == 1 or settings.rank is None:
+            return
+        given = {
+            "refine": settings.refine,
+            "null_draws": settings.null_draws,
+            "order": settings.order != "magnitude",
+            "weights": labels.classes and self.weights != "raw",
+        }
+        for key in filter(given.get, given):
+            kind = "classes" if labels.classes else "columns"
+            other = "list some in data.positive" if labels.classes else "fit one at a time"
+            raise InputError(
+                f"layers.{self.index}.{key} needs two classes or one numeric label, but y has "
+                f"{labels.outputs:,} {kind}. Remove it, or {other}."
+            )
 
     @property
     def reads_rows(self) -> bool:
@@ -67,9 +89,8 @@ class LayerTask:
         check_rank(settings.rank, x.width, features.rows, f"{key}.rank")
         check_rank(settings.solve_rank or 0, x.width, features.rows, f"{key}.solve_rank")
         sequels = partial(self._sequels, resources.device)
-        route = choose_route(
-            features, settings, self.solver, self.solver_seed, resources, self.tensor_cores, sequels
-        )
+        how = (self.solver_seed, resources, self.tensor_cores, sequels, self._contrasts)
+        route = choose_route(features, settings, self.solver, *how)
         return route, route.plan
 
     def planned(self, x: Field) -> Layer:
@@ -91,7 +112,7 @@ class LayerTask:
         projected_store: Path | None = None,
         remember: Remember = lambda solve: solve(),
     ) -> Layer:
-        """Fit the layer. The last pass of a filter writes Vᵀz and y to `projected_store`."""
+        """Fit the layer. The last pass of a filter writes Vᵀz and y to any `projected_store`."""
         settings, x = self.settings, features.fields["x"]
         if not self.reads_rows:
             return self.planned(x)
@@ -102,22 +123,26 @@ class LayerTask:
             with Stream(features, plan, runner) as stream:
                 summary = stream.sum(whitening_statistic(settings.whiten))
         else:
-            assert projected_store
-            weigh = fit_weights(features.source, self.weights, settings.center, runner)
+            weigh, contrasts = fit_contrasts(
+                features.source, self.labels, self.weights, settings.center, runner
+            )
+            route = replace(route, contrasts=contrasts)
             with Stream(route.features.weighted(weigh), plan, runner) as stream:
                 found = remember(lambda: self._solve(stream, route, weigh, runner))
                 # One more eigenvector stands in for a linear direction that vanishes.
-                found = found.leading(
-                    (settings.rank or 0) + settings.linear - found.linear.shape[1]
-                )
+                vanished = settings.linear and not found.linear.size
+                found = found.leading((settings.rank or 0) + vanished)
                 directions = found.linear, found.pairs.vectors
                 refinement = self._refine(stream, route.view, found, runner)
                 if refinement and refinement.kept:
                     directions = refinement.linear, refinement.vectors
                 projection = Project(filter_basis(*to_device(directions, runner.device), x.dtype))
-                self._say(runner, "writing the filtered features")
                 work = self._projecting(route.view, projection.matrix)
-                (summary,) = stream.write(work, projected_store, "features", stage="projected")
+                if projected_store:
+                    self._say(runner, "writing the filtered features")
+                    (summary,) = stream.write(work, projected_store, "features", stage="projected")
+                else:
+                    (summary,) = stream.run(replace(work, writes=()))
         with client_threads(20 * len(summary.mean) ** 3 * (settings.whiten == "full")):
             whitening, scale = fit_whitening(settings.whiten, summary, x.dtype)
         lift = self._lift(len(summary.mean), scale, x.dtype)
@@ -182,6 +207,10 @@ class LayerTask:
             )
         return sequels
 
+    @property
+    def _contrasts(self) -> Contrasts | None:
+        return planned_contrasts(self.labels, self.settings.center)
+
     def _noise(self) -> NoiseTask:
         settings = self.settings
         return NoiseTask(settings.null_draws, settings.order, split_seed(self.solver_seed, "null"))
@@ -191,7 +220,8 @@ class LayerTask:
         return RefinementTask(rank, linear, settings.order, settings.refine, seed, self.held_seed)
 
     def _planned_basis(self, width: int, dtype: np.dtype) -> np.ndarray:
-        kept = min((self.settings.rank or 0) + self.settings.linear, width)
+        linear = self.settings.linear * (self._contrasts.rank if self._contrasts else 1)
+        kept = min((self.settings.rank or 0) + linear, width)
         return placeholder(width, kept, dtype=dtype)
 
     def _projecting(self, view: View, basis: np.ndarray) -> Pass:

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -21,6 +22,7 @@ from lofistream.linalg.convergence import Goal
 from lofistream.linalg.lanczos import Lanczos
 from lofistream.lofi.settings import LayerSettings, SolverSettings
 from lofistream.lofi.tensor_cores import Rule, tensor_core_choices
+from lofistream.sums.contrasts import Contrasts
 from lofistream.sums.moments import Linear, MeanSquare, Product, Quadratic
 
 # Default tolerance and patience. Products with a formed matrix are cheap, so ask more of them.
@@ -48,6 +50,7 @@ class Route:
     tensor_cores: bool
     plain_goal: Goal  # without them
     plan: Plan
+    contrasts: Contrasts | None = None  # of vector labels, whose matrix is M in place of C
 
     def without_tensor_cores(self) -> "Route":
         lanczos = replace(self.lanczos, goal=self.plain_goal)
@@ -56,6 +59,10 @@ class Route:
 
 def first_order(view: View) -> tuple[Statistic[Array], ...]:
     return Linear(view), MeanSquare("x", view), MeanSquare("w")
+
+
+def quadratics(contrasts: Contrasts | None, width: int) -> tuple[Statistic[Any], ...]:
+    return contrasts.quadratics(width) if contrasts else (Quadratic(),)
 
 
 def check_rank(rank: int, width: int, rows: int, setting: str) -> None:
@@ -72,6 +79,7 @@ def choose_route(
     resources: Resources,
     rule: Rule,
     sequels: Callable[[View, Field], list[Sequel]] = lambda *_: [],
+    contrasts: Contrasts | None = None,
 ) -> Route:
     """The faster of the routes that fit. Only the dense one forms the features of a view."""
     names = ["dense", "matrix-free"] if solver.route == "auto" else [solver.route]
@@ -82,15 +90,18 @@ def choose_route(
     tight = (solver.route, solver.tolerance, rule) == ("dense", None, "if faster")
     if tight or not (layer.solve_rank or layer.rank) or solver.max_passes == 1:
         choices = (False,)
+    if contrasts:  # M squares the spread of the spectrum, which leaves TF32 too few digits
+        choices, steps = (False,), max(solver.max_passes // 2, 1)
+        solver = solver.model_copy(update={"max_passes": steps})
     routes, refusals = [], []
     for name, tensor_cores in itertools.product(names, choices):
         streamed, view = (features, View()) if name == "dense" else features.viewed()
         x = streamed.fields["x"]
-        goal = _goal("matrix-free" if tensor_cores else name, x.dtype, layer, solver)
+        goal = _goal("matrix-free" if tensor_cores else name, x.dtype, layer, solver, contrasts)
         width, device = features.fields["x"].width, resources.device
         for lanczos in _solvers(name, width, view, goal, layer, solver, seed, device):
             try:
-                draft = (name, streamed, view, lanczos, tensor_cores)
+                draft = (name, streamed, view, lanczos, tensor_cores, contrasts)
                 routes.append(_plan_route(*draft, layer, solver, resources, sequels(view, x)))
                 break
             except BudgetError as error:
@@ -103,9 +114,18 @@ def choose_route(
     return routes[times.index(min(times))]
 
 
-def _goal(route: str, dtype: np.dtype, layer: LayerSettings, solver: SolverSettings) -> Goal:
+def _goal(
+    route: str,
+    dtype: np.dtype,
+    layer: LayerSettings,
+    solver: SolverSettings,
+    contrasts: Contrasts | None,
+) -> Goal:
     tolerance, patience = (solver.tolerance, None) if solver.tolerance else _DEFAULT_GOALS[route]
-    rounding = max(8 * float(np.finfo(dtype).eps), 1e-13)
+    # Where M is formed, in float64, C's rounding is squared with C. In a streamed product it is
+    # not, but lies mostly along the strongest directions, which soon leave the block.
+    power = {"dense": 2, "matrix-free": 1.5}[route] if contrasts else 1
+    rounding = max((8 * float(np.finfo(dtype).eps)) ** power, 1e-13)
     return Goal(layer.solve_rank or layer.rank or 0, layer.order, tolerance, patience, rounding)
 
 
@@ -149,6 +169,7 @@ def _plan_route(
     view: View,
     lanczos: Lanczos,
     tensor_cores: bool,
+    contrasts: Contrasts | None,
     layer: LayerSettings,
     solver: SolverSettings,
     resources: Resources,
@@ -159,18 +180,30 @@ def _plan_route(
     work = 2 * (8 * width * basis * block + 6 * basis**3)  # float64
     linear, rank = first_order(view) if layer.linear else (), lanczos.goal.rank
     dtype, device = features.fields["x"].dtype, resources.device
+    weighted, weighing = features.weighted(Weigh()), contrasts.maps if contrasts and linear else ()
     if name == "dense":
-        passes = [(Pass((*linear, Quadratic())), 1)]
-        work = steps * (work + 4 * width**2 * max(block, 32))
-        client = Client(between=lanczos.nbytes, seconds=rates.solver_seconds(work, steps, device))
+        passes = [(Pass((*linear, *quadratics(contrasts, width)), weighing), 1)]
+        work, between = steps * (work + 4 * width**2 * max(block, 32)), lanczos.nbytes
+        if contrasts:  # forming M, one C_a at a time, beside the sums
+            work += contrasts.count * (2 * width + 400) * width**2
+            between += 48 * width**2 + passes[0][0].cost(weighted.fields).partial
+        client = Client(between=between, seconds=rates.solver_seconds(work, steps, device))
         max_steps = 10_000
     else:
-        product = Product(placeholder(width, block, dtype=dtype), view)
+        vectors = placeholder(width, block, dtype=dtype)
+        product = contrasts.fan_out(vectors, view) if contrasts else Product(vectors, view)
         together = bool(rank) and not (layer.linear and layer.deflate)
         max_steps = solver.max_passes - tensor_cores
         repeats = min(steps, max_steps) - together if rank else 0
-        passes = [(Pass(linear + (product,) * together), 1), (Pass((product,)), repeats)]
-        client = Client(lanczos.nbytes, 0, rates.solver_seconds(repeats * work, repeats, device))
+        passes = [(Pass(linear + (product,) * together, weighing), 1), (Pass((product,)), repeats)]
+        held = lanczos.nbytes
+        if contrasts and rank:
+            blocks = placeholder(contrasts.count, width, block, dtype=dtype)
+            passes.append((Pass((contrasts.fan_in(blocks, view),)), repeats + together))
+            held += (3 if layer.deflate else 2) * 8 * blocks.size
+        client = Client(held, 0, rates.solver_seconds(repeats * work, repeats, device))
+    if contrasts and linear:  # the SVD of Ê[w zᵀ], and then V₀
+        client = replace(client, held=client.held + 48 * contrasts.count * width)
     exact = []
     if tensor_cores:  # the pass that checks them
         exact.append((Pass((Product(placeholder(width, rank + 1, dtype=dtype), view),)), 1))
@@ -179,9 +212,11 @@ def _plan_route(
         held, seconds = max(client.held, sequel.client.held), client.seconds + sequel.client.seconds
         client = Client(held, client.between, seconds)
     passes = [(replace(each, tensor_cores=tensor_cores), count) for each, count in passes]
-    plan = plan_passes(features.weighted(Weigh()), passes + exact, resources, client)
-    plain_goal = _goal(name, dtype, layer, solver)
-    return Route(name, features, view, lanczos, max_steps, work, tensor_cores, plain_goal, plan)
+    plan = plan_passes(weighted, passes + exact, resources, client)
+    plain_goal = _goal(name, dtype, layer, solver, contrasts)
+    return Route(
+        name, features, view, lanczos, max_steps, work, tensor_cores, plain_goal, plan, contrasts
+    )
 
 
 def _expected_steps(lanczos: Lanczos) -> int:

@@ -23,6 +23,10 @@ class StreamedMoment:
         dtype = self.stream.features.fields["x"].dtype
         return Product(block.astype(dtype, order="C", copy=False), self.view)
 
+    def completed(self, summed: Array) -> Array:
+        """The product, from the sum of `statistic`."""
+        return summed
+
     def __matmul__(self, block: Array) -> Array:
         work = Pass((self.statistic(block),), self.maps, tensor_cores=self.tensor_cores)
         return self.stream.run_on_device(work)[0]

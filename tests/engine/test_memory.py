@@ -98,16 +98,16 @@ def test_a_job_that_cannot_fit_is_refused_before_x_is_read(tmp_path):
     assert not (tmp_path / "out").exists()
 
 
-def test_1000_sorted_classes_fit_a_readout_and_are_refused_a_filter(tmp_path):
+@on_linux
+def test_1000_sorted_classes_fit_a_filter_and_a_readout_within_the_plan(tmp_path):
     y = np.repeat(np.arange(1000), 4)
     rng = np.random.default_rng(0)
     train = (rng.standard_normal((1000, 500))[y] + rng.standard_normal((4000, 500))).astype("f4"), y
-    with pytest.raises(InputError, match="1,000 classes"):
-        fit(tmp_path, train, layers=[{"rank": 5}])
-    data = {"train": str(tmp_path / "train.zarr")}
-    peak, planned = (
-        peak_and_plan(tmp_path / "out", "400MB", data=data) if sys.platform == "linux" else (0, 0)
-    )
+    layers = [{"rank": 5}]
+    with pytest.raises(InputError, match=r"Layer 0 needs at least \S+ GB"):
+        fit(tmp_path, train, layers=layers, solver={"route": "dense"}, where={"memory": "400MB"})
+    job = {"data": {"train": str(tmp_path / "train.zarr")}, "solver": {"max_passes": 4}}
+    peak, planned = peak_and_plan(tmp_path / "out", "400MB", layers=layers, **job)
     assert peak <= planned <= 400e6
 
 

@@ -23,9 +23,10 @@ from lofistream.features.lift import RandomLift
 from lofistream.features.link import Link
 from lofistream.features.polynomial import Polynomial
 from lofistream.features.views import View
-from lofistream.features.weights import Weigh
+from lofistream.features.weights import ClassWeights, Weigh
 from lofistream.lofi.outputs import Losses, Predictions, Scores, Targets
 from lofistream.pipeline.overlaps import _Beside
+from lofistream.sums.fans import ClassFanIn, ClassFanOut, ClassQuadratics, ClassSums, FanIn, FanOut
 from lofistream.sums.moments import Linear, MeanSquare, Product, Quadratic, Trace
 from lofistream.sums.residuals import Residuals
 from lofistream.sums.rows import BadRows, Collect, Distinct
@@ -65,6 +66,8 @@ MAPS = [
     Polynomial(3),
     Weigh("tanh", 1.0, 2.0, 0.1),
     Weigh(UserFunction("numpy:sinc")),
+    Weigh("tanh", np.ones(1), np.ones(1), np.ones(1), normal(1, 2).astype(float)),
+    ClassWeights(*normal(2, WIDTH).astype(float)),
     HoldOut(3, 0.3),
     NullWeights(3, normal(50).astype(float), 0.1, np.arange(4.0)),
     Targets(LABELS),
@@ -79,6 +82,11 @@ STATISTICS = [
     *(MeanSquare("x", view) for view in VIEWS),
     *(Product(normal(width, 3), view) for view, width in VIEWS.items()),
     *(Residuals(normal(n, 3) / n, SIGNS, 0.2, LINK, 3, 2, view) for view, n in VIEWS.items()),
+    *(FanOut(normal(width, 3), 1, view) for view, width in VIEWS.items()),
+    *(FanIn(normal(1, width, 3), view) for view, width in VIEWS.items()),
+    *(ClassFanOut(normal(width, 3), WIDTH, view) for view, width in VIEWS.items()),
+    *(ClassFanIn(normal(WIDTH, width, 3), view) for view, width in VIEWS.items()),
+    ClassQuadratics(WIDTH, WIDTH),
     Quadratic(),
     Spread(),
     Covariance(("x", "target"), "float32"),
@@ -142,7 +150,9 @@ def test_a_statistic_agrees_with_the_host(statistic):
     def total(statistic, tile):
         first, second, third = tile.split(70)
         lanes = statistic.add(statistic.add(None, first), second), statistic.add(None, third)
-        return statistic.finish(statistic.merge(*map(statistic.seal, lanes)), ROWS)
+        result = statistic.finish(statistic.merge(*map(statistic.seal, lanes)), ROWS)
+        # Below their diagonals, triangles hold whatever the device's product left there.
+        return (result.moment(3), result.pooled()) if isinstance(result, ClassSums) else result
 
     with np.errstate(all="ignore"):
         found, expected = total(*to_device((statistic, TILE), "cuda")), total(statistic, TILE)

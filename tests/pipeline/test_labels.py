@@ -65,7 +65,6 @@ def test_many_distinct_integers_are_a_regression(tmp_path):
         (np.arange(1200) == 0, None, {"rows": 3}, "constant: every training row has False"),
         (NAMES, None, {"positive": ["Truk"]}, "Did you mean 'truck'"),
         (NAMES, None, {"positive": ["cat", "ship", "truck"]}, "every class"),
-        (NAMES, None, {}, "3 classes.*data.positive"),
         (NAMES, None, {"task": "regression"}, "labels are text"),
         (NAMES, np.char.upper(NAMES), {"positive": ["cat"]}, "lacks: 'CAT'.*Did you mean 'cat'"),
         (Y, NAMES, {}, "not of the training labels' kind"),
