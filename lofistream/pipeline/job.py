@@ -41,7 +41,6 @@ class Job:
 
     def with_settings(self, pipeline: Pipeline) -> "Job":
         """The job of a pipeline that has this one's data."""
-        _check_outputs(pipeline, self.labels)
         train = pipeline.data.train
         precision = working_dtype(self.sources["train"].fields["x"].dtype, pipeline.precision).name
         asked = pipeline.precision
@@ -59,6 +58,7 @@ class Job:
                 pipeline.stream_seed("solver", index),
                 pipeline.stream_seed("rows", "held out"),
                 rule,
+                self.labels,
             )
             for index, settings in enumerate(pipeline.layers)
         )
@@ -166,16 +166,3 @@ def make_job(
     if scan and data.test is not None:
         check_test_labels(sources["test"], labels, runner)
     return Job(pipeline, folder, sources, stored_rows, labels).with_settings(pipeline)
-
-
-def _check_outputs(pipeline: Pipeline, labels: Labels) -> None:
-    if labels.outputs > 1 and any(layer.rank is not None for layer in pipeline.layers):
-        raise InputError(
-            f"A filter needs two classes or one numeric label, but y has {labels.outputs:,} "
-            + (
-                "classes. List some in data.positive, against the rest."
-                if labels.classes
-                else "columns."
-            )
-            + ("" if labels.classes else " Fit one at a time.")
-        )
