@@ -93,6 +93,14 @@ def ridge(z, targets, penalty=None):
     return lambda a: (a - z.mean(0)) @ coefficients + targets.mean(0), penalty
 
 
+def softmax_objective(z, classes, coefficients, intercept, penalty):
+    """Σ −log P(class) + ½α‖a‖². A single score is the log odds of class 1."""
+    scores = z @ coefficients + intercept
+    scores = np.column_stack([0 * scores, scores]) if scores.shape[1] == 1 else scores
+    surprise = -special.log_softmax(scores, axis=1)[np.arange(len(z)), classes]
+    return surprise.sum() + penalty * (coefficients**2).sum() / 2
+
+
 def network(x, y, x_test, layers, lift_seeds):
     """Regression on standardised columns: each layer's eigenvalues and output, and predictions."""
     z, z_test = ((a - x.mean(0)) / x.std(0) for a in (x, x_test))

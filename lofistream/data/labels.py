@@ -46,7 +46,7 @@ class Labels:
     @property
     def predicted(self) -> Field:
         if self.classes:
-            return Field((), self._answers().dtype)
+            return Field((), self.answers.dtype)
         return Field(self.shape, np.dtype(np.float64))
 
     def encode(self, y: Array) -> Array:
@@ -72,9 +72,11 @@ class Labels:
         """Scores [row, output] -> the caller's own label values, on the host."""
         if not self.classes:
             return to_host(scores).reshape(-1, *self.shape)
-        return self._answers()[to_host(self.decide(scores)).clip(0)]
+        return self.answers[to_host(self.decide(scores)).clip(0)]
 
-    def _answers(self) -> np.ndarray:
+    @property
+    def answers(self) -> np.ndarray:
+        """What can be predicted. Of two, the second is the one encoded as +1."""
         answers: Any = self.classes
         if self.positive:
             rest = [name for name in self.classes if name not in self.positive]

@@ -18,14 +18,15 @@ def _row_numbers(tile: Tile) -> Array:
 
 @dataclass(frozen=True)
 class HoldOut(FeatureMap):
-    """Adds "held", true for about a `share` of the rows, and sets their weights to zero."""
+    """Adds "held", true for about a `share` of the rows, and sets any weights of theirs to zero."""
 
     seed: int
     share: float
 
     def __call__(self, tile: Tile) -> Tile:
         held = random_bits(self.seed, _row_numbers(tile)) < np.uint64(self.share * 2**64)
-        return tile.updated(held=held, w=tile["w"] * ~held[:, None])
+        weights = {"w": tile["w"] * ~held[:, None]} if "w" in tile.arrays else {}
+        return tile.updated(held=held, **weights)
 
     def fields(self, before: Fields) -> Fields:
         return {**before, "held": Field((), np.dtype(bool))}

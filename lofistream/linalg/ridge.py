@@ -4,14 +4,14 @@ With G = ZᵀZ, t = Zᵀy and T = ‖y‖² for centred Z and y, the fit a = (G 
 ‖y − Z a‖² + α‖a‖², and GCV(α) = n·RSS/(n − df)², where df = tr G(G + α)⁻¹.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from lofistream.arrays.device import Array, Device, namespace, scipy_module, to_host
-from lofistream.arrays.factorizations import cholesky_in_place, eigh
+from lofistream.arrays.device import Array, Device, namespace, to_host
+from lofistream.arrays.factorizations import eigh
 from lofistream.arrays.kernels import matmul
+from lofistream.linalg.inverses import Inverse, cholesky_inverse
 from lofistream.linalg.operator import BelowRounding
 from lofistream.linalg.orthogonal import gaussian_like
 from lofistream.linalg.quadrature import gauss_rules
@@ -138,29 +138,12 @@ class Ridge:
         change = (weights * shift * h * (alpha + anchor - alpha * shift * h))[:, _PROBES:]
         return fit.residual + change.sum(axis=(1, 2)), freedom
 
-    def _inverse(self, penalty: float) -> Callable[[Array], Array]:
+    def _inverse(self, penalty: float) -> Inverse:
         """V -> (G + penalty)⁻¹ V, to the precision of G's products."""
-        xp, width = namespace(self.gram), len(self.gram)
-        dtype = self.dtype if width > _EXACT_WIDTH else np.float64
-        # A unit diagonal on average keeps float32 in range.
-        size = float(self.gram.trace()) / width + penalty
-        shifted = xp.multiply(self.gram, 1 / size, out=xp.empty((width, width), dtype))
-        diagonal = xp.arange(width)
-        shifted[diagonal, diagonal] += penalty / size
-        try:
-            factor = cholesky_in_place(shifted)
-        except np.linalg.LinAlgError:
-            raise BelowRounding from None
-        solve = scipy_module("linalg", factor).solve_triangular
+        dtype = self.dtype if len(self.gram) > _EXACT_WIDTH else np.dtype(np.float64)
+        return cholesky_inverse(self.gram, penalty, dtype)
 
-        def inverse(block: Array) -> Array:
-            half = solve(factor, block.astype(dtype), lower=True, check_finite=False)
-            whole = solve(factor, half, trans="T", lower=True, check_finite=False)
-            return whole.astype(np.float64) / size
-
-        return inverse
-
-    def _solve(self, penalty: float, inverse: Callable[[Array], Array] | None = None) -> RidgeFit:
+    def _solve(self, penalty: float, inverse: Inverse | None = None) -> RidgeFit:
         """Iterative refinement against the float64 G removes the factor's own rounding."""
         inverse = inverse or self._inverse(penalty)
         coefficients, defect = namespace(self.cross).zeros_like(self.cross), self.cross

@@ -18,7 +18,7 @@ from lofistream.engine.stream import run_once, write_once
 from lofistream.errors import InputError, suggest
 from lofistream.features.base import FeatureMap
 from lofistream.lofi.layer import Layer
-from lofistream.lofi.outputs import Predictions, scoring
+from lofistream.lofi.outputs import Predictions, Probabilities, scoring
 from lofistream.lofi.readout import Readout
 from lofistream.sums.rows import Collect
 
@@ -59,12 +59,29 @@ class Model:
     def __repr__(self) -> str:
         return f"<lofistream.Model: {self.intake.labels.task}, {len(self.layers)} layers>"
 
+    @property
+    def classes(self) -> np.ndarray | None:
+        """The values that `predict` gives, if the labels are classes."""
+        labels = self.intake.labels
+        return labels.answers if labels.classes else None
+
     def predict(
         self, data: Any, *, x: str | None = None, absent: str = "error", **where: Any
     ) -> np.ndarray:
         """A prediction for each row, in the training labels' own values."""
         maps = (*self.scoring_maps(), Predictions(self.intake.labels))
         return self._collect(self._open(data, x, absent), maps, "prediction", Execution(**where))
+
+    def predict_proba(
+        self, data: Any, *, x: str | None = None, absent: str = "error", **where: Any
+    ) -> np.ndarray:
+        """A logistic readout's probabilities [row, class], in the order of `classes`."""
+        maps = (*self.scoring_maps(), Probabilities())
+        if not (self.readout and self.readout.logistic):
+            raise InputError(
+                'Only a logistic readout gives probabilities. Fit with readout.kind = "logistic".'
+            )
+        return self._collect(self._open(data, x, absent), maps, "probability", Execution(**where))
 
     def write_predictions(
         self,
@@ -116,10 +133,12 @@ class Model:
         """Scores on rows with encoded labels. A class's target is ±1, or one-hot."""
         labels = self.intake.labels
         features = Features(encoded, self.scoring_maps())
-        losses, targets = run_once(features, scoring(labels), runner, "scoring the test rows")
-        squared, wrong = losses.mean.tolist()
+        work = scoring(labels, logistic=bool(self.readout and self.readout.logistic))
+        losses, targets = run_once(features, work, runner, "scoring the test rows")
+        squared, wrong, *surprise = losses.mean.tolist()
         variance = float(targets.variance.mean()) or self.intake.label_variance
         scores = {"rows": encoded.rows, "mse": squared / variance, "mse_raw": squared}
+        scores |= dict(zip(["log_loss"], surprise, strict=False))
         return (
             {**scores, "error": round(wrong * encoded.rows) / encoded.rows}
             if labels.classes

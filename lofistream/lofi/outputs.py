@@ -11,6 +11,7 @@ from lofistream.arrays.tile import Field, Fields, Tile, placeholder
 from lofistream.data.labels import Labels
 from lofistream.engine.passes import Pass
 from lofistream.features.base import FeatureMap
+from lofistream.features.logistic import log_partition, logistic_loss, target_error
 from lofistream.sums.spread import Spread
 
 _DOUBLE = np.dtype(np.float64)
@@ -69,27 +70,54 @@ class Predictions(FeatureMap):
 
 
 @dataclass(frozen=True)
+class Probabilities(FeatureMap):
+    """Adds "probability" [row, class], from a logistic readout's scores in x."""
+
+    def __call__(self, tile: Tile) -> Tile:
+        scores, xp = tile["x"], namespace(tile["x"])
+        if scores.shape[1] == 1:
+            scores = xp.concatenate([xp.zeros_like(scores), scores], axis=1)
+        return tile.updated(probability=xp.exp(scores - log_partition(scores)))
+
+    def fields(self, before: Fields) -> Fields:
+        return {**before, "probability": Field((max(before["x"].width, 2),), _DOUBLE)}
+
+    def cost(self, before: Fields) -> Cost:
+        size = self.fields(before)["probability"].nbytes
+        return Cost(traffic=30 * size, scratch=4 * size)
+
+
+@dataclass(frozen=True)
 class Losses(FeatureMap):
-    """Adds "loss" [row, 2], from scores in x: the mean squared error, and 1 for a wrong class."""
+    """Adds "loss", from scores in x: the mean squared error, 1 for a wrong class, and for
+    `logistic` scores −log P(the row's class). Their squared error is of the expected target."""
 
     labels: Labels
+    logistic: bool = False
 
     def __call__(self, tile: Tile) -> Tile:
         scores = tile["x"]
-        squared = ((scores - tile["target"]) ** 2).mean(axis=1)
+        if self.logistic:
+            surprise, slopes = logistic_loss(scores, tile["target"])
+            squared, more = target_error(slopes), [surprise]
+        else:
+            squared, more = ((scores - tile["target"]) ** 2).mean(axis=1), []
         wrong = self.labels.decide(scores) != tile["y"] if self.labels.classes else 0 * squared
-        return tile.updated(loss=namespace(scores).stack([squared, wrong.astype(_DOUBLE)], axis=1))
+        losses = [squared, wrong.astype(_DOUBLE), *more]
+        return tile.updated(loss=namespace(scores).stack(losses, axis=1))
 
     def fields(self, before: Fields) -> Fields:
-        return {**before, "loss": Field((2,), _DOUBLE)}
+        return {**before, "loss": Field((2 + self.logistic,), _DOUBLE)}
 
     def cost(self, before: Fields) -> Cost:
-        return Cost(traffic=32 * self.labels.outputs, scratch=16 * self.labels.outputs + 48)
+        size = self.labels.outputs * (1 + self.logistic)
+        return Cost(traffic=32 * size, scratch=16 * size + 64)
 
 
-def scoring(labels: Labels, *maps: FeatureMap) -> Pass:
+def scoring(labels: Labels, *maps: FeatureMap, logistic: bool = False) -> Pass:
     """The pass that evaluates scores, which `maps` make."""
-    return Pass((Spread("loss"), Spread("target")), (*maps, Targets(labels), Losses(labels)))
+    maps = (*maps, Targets(labels), Losses(labels, logistic))
+    return Pass((Spread("loss"), Spread("target")), maps)
 
 
 def planned_scores(x: Field, labels: Labels) -> Scores:

@@ -1,4 +1,4 @@
-"""The ridge readout: one pass for the centred sums, then a solve."""
+"""The readout. Ridge is one pass for the centred sums and then a solve, wherever those fit."""
 
 import math
 from dataclasses import dataclass, replace
@@ -16,11 +16,13 @@ from lofistream.engine.planner import Client, plan_passes
 from lofistream.engine.resources import Resources, client_threads
 from lofistream.engine.runner import Runner
 from lofistream.engine.stream import Stream, run_once
-from lofistream.errors import InputError
+from lofistream.errors import BudgetError, InputError
 from lofistream.features.base import FeatureMap
 from lofistream.features.polynomial import Polynomial
 from lofistream.linalg.operator import BelowRounding
 from lofistream.linalg.ridge import Ridge
+from lofistream.lofi.descent import DescentTask
+from lofistream.lofi.labelling import target_spread
 from lofistream.lofi.outputs import Scores, Targets, planned_scores, scoring
 from lofistream.lofi.settings import ReadoutSettings
 from lofistream.lofi.tensor_cores import Rule, tensor_core_choices
@@ -40,17 +42,35 @@ class Readout:
     precision: str  # of the Gram product
     train_mse: float  # relative to the label's variance
     expansion: tuple[FeatureMap, ...] = ()  # from the last layer's features to those of `scores`
+    logistic: bool = False  # whether the scores are log odds, and α goes with their loss
+    route: str = "dense"
+    passes: int = 1
+    converged: bool = True
 
     def doubt(self) -> str | None:
-        """A warning, if the choice of penalty was cut short."""
+        """A warning, if the fit or the choice of penalty was cut short."""
+        if not self.converged:
+            return (
+                f"The readout did not converge in {self.passes} passes. "
+                "Raise readout.max_passes, or readout.penalty."
+            )
         meanings = {
             "lowest": "a smaller one may fit better",
             "highest": "the features may say nothing about the label",
         }
+        kind = "logistic" if self.logistic else "ridge"
         return self.grid_end and (
-            f"The best ridge penalty, {self.penalty:.3g}, is the {self.grid_end} one tried: "
+            f"The best {kind} penalty, {self.penalty:.3g}, is the {self.grid_end} one tried: "
             f"{meanings[self.grid_end]}. Set readout.penalty to try others."
         )
+
+
+@dataclass(frozen=True)
+class ReadoutRoute:
+    name: str
+    plan: Plan
+    descent: DescentTask | None = None  # unless one solve is enough
+    tensor_cores: bool = False
 
 
 @dataclass(frozen=True)
@@ -59,6 +79,13 @@ class ReadoutTask:
     labels: Labels
     seed: int
     tensor_cores: Rule = "never"
+
+    def __post_init__(self) -> None:
+        if self.settings.kind == "logistic" and not self.labels.classes:
+            raise InputError(
+                'readout.kind is "logistic", but the labels are taken as numbers. '
+                'Use "ridge", or set data.task = "classification".'
+            )
 
     def planned_expansion(self, x: Field) -> tuple[FeatureMap, ...]:
         if self.settings.kind != "polynomial":
@@ -72,8 +99,23 @@ class ReadoutTask:
             )
         return *planned_whitening("centred", x), polynomial
 
-    def plan(self, features: Features, resources: Resources, dtype: np.dtype) -> tuple[Plan, bool]:
-        """For `features` that have been through the expansion; and whether to use tensor cores."""
+    def plan(self, features: Features, resources: Resources, dtype: np.dtype) -> ReadoutRoute:
+        """For `features` that have been through the expansion. Dense, where it fits."""
+        descent, route = DescentTask(self.settings, self.labels, self.seed), self.settings.route
+        if route != "matrix-free":
+            try:
+                if descent.logistic:
+                    return ReadoutRoute("dense", descent.plan(features, resources), descent)
+                return self._plan_solve(features, resources, dtype)
+            except BudgetError:
+                if route == "dense":
+                    raise
+        descent, plan = descent.sketched(features, resources)
+        return ReadoutRoute("matrix-free", plan, descent)
+
+    def _plan_solve(
+        self, features: Features, resources: Resources, dtype: np.dtype
+    ) -> ReadoutRoute:
         x, rows, device = features.fields["x"], features.rows, resources.device
         penalties = self.settings.penalty
         exact = penalties != "gcv" and dtype == np.float64 and min(np.atleast_1d(penalties)) == 0
@@ -82,20 +124,21 @@ class ReadoutTask:
             seconds=rates.solver_seconds(Ridge.work(x.width, rows, dtype) / 2, 10, device),
         )
         check = (scoring(self.labels, planned_scores(x, self.labels)), 1)
-        plans = []
+        routes = []
         for rounded in tensor_core_choices(self.tensor_cores, dtype, resources):
             passes = [(self._summing(dtype, rounded), 1), *[check] * rounded]
-            plans.append((plan_passes(features, passes, resources, client), rounded))
-        return min(plans, key=lambda choice: choice[0].estimate.seconds)
+            plan = plan_passes(features, passes, resources, client)
+            routes.append(ReadoutRoute("dense", plan, tensor_cores=rounded))
+        return min(routes, key=lambda route: route.plan.estimate.seconds)
 
     def fit(self, features: Features, runner: Runner) -> Readout:
         x = features.fields["x"]
         if expansion := self.planned_expansion(x):
             (columns,) = run_once(features, Pass((Spread(),)), runner)
             expansion = (*fit_whitening("centred", columns, x.dtype)[0], expansion[-1])
-        return replace(self._fit_ridge(features.then(*expansion), runner), expansion=expansion)
+        return replace(self._fit_linear(features.then(*expansion), runner), expansion=expansion)
 
-    def _fit_ridge(self, features: Features, runner: Runner) -> Readout:
+    def _fit_linear(self, features: Features, runner: Runner) -> Readout:
         try:
             return self._fit(features, runner, features.fields["x"].dtype)
         except BelowRounding:
@@ -105,8 +148,11 @@ class ReadoutTask:
         return self._fit(features, runner, np.dtype(np.float64))
 
     def _fit(self, features: Features, runner: Runner, dtype: np.dtype) -> Readout:
-        plan, rounded = self.plan(features, runner.resources, dtype)
-        with Stream(features, plan, runner) as stream:
+        route = self.plan(features, runner.resources, dtype)
+        if route.descent:
+            return self._descend(features, route, route.descent, runner)
+        rounded = route.tensor_cores
+        with Stream(features, route.plan, runner) as stream:
             readout, predicted = self._sum_and_solve(stream, runner, dtype, rounded)
             if not rounded:
                 return readout
@@ -116,6 +162,15 @@ class ReadoutTask:
                 return replace(readout, precision="tf32")
             runner.progress.note("readout: TF32 moved the fit; using float32.")
             return self._sum_and_solve(stream, runner, dtype, rounded=False)[0]
+
+    def _descend(
+        self, features: Features, route: ReadoutRoute, task: DescentTask, runner: Runner
+    ) -> Readout:
+        targets = target_spread(features.source, self.labels, runner)
+        with Stream(features, route.plan, runner) as stream:
+            found = task.fit(stream, targets, runner.progress)
+        precision = features.fields["x"].dtype.name
+        return Readout(**vars(found), precision=precision, logistic=task.logistic, route=route.name)
 
     def _sum_and_solve(
         self, stream: Stream, runner: Runner, dtype: np.dtype, rounded: bool

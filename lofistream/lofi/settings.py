@@ -81,9 +81,12 @@ class SolverSettings(Settings):
 
 
 class ReadoutSettings(Settings):
-    kind: Literal["ridge", "polynomial", "none"] = "ridge"
+    kind: Literal["ridge", "logistic", "polynomial", "none"] = "ridge"
     degree: Annotated[Count, Field(le=10)] = 5
     penalty: Literal["gcv"] | float | list[float] = "gcv"
+    route: Literal["auto", "dense", "matrix-free"] = "auto"
+    tolerance: float = Field(default=1e-4, gt=0, lt=1)
+    max_passes: Annotated[Count, Field(ge=6)] = 200
 
     @field_validator("penalty", mode="before")
     @classmethod

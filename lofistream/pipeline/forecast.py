@@ -86,10 +86,12 @@ def forecast(job: Job, resources: Resources) -> Forecast:
         expansion = job.readout.planned_expansion(features.fields["x"])
         features, maps = features.then(*expansion), maps + expansion
         with _naming("readout"):
-            steps["readout"] = "", job.readout.plan(features, resources, np.dtype(precision))[0]
+            chosen = job.readout.plan(features, resources, np.dtype(precision))
+        steps["readout"] = chosen.name, chosen.plan
     if test := job.test():
         scores = planned_scores(features.fields["x"], job.labels)
-        add("test", Features(test, (*maps, scores)), scoring(job.labels))
+        logistic = job.pipeline.readout.kind == "logistic"
+        add("test", Features(test, (*maps, scores)), scoring(job.labels, logistic=logistic))
     return Forecast(steps, tuple(lifted), resources)
 
 

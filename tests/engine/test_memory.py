@@ -61,6 +61,7 @@ def test_the_peak_is_the_same_for_stores_2_and_20_times_the_budget(tmp_path):
     assert peaks[1] == pytest.approx(peaks[0], rel=0.1)
 
 
+GRAMMAR = {"vocabulary": 8, "synonyms": 4, "depth": 3}
 JOBS = {
     "dense route": {
         "data": planted(6000, 2500),
@@ -74,6 +75,16 @@ JOBS = {
     },
     "readout": {"data": planted(5000, 20), "layers": [{"width": 2500}]},
     "readout with few rows": {"data": planted(1500, 20), "layers": [{"width": 2000}]},
+    "readout too wide for its Gram matrix": {
+        "data": planted(1500, 20),
+        "layers": [{"width": 12_000}],
+        "readout": {"max_passes": 14},
+    },
+    "logistic readout": {
+        "data": {"train": {"generator": "random-hierarchy", "rows": 1500, **GRAMMAR}},
+        "layers": [{"width": 2000}],
+        "readout": {"kind": "logistic", "max_passes": 14},
+    },
     "write-back": {
         "data": planted(30_000, 20),
         "layers": [{"rank": 3, "width": 2000, "store": "lifted"}, {"rank": 0}],
@@ -91,10 +102,11 @@ def test_measured_memory_is_within_the_plan(name, tmp_path):
 def test_a_job_that_cannot_fit_is_refused_before_x_is_read(tmp_path):
     x, y = quadratic_rows(100)
     x[:] = np.nan  # reading it would raise another error
+    layers, readout = [{"width": 20_000}], {"route": "dense"}
     with pytest.raises(
         InputError, match=r"readout step needs at least \S+ GB.*budget is 500 MB.*--memory"
     ):
-        fit(tmp_path, (x, y), layers=[{"width": 20_000}], where={"memory": "500MB"})
+        fit(tmp_path, (x, y), layers=layers, readout=readout, where={"memory": "500MB"})
     assert not (tmp_path / "out").exists()
 
 

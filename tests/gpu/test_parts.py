@@ -21,12 +21,14 @@ from lofistream.features.draws import HoldOut, NullWeights
 from lofistream.features.hermite import HermiteLift
 from lofistream.features.lift import RandomLift
 from lofistream.features.link import Link
+from lofistream.features.logistic import CurvatureWeights
 from lofistream.features.polynomial import Polynomial
 from lofistream.features.views import View
 from lofistream.features.weights import ClassWeights, Weigh
-from lofistream.lofi.outputs import Losses, Predictions, Scores, Targets
+from lofistream.lofi.outputs import Losses, Predictions, Probabilities, Scores, Targets
 from lofistream.pipeline.overlaps import _Beside
 from lofistream.sums.fans import ClassFanIn, ClassFanOut, ClassQuadratics, ClassSums, FanIn, FanOut
+from lofistream.sums.gradients import Gradient
 from lofistream.sums.moments import Linear, MeanSquare, Product, Quadratic, Trace
 from lofistream.sums.residuals import Residuals
 from lofistream.sums.rows import BadRows, Collect, Distinct
@@ -74,6 +76,9 @@ MAPS = [
     Scores(normal(WIDTH), normal(WIDTH, 2), np.ones(2)),
     Predictions(LABELS),
     Losses(LABELS),
+    Losses(LABELS, logistic=True),
+    Probabilities(),
+    *(CurvatureWeights(normal(WIDTH, n), np.ones(n)) for n in (1, 3)),
     _Beside("beside", (Project(normal(WIDTH, 2)),)),
 ]
 SIGNS, LINK = np.array([0.0, 1, -1]), Link(0.1, 2.0, normal(11).astype(float))
@@ -87,6 +92,7 @@ STATISTICS = [
     *(ClassFanOut(normal(width, 3), WIDTH, view) for view, width in VIEWS.items()),
     *(ClassFanIn(normal(WIDTH, width, 3), view) for view, width in VIEWS.items()),
     ClassQuadratics(WIDTH, WIDTH),
+    *(Gradient(normal(WIDTH, WIDTH), np.ones(WIDTH), logistic) for logistic in (False, True)),
     Quadratic(),
     Spread(),
     Covariance(("x", "target"), "float32"),

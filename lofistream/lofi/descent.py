@@ -1,0 +1,182 @@
+"""Readouts that take many passes: logistic, softmax, and ridge without its Gram matrix."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from lofistream.arrays.device import Array, to_device, to_host
+from lofistream.arrays.tile import Field, placeholder
+from lofistream.data.labels import Labels
+from lofistream.engine.passes import Features, Pass
+from lofistream.engine.plan import Plan
+from lofistream.engine.planner import plan_passes
+from lofistream.engine.progress import Progress
+from lofistream.engine.resources import Resources
+from lofistream.engine.stream import Stream
+from lofistream.errors import BudgetError
+from lofistream.features.affine import Standardize
+from lofistream.features.base import FeatureMap
+from lofistream.features.draws import HoldOut
+from lofistream.features.logistic import CurvatureWeights
+from lofistream.linalg.lbfgs import HISTORY
+from lofistream.linalg.penalty_path import Gram, Losses, PenaltyPath, Walk
+from lofistream.lofi.outputs import Scores, Targets
+from lofistream.lofi.preconditioning import Preconditioning
+from lofistream.lofi.settings import ReadoutSettings
+from lofistream.sums.gradients import Gradient
+from lofistream.sums.spread import Columns, Spread
+
+_GRID = np.logspace(-6, 6, 25)  # times tr G / n
+_SKETCH_RANKS = (512, 256, 128, 32, 8)
+_HELD_SHARE, _MOST_HELD, _LEAST_ROWS = 0.2, 20_000, 50
+_FAR = 30  # deviations from zero, beyond which a feature's mean costs float32 too many digits
+_CHOOSING_PASSES, _FITTING_PASSES = 20, 15  # typically; a softmax takes twice as many to fit
+
+
+@dataclass(frozen=True)
+class Descended:
+    scores: Scores
+    penalty: float
+    grid_end: str | None
+    train_mse: float
+    passes: int
+    converged: bool
+
+
+@dataclass(frozen=True)
+class DescentTask:
+    settings: ReadoutSettings
+    labels: Labels
+    seed: int
+    sketch_rank: int = 0  # of the preconditioner; 0 for the Gram matrix itself
+
+    @property
+    def logistic(self) -> bool:
+        return self.settings.kind == "logistic"
+
+    def plan(self, features: Features, resources: Resources) -> Plan:
+        x, outputs, penalty = features.fields["x"], self.labels.outputs, self.settings.penalty
+        steps = _FITTING_PASSES * (1 + (self.logistic and outputs > 1))
+        steps += _CHOOSING_PASSES * (penalty == "gcv" or len(np.unique(penalty)) > 1)
+        steps = min(steps, self._most_steps)
+        block = placeholder(x.width, outputs, dtype=x.dtype)
+        centring = _centring(placeholder(x.width), x)
+        summing = self.preconditioning.planned(x, (centring, CurvatureWeights(block, block[0])))
+        passes = [
+            (Pass((Spread(),)), 1),
+            (summing, 1 + self.logistic),
+            (self.gradient(block, block[0], 0), steps),
+            (self.gradient(block, block[0], 0, centring), 0),  # room for it, though few need it
+        ]
+        client = self.preconditioning.client(x, 4 * steps, outputs, resources.device)
+        # Two histories while the penalty changes, and the vectors of one step.
+        walk = 8 * block.size * (3 * HISTORY + 16) + 48 * outputs**2
+        return plan_passes(features, passes, resources, replace(client, held=client.held + walk))
+
+    def sketched(self, features: Features, resources: Resources) -> tuple["DescentTask", Plan]:
+        """With the largest sketch that fits, since each doubling saves passes."""
+        most = min(features.fields["x"].width, features.rows)
+        for rank in _SKETCH_RANKS:
+            task = replace(self, sketch_rank=min(rank, most))
+            try:
+                return task, task.plan(features, resources)
+            except BudgetError as error:
+                refusal = error
+        raise refusal
+
+    def fit(self, stream: Stream, targets: Columns, progress: Progress) -> Descended:
+        progress.step("readout: summing the Gram matrix")
+        passes = _Passes(self, stream, stream.sum(Spread()))
+        path = self._path(passes, targets)
+        start = np.zeros((len(passes.columns.mean) + 1, path.outputs))
+        start[-1] = self._constant_scores(targets.mean)
+        walk = path.start(to_device(start.ravel(), stream.device))
+        while walk.trial is not None and walk.steps < self._most_steps:
+            what = "choosing the penalty" if walk.holds_out else "fitting all rows"
+            progress.step(f"readout: {what}, pass {stream.passes + 1}")
+            walk = path.advance(walk, *passes.evaluate(walk))
+
+        assert walk.fit
+        block = to_host(walk.fit.descent.position).reshape(-1, path.outputs)
+        mean, dtype = passes.columns.mean, passes.x.dtype
+        origin, last = mean.astype(dtype), len(path.penalties) - 1
+        return Descended(
+            Scores(origin, block[:-1].astype(dtype), block[-1] + (origin - mean) @ block[:-1]),
+            float(path.penalties[walk.fit.index]),
+            {0: "lowest", last: "highest"}.get(walk.fit.index) if last else None,
+            walk.fit.losses.squared_error / (targets.rows * float(targets.variance.mean())),
+            stream.passes,
+            walk.trial is None and not walk.hurried,
+        )
+
+    @property
+    def preconditioning(self) -> Preconditioning:
+        return Preconditioning(self.sketch_rank, self.seed)
+
+    @property
+    def _most_steps(self) -> int:
+        return self.settings.max_passes - 2 - self.logistic  # the mean, and each Gram matrix
+
+    def _path(self, passes: "_Passes", targets: Columns) -> PenaltyPath:
+        settings, columns = self.settings, passes.columns
+        trace = float(columns.variance.sum()) or 1.0
+        listed = _GRID * trace if settings.penalty == "gcv" else settings.penalty
+        penalties = np.unique(listed).astype(np.float64)
+        # The walk starts near the Hessian's mean eigenvalue, where few passes are enough.
+        h = float(targets.variance.mean()) / (1 + 3 * self.labels.binary) if self.logistic else 1
+        guess = 0.3 * h * trace * max(columns.rows / len(columns.mean), 1)
+        first = int(np.abs(np.log(penalties.clip(1e-300)) - np.log(guess)).argmin())
+        if columns.rows < _LEAST_ROWS:
+            penalties, first = penalties[[first]], 0
+        how = (self.logistic, settings.tolerance, 2 * self._most_steps // 3)
+        return PenaltyPath(penalties, first, self.labels.outputs, *how, passes.gram)
+
+    def _constant_scores(self, means: np.ndarray) -> np.ndarray:
+        """The best that do without features."""
+        if not self.logistic:
+            return means
+        return 2 * np.arctanh(means) if self.labels.binary else np.log(means.clip(1e-15))
+
+    def gradient(
+        self, coefficients: Array, intercept: Array, held: float, *first: FeatureMap
+    ) -> Pass:
+        maps = (*first, Targets(self.labels), HoldOut(self.seed, held))
+        return Pass((Gradient(coefficients, intercept, self.logistic),), maps)
+
+
+class _Passes:
+    """What the walk asks of the rows. Its positions are for features less their mean."""
+
+    def __init__(self, task: DescentTask, stream: Stream, columns: Columns) -> None:
+        self._task, self._stream, self.columns = task, stream, columns
+        self.x = stream.features.fields["x"]
+        self._centring = _centring(columns.mean, self.x)
+        # A near mean is taken out of the sums instead, which saves a copy of each tile.
+        self._far = bool((columns.mean**2 > _FAR**2 * columns.variance).any())
+        self._mean = to_device(columns.mean * (not self._far), stream.device)
+        self._last: tuple[Array | None, Gram] | None = None
+
+    def evaluate(self, walk: Walk) -> tuple[Array, Losses]:
+        coefficients, intercept = self._split(walk.trial)
+        held = min(_HELD_SHARE, _MOST_HELD / self.columns.rows) * walk.holds_out
+        intercept = intercept - self._mean @ coefficients
+        work = self._task.gradient(coefficients, intercept, held, *[self._centring] * self._far)
+        ((gradient, losses),) = self._stream.run_on_device(work)
+        gradient[:-1] -= self._mean[:, None] * gradient[-1]
+        return gradient, losses
+
+    def gram(self, anchor: Array | None) -> Gram:
+        if self._last is None or self._last[0] is not anchor:
+            self._last = None  # so that two matrices are never alive at once
+            at = np.zeros(self.x.width + 1) if anchor is None else anchor
+            maps = (self._centring, CurvatureWeights(*self._split(at)))
+            self._last = anchor, self._task.preconditioning.gram(self._stream, maps)
+        return self._last[1]
+
+    def _split(self, position: Array) -> tuple[Array, Array]:
+        block = position.reshape(self.x.width + 1, -1)
+        return block[:-1].astype(self.x.dtype), block[-1]
+
+
+def _centring(mean: np.ndarray, x: Field) -> Standardize:
+    return Standardize(mean, np.ones(x.width), x.dtype.name)

@@ -1,0 +1,84 @@
+"""The Gram matrix that an iterative readout is preconditioned with, whole or as a sketch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from lofistream.arrays.device import Array, Device, to_device
+from lofistream.arrays.tile import Field, placeholder
+from lofistream.engine import rates
+from lofistream.engine.passes import Pass, Statistic
+from lofistream.engine.planner import Client
+from lofistream.engine.resources import client_threads
+from lofistream.engine.stream import Stream
+from lofistream.features.base import FeatureMap
+from lofistream.linalg.inverses import Inverse, LowRank, cholesky_inverse
+from lofistream.linalg.operator import BelowRounding
+from lofistream.linalg.penalty_path import Gram
+from lofistream.sums.moments import Linear, Product, Quadratic
+from lofistream.sums.spread import Spread
+
+_FACTORISATIONS = 5  # in a typical fit
+
+
+@dataclass(frozen=True)
+class Preconditioning:
+    """`maps` below centre x, and add the weights w."""
+
+    rank: int  # of the sketch; 0 for the whole matrix
+    seed: int
+
+    def planned(self, x: Field, maps: tuple[FeatureMap, ...]) -> Pass:
+        return self._summing(placeholder(x.width, self.rank, dtype=x.dtype), maps)
+
+    def client(self, x: Field, products: int, columns: int, device: Device) -> Client:
+        """For that many products of its inverse with a block of `columns`."""
+        width, rank, columns = x.width, self.rank, max(columns, 16)  # thinner ones wait for memory
+        if rank:
+            held, between = 8 * width * rank, 24 * width * rank + 48 * rank**2
+            work = width * rank * (16 * rank + 8 * products * columns)
+        else:
+            factor = x.dtype.itemsize * width**2
+            held, between = 8 * width**2 + factor, factor * (1 + 2 * (device == "cuda"))
+            work = factor * (_FACTORISATIONS * width // 2 + 2 * products * columns) // 4
+        return Client(held, between, rates.solver_seconds(work, products // 4, device))
+
+    def gram(self, stream: Stream, maps: tuple[FeatureMap, ...]) -> Gram:
+        """One pass."""
+        x, rows = stream.features.fields["x"], stream.features.rows
+        drawn = np.random.default_rng(self.seed).standard_normal((x.width, self.rank), x.dtype)
+        block = to_device(drawn, stream.device)
+        summed, linear, weights = stream.run_on_device(self._summing(block, maps))
+        weight = float(weights.mean[0])
+        mean = linear[0] / weight
+        summed *= rows / weight
+        right = rows * (mean @ block if self.rank else mean)
+        for start in range(0, x.width, 256):  # so that no second matrix is made
+            summed[start : start + 256] -= mean[start : start + 256, None] * right
+        if not self.rank:
+            return Gram(mean, _factorising(summed, x.dtype))
+        with client_threads(16 * block.size * self.rank):
+            return Gram(mean, LowRank.from_sketch(block, summed).inverse)
+
+    def _summing(self, block: Array, maps: tuple[FeatureMap, ...]) -> Pass:
+        second: Statistic[Array] = Product(block) if self.rank else Quadratic()
+        return Pass((second, Linear(), Spread("w")), maps)
+
+
+def _factorising(matrix: Array, dtype: np.dtype) -> Callable[[float], Inverse]:
+    floor = 4 * float(np.finfo(dtype).eps) * float(matrix.trace()) or 1.0
+
+    @lru_cache(maxsize=1)
+    def inverse(shift: float) -> Inverse:
+        # Where rounding needs a larger shift, that costs passes, and changes no answer.
+        shift = max(shift, floor)
+        while True:
+            try:
+                with client_threads(len(matrix) ** 3 / 2):
+                    return cholesky_inverse(matrix, shift, dtype)
+            except BelowRounding:
+                shift = 10 * shift if shift > 0 else 1.0
+
+    return inverse
