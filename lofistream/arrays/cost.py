@@ -1,6 +1,7 @@
 """What a step of a pass costs. Maps and statistics state it; the planner adds it up."""
 
-from dataclasses import astuple, dataclass
+import operator
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -16,7 +17,7 @@ class Cost:
     result: int = 0  # bytes of the finished sum
 
     def __add__(self, other: "Cost") -> "Cost":
-        return Cost(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
+        return Cost(*map(operator.add, vars(self).values(), vars(other).values()))
 
 
 def product_cost(operations: float, dtype: np.dtype) -> Cost:
