@@ -43,7 +43,7 @@ class Fitting:
     def model(self) -> Model:
         """Every part is read back from its record, so that the model scored is the one saved."""
         job, train = self.job, self._train()
-        intake = self._stage(self.stages[0], "standardize", self._fit_intake, train)
+        intake = self._stage(self.stages[0], "standardize", fit_intake, job, train, self.runner)
         features, layers = Features(train, (intake.first_map,)), []
         for task in job.layers:
             stage = self.stages[task.index + 1]
@@ -77,17 +77,6 @@ class Fitting:
                 labels = Features(train.only("y"))
                 write_once(labels, WRITE_LABELS, self.runner, path, "labels", "generating labels")
         return Zip(train.only("x"), *open_arrays(str(path), {"y": "y"}))
-
-    def _fit_intake(self, train: Source) -> Intake:
-        pipeline, shape, labels = self.job.pipeline, train.fields["x"].shape, self.job.labels
-        first: FeatureMap = Cast(pipeline.precision)
-        if pipeline.data.standardize:
-            features = Features(train.only("x"))
-            (columns,) = run_once(features, Pass((Spread(),)), self.runner, "standardizing")
-            first = standardizer(columns, shape, pipeline.precision)
-        return Intake(
-            pipeline.data.x, shape, first, labels, target_variance(train, labels, self.runner)
-        )
 
     def _fit_layer(self, task: LayerTask, features: Features) -> Layer:
         before, stage = self.stages[task.index : task.index + 2]
@@ -123,3 +112,13 @@ class Fitting:
                 step = f"layer {index}: writing the {name} features"
                 write_once(features, WRITE_BACK, self.runner, path, "features", step, stage=name)
         return Features(open_data(path))
+
+
+def fit_intake(job: Job, train: Source, runner: Runner) -> Intake:
+    pipeline, shape, labels = job.pipeline, train.fields["x"].shape, job.labels
+    first: FeatureMap = Cast(pipeline.precision)
+    if pipeline.data.standardize:
+        features = Features(train.only("x"))
+        (columns,) = run_once(features, Pass((Spread(),)), runner, "standardizing")
+        first = standardizer(columns, shape, pipeline.precision)
+    return Intake(pipeline.data.x, shape, first, labels, target_variance(train, labels, runner))

@@ -45,7 +45,7 @@ class Job:
         precision = working_dtype(self.sources["train"].fields["x"].dtype, pipeline.precision).name
         asked = pipeline.precision
         rule = tensor_core_rule(asked, pipeline.solver.tolerance)
-        generated = isinstance(train, Recipe) or bool(origin_of(train))
+        generated = isinstance(train, Recipe) or bool(train and origin_of(train))
         pipeline = pipeline.resolved(self.labels.task, precision, generated=generated)
         layers = tuple(
             LayerTask(
@@ -80,10 +80,8 @@ class Job:
         data, source = self.pipeline.data, self.sources["train"]
         if isinstance(source, Generated):
             return source.truth()
-        known = (
-            isinstance(data.train, str) and (data.x, data.y) == ("x", "y") and origin_of(data.train)
-        )
-        return truth(data.train) if known else None
+        known = isinstance(data.train, str) and (data.x, data.y) == ("x", "y") and data.train
+        return truth(data.train) if known and origin_of(data.train) else None
 
     def train(self) -> Source:
         """The training rows, with encoded labels."""
