@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+from estimators import latency, tables
 from hierarchy import authors, large, planning, recovery, spectral
 from measure import ROOT, compare, pipeline, program, report, warm
 
@@ -94,7 +95,7 @@ def scaling(data, repeats):
 
 if __name__ == "__main__":
     runs = (cifar10, directions, moments, scaling, spectral, large, recovery, authors, planning)
-    benchmarks = {run.__name__: run for run in runs}
+    benchmarks = {run.__name__: run for run in (*runs, latency, tables)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"from {', '.join(benchmarks)}; all by default")
     parser.add_argument("--data", type=Path, default=ROOT / "data", help="needs 17 GB free")

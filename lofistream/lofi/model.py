@@ -7,20 +7,28 @@ from typing import Any
 
 import numpy as np
 
+from lofistream.arrays.tile import Tile
 from lofistream.data.labels import Labels
 from lofistream.data.source import Source
 from lofistream.data.writing import claim_output
+from lofistream.display import Display
 from lofistream.engine.execution import Execution
 from lofistream.engine.inputs import open_data
+from lofistream.engine.lane import bad_rows
 from lofistream.engine.passes import Features, Pass
+from lofistream.engine.planner import TILE_BYTES
+from lofistream.engine.resources import client_threads
 from lofistream.engine.runner import Runner
 from lofistream.engine.stream import run_once, write_once
 from lofistream.errors import InputError, suggest
-from lofistream.features.base import FeatureMap
+from lofistream.features.base import FeatureMap, apply_maps, trace_maps
+from lofistream.lofi.describing import model_display
 from lofistream.lofi.layer import Layer
 from lofistream.lofi.outputs import Predictions, Probabilities, scoring
 from lofistream.lofi.readout import Readout
 from lofistream.sums.rows import Collect
+
+_HERE, _FEW_ROWS = Execution(), 256
 
 
 @dataclass(frozen=True)
@@ -57,7 +65,14 @@ class Model:
     result: dict[str, Any] = field(default_factory=dict)  # the contents of result.json
 
     def __repr__(self) -> str:
-        return f"<lofistream.Model: {self.intake.labels.task}, {len(self.layers)} layers>"
+        return self._display().text()
+
+    def _repr_html_(self) -> str:
+        return self._display().html()
+
+    def _display(self) -> Display:
+        intake = self.intake
+        return model_display(intake.shape, intake.labels, self.layers, self.readout, self.result)
 
     @property
     def classes(self) -> np.ndarray | None:
@@ -82,6 +97,13 @@ class Model:
                 'Only a logistic readout gives probabilities. Fit with readout.kind = "logistic".'
             )
         return self._collect(self._open(data, x, absent), maps, "probability", Execution(**where))
+
+    def scores(
+        self, data: Any, *, x: str | None = None, absent: str = "error", **where: Any
+    ) -> np.ndarray:
+        """The readout's own [row, output], whose sign or arg max decides a class."""
+        maps = self.scoring_maps()
+        return self._collect(self._open(data, x, absent), maps, "x", Execution(**where))
 
     def write_predictions(
         self,
@@ -156,7 +178,20 @@ class Model:
     def _collect(
         self, source: Source, maps: tuple[FeatureMap, ...], name: str, execution: Execution
     ) -> np.ndarray:
+        features = Features(source, maps)
+        if execution == _HERE and (tile := _one_small_tile(features)):
+            with client_threads(work=0):
+                return np.array(apply_maps(features.maps, tile)[name])
         with execution.runner(source.device) as runner:
-            return run_once(
-                Features(source, maps), Pass((Collect(name),)), runner, step="predicting"
-            )[0]
+            return run_once(features, Pass((Collect(name),)), runner, step="predicting")[0]
+
+
+def _one_small_tile(features: Features) -> Tile | None:
+    """A few sound rows in memory, which take less time to map than a pass takes to plan."""
+    source = features.source
+    if source.device != "cpu" or source.rows > _FEW_ROWS or source.read_cost(source.rows).seconds:
+        return None
+    if source.rows * trace_maps(features.maps, source.fields)[1].scratch > TILE_BYTES["cpu"]:
+        return None
+    tile = Tile(0, source.reader()(0, source.rows))
+    return None if len(bad_rows(tile["x"])) else tile

@@ -68,7 +68,8 @@ class Preconditioning:
 
 
 def _factorising(matrix: Array, dtype: np.dtype) -> Callable[[float], Inverse]:
-    floor = 4 * float(np.finfo(dtype).eps) * float(matrix.trace()) or 1.0
+    trace, single = float(matrix.trace()), np.dtype(np.float32)
+    floor, single_floor = (4 * float(np.finfo(t).eps) * trace or 1.0 for t in (dtype, single))
 
     @lru_cache(maxsize=1)
     def inverse(shift: float) -> Inverse:
@@ -77,7 +78,9 @@ def _factorising(matrix: Array, dtype: np.dtype) -> Callable[[float], Inverse]:
         while True:
             try:
                 with client_threads(len(matrix) ** 3 / 2):
-                    return cholesky_inverse(matrix, shift, dtype)
+                    return cholesky_inverse(
+                        matrix, shift, single if shift > single_floor else dtype
+                    )
             except BelowRounding:
                 shift = 10 * shift if shift > 0 else 1.0
 

@@ -11,9 +11,11 @@ from sklearn.metrics import log_loss
 
 import lofistream
 from lofistream import Execution, InputError
+from lofistream.arrays.tile import Tile
 from lofistream.data.labels import Encoded, Labels
 from lofistream.engine.inputs import open_data
 from lofistream.engine.passes import Features
+from lofistream.features.draws import HoldOut
 from lofistream.lofi.readout import ReadoutTask
 from lofistream.lofi.settings import ReadoutSettings
 
@@ -79,16 +81,16 @@ def test_the_gram_matrix_keeps_passes_few_however_badly_features_are_scaled(clas
     assert excess(readout, z, y) < 5e-4
 
 
-@pytest.mark.parametrize("sharpness", [0, 0.5, 3])
-def test_the_chosen_penalty_is_nearly_the_best_on_fresh_rows(sharpness):
-    z, y = problem(12_000, 80, 3, sharpness)
-
-    def fresh_loss(**keys):
-        found = parameters(readout_of(z[:2000], y[:2000], **keys))
-        return twin.softmax_objective(z[2000:], y[2000:], *found, 0)
-
-    losses = [fresh_loss(penalty=penalty) for penalty in np.logspace(-3, 4, 8)]
-    assert fresh_loss() < 1.01 * min(losses) < max(losses)
+@pytest.mark.parametrize(("sharpness", "side"), [(0, 1), (8, -1)])
+def test_the_walk_goes_either_way_to_the_least_held_out_loss(sharpness, side):
+    z, y = problem(1500, 30, 3, sharpness)
+    held, penalties = HoldOut(0, 0.2)(Tile(0, {"y": y}))["held"], np.logspace(-3, 4, 8)
+    solver = {"solver": "newton-cholesky"}
+    fits = [LogisticRegression(C=1 / a, **solver).fit(z[~held], y[~held]) for a in penalties]
+    best = penalties[np.argmin([log_loss(y[held], f.predict_proba(z[held])) for f in fits])]
+    assert readout_of(z, y, penalty=penalties.tolist()).penalty == best
+    assert np.sign(best - 10) == side  # where it starts
+    assert readout_of(z, y).penalty / best > 0.1
 
 
 @pytest.mark.parametrize("route", ROUTES)

@@ -1,0 +1,61 @@
+"""Fitting a job whose rows are the caller's own arrays, with no run folder to keep."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from lofistream.arrays.device import array_bytes
+from lofistream.arrays.tile import row_bytes
+from lofistream.engine.execution import Execution
+from lofistream.engine.passes import Features
+from lofistream.engine.runner import Runner
+from lofistream.lofi.filter import Filter
+from lofistream.lofi.layer_task import Remember
+from lofistream.lofi.model import Intake, Model
+from lofistream.pipeline.fitting import fit_intake
+from lofistream.pipeline.folder import RunFolder
+from lofistream.pipeline.forecast import forecast
+from lofistream.pipeline.job import Job
+from lofistream.pipeline.results import describe_model
+from lofistream.pipeline.running import run_job
+from lofistream.pipeline.stages import stage_inputs
+
+UNSTORED = ""  # as `data.train`: the rows come with the job
+
+
+def fit_arrays(job: Job, execution: Execution, runner: Runner) -> Model:
+    """Filtered features go to a temporary folder only if the rows are beyond the memory budget."""
+    train, resources = job.train(), runner.resources
+    budget = resources.workers * (resources.worker_memory or 0) or resources.memory
+    reachable = execution.scratch or not execution.joins_cluster  # by the workers
+    if train.rows * row_bytes(train.fields) <= budget or not reachable:
+        model = runner.drive(
+            lambda driver: fit_unsaved(job, fit_intake(job, train, driver), driver)
+        )
+        model.result.update(describe_model(job, train.rows, model))
+        return model
+    planned, inputs = forecast(job, resources), stage_inputs(job, UNSTORED)
+    if execution.scratch:
+        Path(execution.scratch).mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(prefix="lofistream-", dir=execution.scratch) as folder:
+        return run_job(job, planned, inputs, RunFolder(folder), runner, time.monotonic())
+
+
+def _solve_now(solve: Callable[[], Filter]) -> Filter:
+    return solve()
+
+
+def fit_unsaved(job: Job, intake: Intake, runner: Runner, remember: Remember = _solve_now) -> Model:
+    """Each stage's features are made again from the rows, wherever its cache has no room."""
+    resources = runner.resources
+    features, layers = Features(job.train(), (intake.first_map,)), []
+    try:
+        for task in job.layers:
+            layers.append(task.fit(features, runner, remember=remember))
+            features = features.then(*layers[-1].maps)
+            runner.resources = runner.resources.holding(array_bytes(layers[-1]))
+        readout = job.readout.fit(features, runner) if job.readout else None
+        return Model(intake, tuple(layers), readout)
+    finally:
+        runner.resources = resources
