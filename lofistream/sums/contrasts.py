@@ -13,7 +13,8 @@ from lofistream.features.base import FeatureMap
 from lofistream.features.views import View
 from lofistream.features.weights import ClassWeights
 from lofistream.linalg.operator import project_away
-from lofistream.sums.fans import ClassFanIn, ClassFanOut, ClassQuadratics, FanIn, FanOut
+from lofistream.sums.classes import ClassFanIn, ClassFanOut, ClassQuadratics
+from lofistream.sums.fans import FanIn, FanOut
 from lofistream.sums.moments import Quadratic
 
 

@@ -27,7 +27,8 @@ from lofistream.features.views import View
 from lofistream.features.weights import ClassWeights, Weigh
 from lofistream.lofi.outputs import Losses, Predictions, Probabilities, Scores, Targets
 from lofistream.pipeline.overlaps import _Beside
-from lofistream.sums.fans import ClassFanIn, ClassFanOut, ClassQuadratics, ClassSums, FanIn, FanOut
+from lofistream.sums.classes import ClassFanIn, ClassFanOut, ClassMoments, ClassQuadratics
+from lofistream.sums.fans import FanIn, FanOut
 from lofistream.sums.gradients import Gradient
 from lofistream.sums.moments import Linear, MeanSquare, Product, Quadratic, Trace
 from lofistream.sums.residuals import Residuals
@@ -158,7 +159,7 @@ def test_a_statistic_agrees_with_the_host(statistic):
         lanes = statistic.add(statistic.add(None, first), second), statistic.add(None, third)
         result = statistic.finish(statistic.merge(*map(statistic.seal, lanes)), ROWS)
         # Below their diagonals, triangles hold whatever the device's product left there.
-        return (result.moment(3), result.pooled()) if isinstance(result, ClassSums) else result
+        return (result.moment(3), result.pooled()) if isinstance(result, ClassMoments) else result
 
     with np.errstate(all="ignore"):
         found, expected = total(*to_device((statistic, TILE), "cuda")), total(statistic, TILE)

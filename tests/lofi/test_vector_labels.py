@@ -71,6 +71,13 @@ def test_any_class_sizes_and_row_order_match_the_twin(count, rows, route, by_cla
     assert_twin(layer, x, np.eye(count)[y])
 
 
+@pytest.mark.parametrize("route", ROUTES)
+def test_rows_gathered_over_many_small_tiles_are_all_counted_once(route, monkeypatch):
+    monkeypatch.setattr("lofistream.engine.planner.TILE_ROWS", {"cpu": 23})
+    x, y = uneven_classes(500, 12, 6)
+    assert_twin(layer_of(x, y, classes(6), route, rank=2), x, np.eye(6)[y])
+
+
 @pytest.mark.usefixtures("device")
 def test_a_hermite_lift_is_filtered_without_being_formed():
     x, y = uneven_classes(300, 6, 4)
