@@ -79,6 +79,8 @@ class _LoFi(BaseEstimator):
         with execution.runner(source.device) as runner:
             runner.resources = sizing.suited_resources(source, runner.resources)
             job = make_job(pipelines[-1], Path(), {"train": source}, runner)
+            if task == "classification":
+                _refuse_fractions(job.labels.classes)
             job = job.with_settings(pipelines[self._best(job, pipelines, runner)])
             self.model_ = fit_arrays(job, execution, runner)
         self.layers_ = [layer.model_dump(exclude_defaults=True) for layer in job.pipeline.layers]
@@ -130,7 +132,7 @@ class _LoFi(BaseEstimator):
         else:
             X, y = _as_array(X), _as_array(y)
             if _stays_put(X) or _stays_put(y):
-                validate_data(self, X, y, skip_check_array=True)
+                validate_data(self, _named(X), y, skip_check_array=True)
                 y = y if _stays_put(y) or checks.get("multi_output") else column_or_1d(y, warn=True)
             else:
                 X, y = validate_data(self, X, y, allow_nd=True, ensure_min_samples=2, **checks)
@@ -143,8 +145,10 @@ class _LoFi(BaseEstimator):
         if _holds_labels(X):
             return X
         X = _as_array(X)
-        checks = {"skip_check_array": True} if _stays_put(X) else {"allow_nd": True}
-        return _unframed(validate_data(self, X, reset=False, **checks))
+        if not _stays_put(X):
+            return validate_data(self, X, reset=False, allow_nd=True)
+        validate_data(self, _named(X), reset=False, skip_check_array=True)
+        return _unframed(X)
 
 
 class LoFiClassifier(ClassifierMixin, _LoFi):
@@ -313,6 +317,13 @@ def _readout(kind: str, penalty: Any) -> dict[str, Any]:
     return {"kind": kind} if penalty == "auto" else {"kind": kind, "penalty": penalty}
 
 
+def _refuse_fractions(classes: tuple[Any, ...]) -> None:
+    """As scikit-learn does, for labels that were too large to show to it."""
+    for value in classes:
+        if isinstance(value, float) and not value.is_integer():
+            raise InputError(f"y holds {value}, which is no class. Use LoFiRegressor for numbers.")
+
+
 def _library(data: Any) -> str:
     return type(data).__module__.partition(".")[0]
 
@@ -335,6 +346,11 @@ def _stays_put(data: Any) -> bool:
         return not (data.variable._in_memory and isinstance(data.data, np.ndarray))
     lazy = is_dask_array(data) or _library(data) in ("dask", "zarr")
     return lazy or is_cupy_array(data) or isinstance(data, np.memmap)
+
+
+def _named(data: Any) -> Any:
+    """scikit-learn does not see a Dask DataFrame's column names, but does those of its template."""
+    return data._meta if hasattr(data, "to_dask_array") else data
 
 
 def _unframed(data: Any) -> Any:

@@ -97,6 +97,15 @@ def test_every_form_of_input_gives_the_same_model(form, expected, tmp_path):
     assert not hasattr(estimator, "predict_proba")
 
 
+def test_the_columns_of_a_dask_dataframe_are_compared_by_name():
+    frames = pytest.importorskip("dask.dataframe", exc_type=ImportError)
+    table = frames.from_pandas(pd.DataFrame(X).add_prefix("c"), npartitions=3)
+    estimator = LoFiRegressor(2, 30).fit(table, Y)
+    np.testing.assert_allclose(estimator.predict(table), LoFiRegressor(2, 30).fit(X, Y).predict(X))
+    with pytest.raises(ValueError, match="same order"):
+        estimator.predict(table[table.columns[::-1].tolist()])
+
+
 @pytest.mark.gpu
 def test_device_arrays_are_fitted_where_they_lie(expected):
     import cupy
@@ -142,6 +151,7 @@ def test_rows_beyond_the_budget_are_streamed_through_a_folder_that_is_removed(tm
         (LoFiRegressor(activation="rellu"), Y, "Did you mean 'relu'"),
         (LoFiRegressor(), 0 * Y, "label is constant"),
         (LoFiClassifier(readout="logistik"), NAMES, "Did you mean 'logistic'"),
+        (LoFiClassifier(), da.from_array(Y), "no class. Use LoFiRegressor"),
         (LoFiClassifier(), ["a"] * 700, "only one class, 'a'"),
     ],
 )

@@ -105,7 +105,7 @@ class DescentTask:
             float(path.penalties[walk.fit.index]),
             {0: "lowest", last: "highest"}.get(walk.fit.index) if last else None,
             walk.fit.losses.squared_error / (targets.rows * float(targets.variance.mean())),
-            stream.passes,
+            walk.steps + 2 + (walk.anchor is not None),  # a resumed fit sums G once more
             walk.trial is None and not walk.hurried,
         )
 
