@@ -35,7 +35,11 @@ def fit_arrays(job: Job, execution: Execution, runner: Runner) -> Model:
         )
         model.result.update(describe_model(job, train.rows, model))
         return model
-    planned, inputs = forecast(job, resources), stage_inputs(job, UNSTORED)
+    # Nothing is resumed, so arrays need not be hashed. A store is still watched for changes.
+    planned, inputs = (
+        forecast(job, resources),
+        stage_inputs(job, train.fingerprint() if train.locations() else UNSTORED),
+    )
     if execution.scratch:
         Path(execution.scratch).mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(prefix="lofistream-", dir=execution.scratch) as folder:
