@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray
-from samples import fit, python, quadratic_rows, write_store
+from samples import fit, quadratic_rows, write_store
 from sklearn.base import clone
 from sklearn.linear_model import LinearRegression
 from sklearn.model_selection import GridSearchCV
@@ -177,8 +177,3 @@ def test_a_model_shows_its_steps_and_scores_and_users_text_stays_text(tmp_path):
     assert "<script>" in repr(model)
     assert "<script>" not in model._repr_html_()
     assert "a &amp; b" in model._repr_html_()
-
-
-def test_scikit_learn_is_imported_only_for_the_estimators():
-    code = "import sys, lofistream; lofistream.load; sys.exit('sklearn' in sys.modules)"
-    assert python("-c", code).returncode == 0

@@ -51,14 +51,15 @@ class Fit:
 
 @dataclass(frozen=True)
 class Walk:
-    """`trial` is waiting for its evaluation, unless it is None: then `fit` is the answer."""
+    """`trial` is waiting for its evaluation, unless it is None. Then `fit` is the answer, or, when
+    `reweighted` has just been set, the point at which G is to be summed again."""
 
     trial: Array | None
-    heading: int  # along the penalties; 0 once one is chosen, and no row is held out
+    heading: int = 0  # along the penalties; 0 once one is chosen, and no row is held out
     fit: Fit | None = None
     best: Fit | None = None
     fresh: bool = True  # whether `trial` is the first point to be evaluated on its rows
-    anchor: Array | None = None  # the position whose curvature weighs the rows in G
+    reweighted: bool = False  # whether G weighs each row by its curvature
     shift: float = 0.0  # the preconditioner's α/h
     steps: int = 0
     hurried: bool = False  # whether the steps ran out before the penalty was settled
@@ -76,10 +77,13 @@ class PenaltyPath:
     logistic: bool  # otherwise the loss is quadratic
     tolerance: float  # the share of the objective that may be left to gain
     choosing_steps: int  # the most that rows are held out for
-    gram: Callable[[Array | None], Gram]  # for an anchor; None weighs all rows alike
+    gram: Gram
 
-    def start(self, position: Array) -> Walk:
-        return Walk(position, 0 if len(self.penalties) == 1 else -1 if self.first else 1)
+    def entered(self, walk: Walk) -> Walk:
+        """A new walk with its heading, or one that has waited for this G with its next trial."""
+        if walk.fit:
+            return self._proposed(walk, walk.fit)[0]
+        return replace(walk, heading=0 if len(self.penalties) == 1 else -1 if self.first else 1)
 
     def advance(self, walk: Walk, gradient: Array, losses: Losses) -> Walk:
         """The state after `walk.trial` was found to have `losses`, and `gradient` for their sum."""
@@ -96,8 +100,8 @@ class PenaltyPath:
         if left <= self.tolerance:
             return replace(walk, trial=None)
         # Near the answer, only rows near a boundary bend the loss. Weigh G by that, once.
-        if self.logistic and walk.anchor is None and (left <= _ROUGH or len(self.penalties) > 1):
-            return self._proposed(replace(walk, anchor=fit.descent.position), fit)[0]
+        if self.logistic and not walk.reweighted and (left <= _ROUGH or len(self.penalties) > 1):
+            return replace(walk, trial=None, reweighted=True)
         return walk
 
     def _moved(self, walk: Walk, gradient: Array, losses: Losses) -> Fit:
@@ -142,7 +146,7 @@ class PenaltyPath:
         shift = float(self.penalties[fit.index]) / h
         if walk.shift / _DRIFT < shift < walk.shift * _DRIFT:
             shift = walk.shift
-        gram, uneven = self.gram(walk.anchor), values.min() < 0.9 * h
+        gram, uneven = self.gram, values.min() < 0.9 * h
         inverse = gram.inverse(shift)
         axes, gains, totals = beside(
             gram.mean, (axes, 1 / (values / h).clip(_FLATTEST), rows * values)

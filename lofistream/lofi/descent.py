@@ -1,6 +1,7 @@
 """Readouts that take many passes: logistic, softmax, and ridge without its Gram matrix."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -69,8 +70,8 @@ class DescentTask:
             (self.gradient(block, block[0], 0, centring), 0),  # room for it, though few need it
         ]
         client = self.preconditioning.client(x, 4 * steps, outputs, resources.device)
-        # Two histories while the penalty changes, and the vectors of one step.
-        walk = 8 * block.size * (3 * HISTORY + 16) + 48 * outputs**2
+        # Two histories while the penalty changes or G is summed again, and the vectors of a step.
+        walk = 8 * block.size * (4 * HISTORY + 16) + 48 * outputs**2
         return plan_passes(features, passes, resources, replace(client, held=client.held + walk))
 
     def sketched(self, features: Features, resources: Resources) -> tuple["DescentTask", Plan]:
@@ -86,26 +87,41 @@ class DescentTask:
 
     def fit(self, stream: Stream, targets: Columns, progress: Progress) -> Descended:
         progress.step("readout: summing the Gram matrix")
-        passes = _Passes(self, stream, stream.sum(Spread()))
-        path = self._path(passes, targets)
-        start = np.zeros((len(passes.columns.mean) + 1, path.outputs))
+        passes = _Passes(self, stream, stream.once("mean", lambda: stream.sum(Spread())))
+        penalties, first = self._penalties(passes.columns, targets)
+        outputs, most = self.labels.outputs, self._most_steps
+
+        def descend(walk: Walk) -> Walk:
+            """As far as one Gram matrix takes it. That is summed outside the walk's checkpoints,
+            each of which supersedes all passes before it."""
+            gram = passes.gram(walk.fit and walk.fit.descent.position)
+            how = (self.logistic, self.settings.tolerance, 2 * most // 3, gram)
+            path = PenaltyPath(penalties, first, outputs, *how)
+            with stream.keeping("walk") as keeper:
+                walk = keeper.recall() or path.entered(walk)
+                while walk.trial is not None and walk.steps < most:
+                    what = "choosing the penalty" if walk.holds_out else "fitting all rows"
+                    progress.step(f"readout: {what}, pass {stream.passes + 1}")
+                    keeper.keep(walk)
+                    walk = path.advance(walk, *passes.evaluate(walk))
+            return walk
+
+        start = np.zeros((passes.x.width + 1, outputs))
         start[-1] = self._constant_scores(targets.mean)
-        walk = path.start(to_device(start.ravel(), stream.device))
-        while walk.trial is not None and walk.steps < self._most_steps:
-            what = "choosing the penalty" if walk.holds_out else "fitting all rows"
-            progress.step(f"readout: {what}, pass {stream.passes + 1}")
-            walk = path.advance(walk, *passes.evaluate(walk))
+        walk = stream.once("even", partial(descend, Walk(to_device(start.ravel(), stream.device))))
+        if walk.reweighted:
+            walk = stream.once("reweighted", partial(descend, walk))
 
         assert walk.fit
-        block = to_host(walk.fit.descent.position).reshape(-1, path.outputs)
+        block = to_host(walk.fit.descent.position).reshape(-1, outputs)
         mean, dtype = passes.columns.mean, passes.x.dtype
-        origin, last = mean.astype(dtype), len(path.penalties) - 1
+        origin, last = mean.astype(dtype), len(penalties) - 1
         return Descended(
             Scores(origin, block[:-1].astype(dtype), block[-1] + (origin - mean) @ block[:-1]),
-            float(path.penalties[walk.fit.index]),
+            float(penalties[walk.fit.index]),
             {0: "lowest", last: "highest"}.get(walk.fit.index) if last else None,
             walk.fit.losses.squared_error / (targets.rows * float(targets.variance.mean())),
-            walk.steps + 2 + (walk.anchor is not None),  # a resumed fit sums G once more
+            stream.passes,
             walk.trial is None and not walk.hurried,
         )
 
@@ -117,8 +133,9 @@ class DescentTask:
     def _most_steps(self) -> int:
         return self.settings.max_passes - 2 - self.logistic  # the mean, and each Gram matrix
 
-    def _path(self, passes: "_Passes", targets: Columns) -> PenaltyPath:
-        settings, columns = self.settings, passes.columns
+    def _penalties(self, columns: Columns, targets: Columns) -> tuple[np.ndarray, int]:
+        """The ascending choices, and the one to start from."""
+        settings = self.settings
         trace = float(columns.variance.sum()) or 1.0
         listed = _GRID * trace if settings.penalty == "gcv" else settings.penalty
         penalties = np.unique(listed).astype(np.float64)
@@ -126,10 +143,7 @@ class DescentTask:
         h = float(targets.variance.mean()) / (1 + 3 * self.labels.binary) if self.logistic else 1
         guess = 0.3 * h * trace * max(columns.rows / len(columns.mean), 1)
         first = int(np.abs(np.log(penalties.clip(1e-300)) - np.log(guess)).argmin())
-        if columns.rows < _LEAST_ROWS:
-            penalties, first = penalties[[first]], 0
-        how = (self.logistic, settings.tolerance, 2 * self._most_steps // 3)
-        return PenaltyPath(penalties, first, self.labels.outputs, *how, passes.gram)
+        return (penalties, first) if columns.rows >= _LEAST_ROWS else (penalties[[first]], 0)
 
     def _constant_scores(self, means: np.ndarray) -> np.ndarray:
         """The best that do without features."""
@@ -154,7 +168,6 @@ class _Passes:
         # A near mean is taken out of the sums instead, which saves a copy of each tile.
         self._far = bool((columns.mean**2 > _FAR**2 * columns.variance).any())
         self._mean = to_device(columns.mean * (not self._far), stream.device)
-        self._last: tuple[Array | None, Gram] | None = None
 
     def evaluate(self, walk: Walk) -> tuple[Array, Losses]:
         coefficients, intercept = self._split(walk.trial)
@@ -165,13 +178,11 @@ class _Passes:
         gradient[:-1] -= self._mean[:, None] * gradient[-1]
         return gradient, losses
 
-    def gram(self, anchor: Array | None) -> Gram:
-        if self._last is None or self._last[0] is not anchor:
-            self._last = None  # so that two matrices are never alive at once
-            at = np.zeros(self.x.width + 1) if anchor is None else anchor
-            maps = (self._centring, CurvatureWeights(*self._split(at)))
-            self._last = anchor, self._task.preconditioning.gram(self._stream, maps)
-        return self._last[1]
+    def gram(self, position: Array | None) -> Gram:
+        """With each row weighted by the loss's curvature at `position`; without one, all alike."""
+        at = np.zeros(self.x.width + 1) if position is None else position
+        maps = (self._centring, CurvatureWeights(*self._split(at)))
+        return self._task.preconditioning.gram(self._stream, maps)
 
     def _split(self, position: Array) -> tuple[Array, Array]:
         block = position.reshape(self.x.width + 1, -1)

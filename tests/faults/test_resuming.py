@@ -73,6 +73,23 @@ def test_stopped_again_and_again_it_repeats_nothing_and_gives_the_same_bits(
     }
 
 
+def test_many_classes_and_a_softmax_resume_with_the_same_bits(tmp_path, rounds, monkeypatch):
+    train = TRAIN[0], np.digitize(TRAIN[1], [-0.3, 1])
+    job = {"layers": [{"rank": 2, "width": 20}], "readout": {"kind": "logistic", "tolerance": 1e-3}}
+    job["solver"] = {"route": "matrix-free", "tolerance": 0.3}
+    monkeypatch.setattr("lofistream.engine.planner.ROUND_SECONDS", 5e-4)
+    unbroken = fit(tmp_path, train, **job)
+    (tmp_path / "out").rename(tmp_path / "unbroken")
+    needed = rounds.rows
+    save_always(monkeypatch)
+    warn_every(rounds, rounds.count // 5 | 1)
+    resumed, stops = to_the_end(rounds, lambda _: fit(tmp_path, train, **job))
+    assert stops >= 3
+    assert rounds.rows == needed
+    assert without_times(resumed.result) == without_times(unbroken.result)
+    np.testing.assert_array_equal(resumed.scores(TEST[0]), unbroken.scores(TEST[0]))
+
+
 def test_each_resume_may_have_other_workers_and_another_budget(
     tmp_path, rounds, client, monkeypatch
 ):

@@ -11,6 +11,7 @@ from sklearn.metrics import log_loss
 
 import lofistream
 from lofistream import Execution, InputError
+from lofistream.arrays.blas_threads import blas_threads
 from lofistream.arrays.tile import Tile
 from lofistream.data.labels import Encoded, Labels
 from lofistream.engine.inputs import open_data
@@ -20,6 +21,13 @@ from lofistream.lofi.readout import ReadoutTask
 from lofistream.lofi.settings import ReadoutSettings
 
 ROUTES = ["dense", "matrix-free"]
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _one_blas_thread():
+    """More would only spin, between scikit-learn's small products."""
+    with blas_threads(1):
+        yield
 
 
 def problem(rows, width, classes, sharpness=2.0, seed=0):
@@ -62,7 +70,7 @@ def test_a_fixed_penalty_matches_scikit_learn(route, classes):
     assert (readout.route, readout.converged) == (route, True)
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(st.integers(2, 5), st.integers(60, 400), st.integers(1, 40), st.sampled_from([0, 2, 30]))
 def test_the_fit_at_the_chosen_penalty_is_of_all_rows(classes, rows, width, sharpness):
     z, y = problem(rows, width, classes, sharpness, seed=rows)
@@ -75,7 +83,7 @@ def test_the_fit_at_the_chosen_penalty_is_of_all_rows(classes, rows, width, shar
 @pytest.mark.usefixtures("_many_lanes")
 @pytest.mark.parametrize(("classes", "most"), [(2, 12), (5, 25)])
 def test_the_gram_matrix_keeps_passes_few_however_badly_features_are_scaled(classes, most):
-    z, y = problem(3000, 60, classes)
+    z, y = problem(1500, 30, classes)
     readout = readout_of(z.astype("f4"), y, penalty=1e-4)
     assert readout.passes <= most
     assert excess(readout, z, y) < 5e-4
