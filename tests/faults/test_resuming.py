@@ -1,5 +1,7 @@
 """A run that is stopped inside a pass, a solver or a write goes on from there."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -73,19 +75,25 @@ def test_stopped_again_and_again_it_repeats_nothing_and_gives_the_same_bits(
     }
 
 
-def test_many_classes_and_a_softmax_resume_with_the_same_bits(tmp_path, rounds, monkeypatch):
+def test_many_classes_and_a_softmax_resume_with_the_same_bits(tmp_path, monkeypatch):
     train = TRAIN[0], np.digitize(TRAIN[1], [-0.3, 1])
-    job = {"layers": [{"rank": 2, "width": 20}], "readout": {"kind": "logistic", "tolerance": 1e-3}}
-    job["solver"] = {"route": "matrix-free", "tolerance": 0.3}
-    monkeypatch.setattr("lofistream.engine.planner.ROUND_SECONDS", 5e-4)
+    job = {"layers": [{"rank": 2, "width": 20}], "readout": {"kind": "logistic"}}
+    job["solver"] = {"route": "matrix-free", "tolerance": 0.1}
     unbroken = fit(tmp_path, train, **job)
     (tmp_path / "out").rename(tmp_path / "unbroken")
-    needed = rounds.rows
-    save_always(monkeypatch)
-    warn_every(rounds, rounds.count // 5 | 1)
-    resumed, stops = to_the_end(rounds, lambda _: fit(tmp_path, train, **job))
-    assert stops >= 3
-    assert rounds.rows == needed
+    last = unbroken.readout.passes
+    stops, steps = ["after pass 4", "choosing the penalty, pass 9", f"all rows, pass {last}"], []
+
+    def step(_, label, seconds=0):
+        steps.append(label)
+        if stops and label.endswith(stops[0]):
+            del stops[0], steps[:]
+            WARNED.set()
+
+    monkeypatch.setattr("lofistream.engine.progress.Progress.step", step)
+    resumed, count = to_the_end(SimpleNamespace(), lambda _: fit(tmp_path, train, **job))
+    assert count == 3
+    assert [s for s in steps if ", pass" in s] == [f"readout: fitting all rows, pass {last}"]
     assert without_times(resumed.result) == without_times(unbroken.result)
     np.testing.assert_array_equal(resumed.scores(TEST[0]), unbroken.scores(TEST[0]))
 
