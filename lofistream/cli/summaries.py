@@ -6,10 +6,6 @@ from collections import Counter
 from dataclasses import asdict
 from typing import Any
 
-from lofistream.engine import rates
-from lofistream.engine.plan import Estimate
-from lofistream.engine.progress import format_seconds
-from lofistream.errors import format_bytes
 from lofistream.pipeline.forecast import Forecast
 
 _SHOWN_EIGENVALUES = 6
@@ -28,6 +24,7 @@ def summarize_result(result: dict[str, Any], out: str) -> str:
         lines.append(f"Readout: {kind}, penalty {readout['penalty']:.3g}; {unexplained}")
     if test := result.get("test"):
         error = f"error {test['error']:.2%}, " if "error" in test else ""
+        error += f"log loss {test['log_loss']:.3g}, " if "log_loss" in test else ""
         lines.append(
             f"Test: {error}MSE {test['mse']:.3g} of the label's variance, on {test['rows']:,} rows"
         )
@@ -39,7 +36,9 @@ def summarize_result(result: dict[str, Any], out: str) -> str:
 def _layer(layer: dict[str, Any]) -> str:
     parts = []
     if "rank" in layer:
-        kept = [f"rank {layer['rank']}"] * bool(layer["rank"]) + ["linear"] * layer["linear"]
+        kept = [f"rank {layer['rank']}"] * bool(layer["rank"])
+        if linear := layer["linear"]:
+            kept.append(f"{linear} linear" if linear > 1 else "linear")
         passes = f"{layer['passes']} pass" + "es" * (layer["passes"] > 1)
         parts.append(
             f"{' + '.join(kept)} in {passes}" + ", NOT CONVERGED" * (not layer["converged"])
@@ -92,45 +91,7 @@ def summarize_sweep(results: Any, out: str) -> str:
 
 
 def summarize_forecast(forecast: Forecast) -> str:
-    resources = forecast.resources
-    budgets = {
-        "memory": resources.memory,
-        "worker_memory": resources.worker_memory,
-        "device_memory": resources.device_memory,
-    }
-    pools = [pool for pool, budget in budgets.items() if budget]
-
-    def cells(estimate: Estimate) -> list[str]:
-        sizes = [format_bytes(getattr(estimate, name)) for name in (*pools, "disk")]
-        counts = [str(estimate.passes), f"{estimate.operations:.2e}"]
-        return [*counts, *sizes, f"{estimate.files:,}", format_seconds(estimate.seconds)]
-
-    memory = [pool.replace("_", " ") for pool in pools]
-    table = [["step", "route", "lanes", "passes", "operations", *memory, "disk", "files", "time"]]
-    for name, (route, plan) in forecast.steps.items():
-        table.append([name, route, str(len(plan.lanes)), *cells(plan.estimate)])
-    table.append(["total", "", "", *cells(forecast.total)])
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    lines = [
-        "  ".join(
-            c.ljust(w) if i < 2 else c.rjust(w)
-            for i, (c, w) in enumerate(zip(row, widths, strict=True))
-        )
-        for row in table
-    ]
-    limits = ", ".join(
-        f"{name} {format_bytes(budgets[p] or 0)}" for name, p in zip(memory, pools, strict=True)
-    )
-    unit = "GPU" if resources.device == "cuda" else "core"
-    speed = f"{rates.FLOPS[resources.device] / 1e9:,.0f} GFLOP/s a {unit}"
-    return "\n".join(
-        [
-            *lines,
-            "",
-            f"{resources.workers} worker(s) with {resources.threads} thread(s). Budget: {limits}.",
-            f"Times assume {speed}. Lanczos counts its typical passes, refinement its most.",
-        ]
-    )
+    return repr(forecast)
 
 
 def forecast_json(forecast: Forecast) -> str:

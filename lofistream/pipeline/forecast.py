@@ -10,12 +10,14 @@ from lofistream.arrays.device import array_bytes
 from lofistream.arrays.tile import placeholder, row_bytes
 from lofistream.data.source import Zip
 from lofistream.data.writing import planned_store
+from lofistream.display import Display
 from lofistream.engine import rates
 from lofistream.engine.passes import Features, Pass
 from lofistream.engine.plan import Estimate, Plan
 from lofistream.engine.planner import plan_passes
+from lofistream.engine.progress import format_seconds
 from lofistream.engine.resources import Resources
-from lofistream.errors import BudgetError
+from lofistream.errors import BudgetError, format_bytes
 from lofistream.features.affine import Cast, Standardize
 from lofistream.features.base import FeatureMap, trace_maps
 from lofistream.lofi.outputs import planned_scores, scoring
@@ -26,7 +28,7 @@ WRITE_BACK, WRITE_LABELS = Pass(writes=("x", "y")), Pass(writes=("y",))
 _WIDEST_STORED = 2**14  # unless it is asked for
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Forecast:
     steps: dict[str, tuple[str, Plan]]  # by name: the route, if any, and the plan
     lifted: tuple[bool, ...]  # for each layer, whether its lifted features are stored
@@ -35,6 +37,12 @@ class Forecast:
     @property
     def total(self) -> Estimate:
         return sum((plan.estimate for _, plan in self.steps.values()), Estimate())
+
+    def __repr__(self) -> str:
+        return _display(self).text()
+
+    def _repr_html_(self) -> str:
+        return _display(self).html()
 
 
 def forecast(job: Job, resources: Resources) -> Forecast:
@@ -93,6 +101,37 @@ def forecast(job: Job, resources: Resources) -> Forecast:
         logistic = job.pipeline.readout.kind == "logistic"
         add("test", Features(test, (*maps, scores)), scoring(job.labels, logistic=logistic))
     return Forecast(steps, tuple(lifted), resources)
+
+
+def _display(forecast: Forecast) -> Display:
+    resources = forecast.resources
+    budgets = {
+        "memory": resources.memory,
+        "worker_memory": resources.worker_memory,
+        "device_memory": resources.device_memory,
+    }
+    pools = [pool for pool, budget in budgets.items() if budget]
+
+    def cells(estimate: Estimate) -> list[str]:
+        sizes = [format_bytes(getattr(estimate, name)) for name in (*pools, "disk")]
+        counts = [str(estimate.passes), f"{estimate.operations:.2e}"]
+        return [*counts, *sizes, f"{estimate.files:,}", format_seconds(estimate.seconds)]
+
+    memory = [pool.replace("_", " ") for pool in pools]
+    table = [["step", "route", "lanes", "passes", "operations", *memory, "disk", "files", "time"]]
+    for name, (route, plan) in forecast.steps.items():
+        table.append([name, route, str(len(plan.lanes)), *cells(plan.estimate)])
+    table.append(["total", "", "", *cells(forecast.total)])
+    limits = ", ".join(
+        f"{name} {format_bytes(budgets[p] or 0)}" for name, p in zip(memory, pools, strict=True)
+    )
+    unit = "GPU" if resources.device == "cuda" else "core"
+    speed = f"{rates.FLOPS[resources.device] / 1e9:,.0f} GFLOP/s a {unit}"
+    notes = [
+        f"{resources.workers} worker(s) with {resources.threads} thread(s). Budget: {limits}.",
+        f"Times assume {speed}. Solvers count their typical passes, refinement its most.",
+    ]
+    return Display("", table, notes, left=2)
 
 
 def _stores_lifted(job: Job, index: int, lifted: Features, resources: Resources) -> bool:

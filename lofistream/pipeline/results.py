@@ -9,6 +9,8 @@ from lofistream.lofi.model import Model
 from lofistream.lofi.refinement import LEAST_ROWS
 from lofistream.pipeline.job import Job
 
+_READOUT_FACTS = ("penalty", "precision", "route", "passes", "converged")
+
 
 def describe_task(labels: Labels) -> str:
     if not labels.classes:
@@ -34,7 +36,7 @@ def describe_model(job: Job, rows: int, model: Model) -> dict[str, Any]:
         )
     if readout := model.readout:
         result["train"]["mse"] = readout.train_mse
-        result["readout"] = {"penalty": readout.penalty, "precision": readout.precision}
+        result["readout"] = {key: getattr(readout, key) for key in _READOUT_FACTS}
         doubts.append(readout.doubt())
     return {**result, "warnings": list(filter(None, doubts))}
 
