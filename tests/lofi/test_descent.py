@@ -154,6 +154,7 @@ def test_a_readout_too_wide_for_memory_is_planned_without_its_gram_matrix():
         pipeline = lofistream.Pipeline(data={"train": recipe}, layers=[{"width": width}])
         planned = lofistream.plan(pipeline, memory="2GB")
         assert planned.total.memory <= 2e9
+        assert f">{planned.steps['readout'][0]}</td>" in planned._repr_html_()
         return planned.steps["readout"][0]
 
     assert (route(5000), route(200_000)) == ("dense", "matrix-free")
