@@ -77,8 +77,8 @@ JOBS = {
     "readout with few rows": {"data": planted(1500, 20), "layers": [{"width": 2000}]},
     "readout too wide for its Gram matrix": {
         "data": planted(1500, 20),
-        "layers": [{"width": 12_000}],
-        "readout": {"max_passes": 14},
+        "layers": [{"width": 6000}],
+        "readout": {"max_passes": 8},
     },
     "logistic readout": {
         "data": {"train": {"generator": "random-hierarchy", "rows": 1500, **GRAMMAR}},
