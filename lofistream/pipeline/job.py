@@ -41,12 +41,11 @@ class Job:
 
     def with_settings(self, pipeline: Pipeline) -> "Job":
         """The job of a pipeline that has this one's data."""
-        _check_outputs(pipeline, self.labels)
         train = pipeline.data.train
         precision = working_dtype(self.sources["train"].fields["x"].dtype, pipeline.precision).name
         asked = pipeline.precision
         rule = tensor_core_rule(asked, pipeline.solver.tolerance)
-        generated = isinstance(train, Recipe) or bool(origin_of(train))
+        generated = isinstance(train, Recipe) or bool(train and origin_of(train))
         pipeline = pipeline.resolved(self.labels.task, precision, generated=generated)
         layers = tuple(
             LayerTask(
@@ -59,6 +58,7 @@ class Job:
                 pipeline.stream_seed("solver", index),
                 pipeline.stream_seed("rows", "held out"),
                 rule,
+                self.labels,
             )
             for index, settings in enumerate(pipeline.layers)
         )
@@ -80,10 +80,8 @@ class Job:
         data, source = self.pipeline.data, self.sources["train"]
         if isinstance(source, Generated):
             return source.truth()
-        known = (
-            isinstance(data.train, str) and (data.x, data.y) == ("x", "y") and origin_of(data.train)
-        )
-        return truth(data.train) if known else None
+        known = isinstance(data.train, str) and (data.x, data.y) == ("x", "y") and data.train
+        return truth(data.train) if known and origin_of(data.train) else None
 
     def train(self) -> Source:
         """The training rows, with encoded labels."""
@@ -166,16 +164,3 @@ def make_job(
     if scan and data.test is not None:
         check_test_labels(sources["test"], labels, runner)
     return Job(pipeline, folder, sources, stored_rows, labels).with_settings(pipeline)
-
-
-def _check_outputs(pipeline: Pipeline, labels: Labels) -> None:
-    if labels.outputs > 1 and any(layer.rank is not None for layer in pipeline.layers):
-        raise InputError(
-            f"A filter needs two classes or one numeric label, but y has {labels.outputs:,} "
-            + (
-                "classes. List some in data.positive, against the rest."
-                if labels.classes
-                else "columns."
-            )
-            + ("" if labels.classes else " Fit one at a time.")
-        )

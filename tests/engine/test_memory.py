@@ -61,6 +61,7 @@ def test_the_peak_is_the_same_for_stores_2_and_20_times_the_budget(tmp_path):
     assert peaks[1] == pytest.approx(peaks[0], rel=0.1)
 
 
+GRAMMAR = {"vocabulary": 8, "synonyms": 4, "depth": 3}
 JOBS = {
     "dense route": {
         "data": planted(6000, 2500),
@@ -74,6 +75,16 @@ JOBS = {
     },
     "readout": {"data": planted(5000, 20), "layers": [{"width": 2500}]},
     "readout with few rows": {"data": planted(1500, 20), "layers": [{"width": 2000}]},
+    "readout too wide for its Gram matrix": {
+        "data": planted(1500, 20),
+        "layers": [{"width": 6000}],
+        "readout": {"max_passes": 8},
+    },
+    "logistic readout": {
+        "data": {"train": {"generator": "random-hierarchy", "rows": 1500, **GRAMMAR}},
+        "layers": [{"width": 2000}],
+        "readout": {"kind": "logistic", "max_passes": 14},
+    },
     "write-back": {
         "data": planted(30_000, 20),
         "layers": [{"rank": 3, "width": 2000, "store": "lifted"}, {"rank": 0}],
@@ -91,23 +102,24 @@ def test_measured_memory_is_within_the_plan(name, tmp_path):
 def test_a_job_that_cannot_fit_is_refused_before_x_is_read(tmp_path):
     x, y = quadratic_rows(100)
     x[:] = np.nan  # reading it would raise another error
+    layers, readout = [{"width": 20_000}], {"route": "dense"}
     with pytest.raises(
         InputError, match=r"readout step needs at least \S+ GB.*budget is 500 MB.*--memory"
     ):
-        fit(tmp_path, (x, y), layers=[{"width": 20_000}], where={"memory": "500MB"})
+        fit(tmp_path, (x, y), layers=layers, readout=readout, where={"memory": "500MB"})
     assert not (tmp_path / "out").exists()
 
 
-def test_1000_sorted_classes_fit_a_readout_and_are_refused_a_filter(tmp_path):
+@on_linux
+def test_1000_sorted_classes_fit_a_filter_and_a_readout_within_the_plan(tmp_path):
     y = np.repeat(np.arange(1000), 4)
     rng = np.random.default_rng(0)
     train = (rng.standard_normal((1000, 500))[y] + rng.standard_normal((4000, 500))).astype("f4"), y
-    with pytest.raises(InputError, match="1,000 classes"):
-        fit(tmp_path, train, layers=[{"rank": 5}])
-    data = {"train": str(tmp_path / "train.zarr")}
-    peak, planned = (
-        peak_and_plan(tmp_path / "out", "400MB", data=data) if sys.platform == "linux" else (0, 0)
-    )
+    layers = [{"rank": 5}]
+    with pytest.raises(InputError, match=r"Layer 0 needs at least \S+ GB"):
+        fit(tmp_path, train, layers=layers, solver={"route": "dense"}, where={"memory": "400MB"})
+    job = {"data": {"train": str(tmp_path / "train.zarr")}, "solver": {"max_passes": 4}}
+    peak, planned = peak_and_plan(tmp_path / "out", "400MB", layers=layers, **job)
     assert peak <= planned <= 400e6
 
 
