@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 
 CUDA ?= cuda13
-PYTEST := pytest --numprocesses 2
+PYTEST := pytest --numprocesses 2 --dist loadgroup
 
 .PHONY: demo test test-pinned test-gpu lint bench bench-gpu
 

@@ -1,13 +1,11 @@
 """The targets on one GPU, from generated data alone. They need 60 GB on the card."""
 
-import argparse
-import compileall
 import os
 from contextlib import contextmanager
 
 import numpy as np
 from hierarchy import PIPELINE, sized
-from measure import ROOT, compare, pipeline, program, report
+from measure import ROOT, choose, compare, pipeline, program, report
 
 THREE_LAYERS = ROOT / "benchmarks/three-layers.toml"
 ON_GPU = "--device=cuda"
@@ -89,14 +87,6 @@ def agreement(repeats):
 
 
 if __name__ == "__main__":
-    benchmarks = {run.__name__: run for run in (three_layers, moments, hierarchy, agreement)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"from {', '.join(benchmarks)}; all by default")
-    parser.add_argument("--repeats", type=int, default=3)
-    options = parser.parse_args()
-    if unknown := set(options.names) - set(benchmarks):
-        parser.error(f"no benchmark named {unknown.pop()}")
-    compileall.compile_dir(ROOT / "lofistream", quiet=1)  # as installing does for any library
-    print("| Work | Measured | Target | |\n|---|---|---|---|")
-    for name in options.names or benchmarks:
-        benchmarks[name](options.repeats)
+    chosen, options = choose(__doc__, [three_layers, moments, hierarchy, agreement], repeats=3)
+    for benchmark in chosen:
+        benchmark(options.repeats)

@@ -1,5 +1,7 @@
 """Timing whole processes, and watching their memory."""
 
+import argparse
+import compileall
 import json
 import os
 import statistics
@@ -89,3 +91,18 @@ def warm(store):
 
 def report(work, measured, target, met):
     print(f"| {work} | {measured} | {target} | {'met' if met else 'MISSED'} |", flush=True)
+
+
+def choose(description, benchmarks, **defaults):
+    """The benchmarks that the command line names, and its options. Prints the table's head."""
+    by_name = {benchmark.__name__: benchmark for benchmark in benchmarks}
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("names", nargs="*", help=f"from {', '.join(by_name)}; all by default")
+    for name, value in defaults.items():
+        parser.add_argument(f"--{name}", type=type(value), default=value)
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(by_name):
+        parser.error(f"no benchmark named {unknown.pop()}")
+    compileall.compile_dir(ROOT / "lofistream", quiet=1)  # as installing does for any library
+    print("| Work | Measured | Target | |\n|---|---|---|---|")
+    return [by_name[name] for name in options.names or by_name], options

@@ -1,14 +1,12 @@
 """Measure each speed and memory target, as whole processes beside their baselines."""
 
-import argparse
-import compileall
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 from hierarchy import authors, large, planning, recovery, spectral
-from measure import ROOT, compare, pipeline, program, report, warm
+from measure import ROOT, choose, compare, pipeline, program, report, warm
 
 
 def gaussian(data, rows, width):
@@ -94,16 +92,7 @@ def scaling(data, repeats):
 
 if __name__ == "__main__":
     runs = (cifar10, directions, moments, scaling, spectral, large, recovery, authors, planning)
-    benchmarks = {run.__name__: run for run in runs}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"from {', '.join(benchmarks)}; all by default")
-    parser.add_argument("--data", type=Path, default=ROOT / "data", help="needs 17 GB free")
-    parser.add_argument("--repeats", type=int, default=3)
-    options = parser.parse_args()
-    if unknown := set(options.names) - set(benchmarks):
-        parser.error(f"no benchmark named {unknown.pop()}")
+    chosen, options = choose(__doc__, runs, data=ROOT / "data", repeats=3)
     options.data.mkdir(parents=True, exist_ok=True)
-    compileall.compile_dir(ROOT / "lofistream", quiet=1)  # as installing does for any library
-    print("| Work | Measured | Target | |\n|---|---|---|---|")
-    for name in options.names or benchmarks:
-        benchmarks[name](options.data.absolute(), options.repeats)
+    for benchmark in chosen:
+        benchmark(options.data.absolute(), options.repeats)

@@ -13,6 +13,7 @@ from lofistream.arrays.kernels import aligned_empty
 from lofistream.arrays.tile import Field, aligned_ranges
 from lofistream.data.chunks import AbsentChunk, PlainChunks, codec_names, strict
 from lofistream.data.memory import native
+from lofistream.data.places import is_url
 from lofistream.data.source import ReadCost, Reader, Source
 from lofistream.errors import Damaged, some_of
 from lofistream.naming import digest
@@ -71,6 +72,8 @@ class ZarrArray(Source):
         )
         rate = 3e9 if set(codec_names(array)) <= {"bytes", "crc32c"} else 1.2e9
         seconds = field.nbytes / rate + across * 5e-5 / self.chunk_rows
+        if is_url(self._location) and not plain:
+            seconds += field.nbytes / 3e8 + across * 1e-3 / self.chunk_rows
         if plain and not array.shards:
             # Encoded, decoded where it is not wanted whole, and kept for the next read.
             copies = 2 if self._whole_rows and rows % self.chunk_rows == 0 else 3
