@@ -10,6 +10,7 @@ from lofistream.arrays.counter import random_bits
 from lofistream.arrays.device import Array, Device, namespace
 from lofistream.arrays.tile import aligned_ranges, row_bytes
 from lofistream.data.source import ReadCost, Reader, Source
+from lofistream.errors import InputError
 from lofistream.naming import digest
 
 _SPAN = 2**16
@@ -94,12 +95,12 @@ class Subset(Selection):
     """A uniform random subset: the `rows` rows with the smallest random keys.
 
     It holds one count for each span of 65,536 rows rather than an index of the rows, and subsets
-    of one seed are nested.
+    of one seed are nested. With `rest`, it is all the other rows instead.
     """
 
-    def __init__(self, base: Source, rows: int, seed: int) -> None:
-        super().__init__(base, rows)
-        self._seed, self._base_rows = seed, base.rows
+    def __init__(self, base: Source, rows: int, seed: int, *, rest: bool = False) -> None:
+        super().__init__(base, base.rows - rows if rest else rows)
+        self._seed, self._base_rows, self._rest = seed, base.rows, rest
         # The last key kept is within a few deviations of its expected place: sort only those.
         margin = 10 * math.sqrt(rows) + 50
         low, high = (
@@ -113,21 +114,34 @@ class Subset(Selection):
             near.append(keys[(keys >= low) & (keys <= high)])
         self._last_key = np.sort(np.concatenate(near))[rows - sum(below) - 1]
         counts = np.add(below, [np.count_nonzero(keys <= self._last_key) for keys in near])
+        if rest:
+            counts = np.diff([*range(0, base.rows, _SPAN), base.rows]) - counts
         self._span_starts = np.append(0, np.cumsum(counts))
 
     def origins(self, start: int, stop: int) -> np.ndarray:
         first, last = np.searchsorted(self._span_starts, [start, stop - 1], side="right") - 1
         chosen = np.concatenate(
             [
-                span * _SPAN + np.flatnonzero(self._keys(span) <= self._last_key)
+                span * _SPAN + np.flatnonzero((self._keys(span) <= self._last_key) != self._rest)
                 for span in range(first, last + 1)
             ]
         )
         return chosen[start - self._span_starts[first] : stop - self._span_starts[first]]
 
     def fingerprint(self) -> str:
-        return digest(self._base.fingerprint(), self.rows, self._seed)
+        return digest(self._base.fingerprint(), self.rows, self._seed, *["rest"] * self._rest)
 
     def _keys(self, span: int) -> np.ndarray:
         stop = min((span + 1) * _SPAN, self._base_rows)
         return random_bits(self._seed, np.arange(span * _SPAN, stop, dtype=np.uint64))
+
+
+def split_rows(source: Source, test_fraction: float, seed: int) -> dict[str, Source]:
+    """Test rows are drawn from all over, so the order of the rows does not matter."""
+    held = round(test_fraction * source.rows)
+    if not 0 < held < source.rows:
+        raise InputError(
+            f"A test fraction of {test_fraction:g} of {source.rows:,} rows leaves no "
+            f"{'training' if held else 'test'} row. Give one nearer to a half."
+        )
+    return {"train": Subset(source, held, seed, rest=True), "test": Subset(source, held, seed)}

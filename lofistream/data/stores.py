@@ -1,13 +1,20 @@
 """Opening Zarr stores for reading."""
 
+import math
 import os
+import zipfile
+from base64 import b64decode
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import zarr
 from zarr.errors import ContainsArrayError, GroupNotFoundError
 
+from lofistream.data.named_arrays import Container, Stored
 from lofistream.data.places import cannot_open, is_url, place
+from lofistream.data.schema import Schema
 from lofistream.data.source import Source
 from lofistream.data.zarr_array import RESTORE, ZarrArray
 from lofistream.errors import Damaged, InputError, suggest
@@ -38,7 +45,20 @@ def zarr_group(location: str | Path, mode: Any = "r", **options: Any) -> zarr.Gr
     """The one way to Zarr's groups, so that no listing of a remote store is remembered."""
     if is_url(location):
         options["storage_options"] = {"use_listings_cache": False}
-    return zarr.open_group(str(location), mode=mode, use_consolidated=False, **options)
+    store: Any = str(location)
+    if mode == "r" and (root := zarr_root(store)) is not None:
+        store, options["path"] = zarr.storage.ZipStore(store, mode="r"), root
+    return zarr.open_group(store, mode=mode, use_consolidated=False, **options)
+
+
+def zarr_root(location: str) -> str | None:
+    """Where a local zip file holds a store: at its top, or in the folder that was zipped."""
+    if not (location.lower().endswith(".zip") and zipfile.is_zipfile(location)):
+        return None
+    with zipfile.ZipFile(location) as archive:
+        parts = [name.rpartition("/") for name in archive.namelist()]
+    roots = [folder for folder, _, name in parts if name in ("zarr.json", ".zgroup")]
+    return min(roots, key=len, default=None)
 
 
 def open_group(location: str) -> zarr.Group:
@@ -52,7 +72,7 @@ def open_group(location: str) -> zarr.Group:
         raise Damaged(
             location,
             "is not a Zarr group. A data set is a group with arrays x and y; "
-            "`lofistream ingest` makes one from a folder of images.",
+            "`lofistream ingest` makes one from your files.",
         ) from error
     except PermissionError as error:
         raise InputError(f"Cannot read {location}: {error}. Check your credentials.") from None
@@ -71,10 +91,10 @@ def open_group(location: str) -> zarr.Group:
     return group
 
 
-def finished_mark(path: Path) -> dict[str, Any]:
+def finished_mark(path: Path | str) -> dict[str, Any]:
     """The mark of a store that we committed at `path`; empty if there is none."""
     try:
-        return mark_of(open_group(str(path))) if is_url(path) or path.exists() else {}
+        return mark_of(open_group(str(path))) if is_url(path) or os.path.exists(path) else {}
     except Damaged:
         return {}
 
@@ -128,35 +148,61 @@ def mark_of(group: zarr.Group) -> dict[str, Any]:
 
 def origin_of(location: str) -> dict[str, Any]:
     """What `Generated.origin` said of a store's rows; nothing if they were not generated."""
-    return mark_of(open_group(location)).get("origin", {})
+    return finished_mark(location).get("origin", {})
 
 
-def open_arrays(location: str, names: dict[str, str], *, fill: bool = False) -> list[Source]:
+def open_arrays(location: str, names: dict[str, str]) -> list[Source]:
     """One source for each of `names`, which maps our name for an array to its stored name."""
+    arrays = zarr_arrays(location)
+    return [arrays.need(stored, name).source(name) for name, stored in names.items()]
+
+
+def zarr_arrays(location: str, *, fill: bool = False) -> Container:
+    """Those of a group; or, as Dask writes them, a lone array or a plain folder of arrays."""
+    if loose := _loose_arrays(location):
+        return Container.of(location, {n: _stored(a, at, fill) for n, (at, a) in loose.items()})
     group = open_group(location)
-    sources: list[Source] = []
-    row_axes, listed = {}, committed_arrays(group, location)
-    for name, stored in names.items():
-        if (array := open_array(group, location, stored, listed.get(stored))) is None:
-            held = sorted(group.array_keys())
-            hint = suggest(stored, held) if held else "It holds no arrays."
-            raise InputError(f"{location} has no array {stored!r} (set by data.{name}). {hint}")
-        where = f"{location}/{stored}"
-        if not array.ndim:
-            raise InputError(f"{where} is a single value, but needs one entry for each row.")
-        if coded := {"scale_factor", "add_offset", "missing_value"} & set(array.attrs):
-            raise InputError(
-                f"{where} is encoded by {' and '.join(sorted(coded))}. Pass "
-                "xarray.open_zarr(...) from Python, which decodes it, in place of the path."
-            )
-        axes: Any = getattr(array.metadata, "dimension_names", None)
-        row_axes[where] = list(axes or array.attrs.get("_ARRAY_DIMENSIONS") or [None])  # type: ignore[arg-type]
-        sources.append(ZarrArray(name, array, where, fill=fill, ours=bool(mark_of(group))))
-    rows = next((axes[0] for axes in row_axes.values() if len(axes) == 1 and axes[0]), "sample")
-    for where, axes in row_axes.items():
-        if rows in axes[1:]:
-            raise InputError(
-                f"{where} has dimensions {axes}, but {rows!r} must come first. Pass "
-                "xarray.open_zarr(...) from Python, which can transpose it, in place of the path."
-            )
-    return sources
+    listed, mark = committed_arrays(group, location), mark_of(group)
+
+    def get(name: str) -> Stored | None:
+        array = open_array(group, location, name, listed.get(name))
+        return None if array is None else _stored(array, f"{location}/{name}", fill, bool(mark))
+
+    schema = Schema.from_json(mark.get("schema", {}))
+    return Container(location, lambda: sorted(group.array_keys()), get, schema)
+
+
+def _loose_arrays(location: str) -> dict[str, tuple[str, zarr.Array]]:
+    path = Path(location)
+    if is_url(location) or not path.is_dir() or (path / ".zgroup").exists():
+        return {}
+    places = {"x": path} if _has_metadata(path) else {p.name: p for p in path.iterdir()}
+    arrays = {}
+    for name, folder in places.items():
+        # Whatever else it is, opening it as a group will say.
+        with suppress(OSError, *_MALFORMED):
+            if _has_metadata(folder) and isinstance(node := zarr.open(folder, mode="r"), zarr.Array):
+                arrays[name] = str(folder), node
+    return arrays
+
+
+def _has_metadata(folder: Path) -> bool:
+    return (folder / "zarr.json").exists() or (folder / ".zarray").exists()
+
+
+def _stored(array: zarr.Array, where: str, fill: bool, ours: bool = False) -> Stored:
+    """With its dimensions and fill value where xarray keeps them."""
+    attributes: dict[str, Any] = dict(array.attrs)
+    axes = getattr(array.metadata, "dimension_names", None) or attributes.get("_ARRAY_DIMENSIONS")
+    if array.metadata.zarr_format == 2 and axes and array.fill_value is not None:
+        # Zero is also Zarr's own default, which says nothing of the zeros in an unpacked array.
+        if array.fill_value != 0 or "scale_factor" in attributes:
+            attributes["_FillValue"] = array.fill_value
+    elif array.dtype.kind == "f" and isinstance(coded := attributes.get("_FillValue"), str):
+        plain = coded.lower().lstrip("+-") in ("nan", "inf", "infinity")
+        attributes["_FillValue"] = math.nan if plain else np.frombuffer(b64decode(coded), "<f8")[0]
+
+    def rows_along(name: str, axis: int) -> Source:
+        return ZarrArray(name, array, where, fill=fill, ours=ours, axis=axis)
+
+    return Stored(where, array.shape, rows_along, tuple(axes or ()), attributes)

@@ -3,11 +3,14 @@
 import itertools
 import math
 import uuid
+import zipfile
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import zarr
+from zarr.storage import ZipStore
 
 from lofistream.arrays.kernels import aligned_empty
 from lofistream.arrays.tile import Field, aligned_ranges
@@ -18,7 +21,7 @@ from lofistream.errors import Damaged, some_of
 from lofistream.naming import digest
 
 # What the codecs raise on damaged bytes. Failures of the store itself are OSError.
-_DAMAGE = (ValueError, RuntimeError, EOFError, IndexError)
+_DAMAGE = (ValueError, RuntimeError, EOFError, IndexError, zipfile.BadZipFile, zlib.error)
 RESTORE = "Restore the store from a copy, or make it again."
 
 
@@ -26,18 +29,25 @@ class ZarrArray(Source):
     """`location` names the array in messages. With `fill`, absent chunks are fill values."""
 
     def __init__(
-        self, name: str, array: zarr.Array, location: str, *, fill: bool = False, ours: bool = False
+        self,
+        name: str,
+        array: zarr.Array,
+        location: str,
+        *,
+        fill: bool = False,
+        ours: bool = False,
+        axis: int = 0,
     ) -> None:
-        self._name, self._array, self._location = name, array, location
+        self._name, self._array, self._location, self._axis = name, array, location, axis
         self._fill, self._ours = fill and not ours, ours
-        self.rows, self.chunk_rows = array.shape[0], array.chunks[0]
-        self.fields = {name: Field(array.shape[1:], native(array.dtype))}
-        self._whole_rows = all(
-            c >= s for c, s in zip(array.chunks[1:], array.shape[1:], strict=True)
-        )
+        shape, chunks = list(array.shape), list(array.chunks)
+        self.rows, self.chunk_rows = shape.pop(axis), chunks.pop(axis)
+        self.fields = {name: Field(tuple(shape), native(array.dtype))}
+        self._across = math.prod(math.ceil(s / c) for s, c in zip(shape, chunks, strict=True))
+        self._whole_rows = self._across <= 1
 
     def reader(self) -> Reader:
-        plain = PlainChunks.of(self._array)
+        plain = None if self._axis else PlainChunks.of(self._array)
         array = strict(self._array, fill=self._fill)
         held: dict[int, np.ndarray] = {}
 
@@ -64,14 +74,14 @@ class ZarrArray(Source):
     def read_cost(self, rows: int) -> ReadCost:
         array, field = self._array, self.fields[self._name]
         chunk = math.prod(array.chunks) * Field((), field.dtype).nbytes
-        across = math.prod(array.cdata_shape[1:])
+        across = self._across
         repeats = 1 if self._whole_rows else max(1, self.chunk_rows / rows)
         plain = PlainChunks.of(array) is not None or isinstance(
             array.store, zarr.storage.MemoryStore
         )
         rate = 3e9 if set(codec_names(array)) <= {"bytes", "crc32c"} else 1.2e9
         seconds = field.nbytes / rate + across * 5e-5 / self.chunk_rows
-        if plain and not array.shards:
+        if plain and not (array.shards or self._axis):
             # Encoded, decoded where it is not wanted whole, and kept for the next read.
             copies = 2 if self._whole_rows and rows % self.chunk_rows == 0 else 3
             return ReadCost(seconds * repeats, rows * field.nbytes + copies * chunk)
@@ -89,13 +99,15 @@ class ZarrArray(Source):
             key: [str(info.get(stamp)) for stamp in stamps] for key, info in self._listing().items()
         }
         # A store that cannot be listed is never taken to be unchanged.
-        return digest(str(self._array.metadata.to_dict()), listing or uuid.uuid4().hex, self._fill)
+        facts = str(self._array.metadata.to_dict()), listing or uuid.uuid4().hex, self._fill
+        return digest(*facts, self._axis) if self._axis else digest(*facts)
 
     def locate(self, name: str, row: int) -> str:
         return f"{self._location}, row {row}"
 
     def locations(self) -> list[str]:
-        return [self._location]
+        store = self._array.store
+        return [str(store.path) if isinstance(store, ZipStore) else self._location]
 
     def absent_keys(self) -> list[str]:
         """The chunks, or shards, that are missing or empty; the search stops at a thousand."""
@@ -129,9 +141,11 @@ class ZarrArray(Source):
 
     def _ask(self, array: zarr.Array, start: int, stop: int) -> np.ndarray:
         try:
-            return np.ascontiguousarray(array[start:stop], self.fields[self._name].dtype)
+            rows: Any = array[*[slice(None)] * self._axis, start:stop]
+            dtype = self.fields[self._name].dtype
+            return np.ascontiguousarray(np.moveaxis(rows, self._axis, 0), dtype)
         except _DAMAGE as error:
-            step = (array.shards or array.chunks)[0]
+            step = (array.shards or array.chunks)[self._axis]
             if len(pieces := aligned_ranges(start, stop, step)) > 1:
                 for piece in pieces:  # the one at fault raises, with its own name
                     self._ask(array, *piece)
@@ -139,14 +153,19 @@ class ZarrArray(Source):
 
     def _keys(self, start: int, stop: int) -> Iterator[str]:
         unit = self._array.shards or self._array.chunks
-        grid = [
-            range(math.ceil(s / u)) for s, u in zip(self._array.shape[1:], unit[1:], strict=True)
-        ]
-        for band in range(start // unit[0], math.ceil(stop / unit[0])):
-            for index in itertools.product(*grid):
-                yield self._array.metadata.encode_chunk_key((band, *index))
+        grid = [range(math.ceil(s / u)) for s, u in zip(self._array.shape, unit, strict=True)]
+        grid[self._axis] = range(start // unit[self._axis], math.ceil(stop / unit[self._axis]))
+        return map(self._array.metadata.encode_chunk_key, itertools.product(*grid))
 
     def _listing(self) -> dict[str, dict[str, Any]]:
+        if isinstance(store := self._array.store, ZipStore):
+            prefix = f"{self._array.path}/".lstrip("/")
+            with zipfile.ZipFile(store.path) as archive:
+                return {
+                    entry.filename.removeprefix(prefix): {"size": entry.file_size, "etag": entry.CRC}
+                    for entry in archive.infolist()
+                    if entry.filename.startswith(prefix)
+                }
         from fsspec.core import url_to_fs
 
         system, folder = url_to_fs(self._location, use_listings_cache=False)

@@ -1,0 +1,154 @@
+"""How to read the user's files. docs/ingest.md explains each option."""
+
+import codecs
+import re
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, StrictInt, field_validator
+
+from lofistream.data.schema import Schema
+from lofistream.data.source import Source
+from lofistream.errors import InputError
+from lofistream.settings import Count, Natural, Settings
+
+MISSING_VALUES = ["NA", "N/A", "#N/A", "<NA>", "NaN", "null", "?"]
+LABEL_NAMES = ("y", "label", "labels", "target", "class")
+PARTS = ("train", "validation", "test")
+_DELIMITERS = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
+_EVERYWHERE = ("x", "y", "task", "absent", "class_names")
+
+
+def _listed(value: Any) -> Any:
+    """A lone name is a list of one, and a column may be called 5."""
+    return [str(item) for item in (value if isinstance(value, list | tuple) else [value])]
+
+
+Names = Annotated[list[str], BeforeValidator(_listed)]
+
+
+class Reading(Settings):
+    x: str = "x"
+    y: str | list[str] = "y"
+    task: Literal["auto", "classification", "regression"] = "auto"
+    class_names: Names = Field(default=[])
+    # Arrays
+    absent: Literal["error", "fill"] = "error"
+    sample_axis: StrictInt | str | None = None
+    # Tables
+    drop: Names = Field(default=[])
+    text: Names = Field(default=[])
+    most_values: Annotated[Count, Field(le=10_000)] = 100
+    missing: Literal["error", "drop", "impute"] = "error"
+    missing_values: Names = Field(default=MISSING_VALUES)
+    unseen: Literal["error", "ignore"] = "error"
+    dtype: Literal["auto", "float32", "float64"] = "auto"
+    delimiter: str | None = None
+    decimal: Literal["auto", ".", ","] = "auto"
+    header_line: Natural | None = None
+    encoding: str = "utf-8"
+    # Images
+    resize: tuple[int, int] | None = None
+    channels: Literal[1, 3, 4] | None = None
+
+    @property
+    def label_names(self) -> list[str]:
+        """Those that the user gave."""
+        return [] if self.y == "y" else _listed(self.y)
+
+    @field_validator("y", mode="before")
+    @classmethod
+    def _one_or_more(cls, value: Any) -> Any:
+        if not (names := _listed(value)):
+            raise ValueError("needs at least one name.")
+        return names[0] if len(names) == 1 else names
+
+    @field_validator("delimiter")
+    @classmethod
+    def _one_character(cls, value: str | None) -> str | None:
+        value = value and _DELIMITERS.get(value.lower(), value)
+        if value is not None and (len(value.encode()) != 1 or value in '"\r\n'):
+            raise ValueError(f'needs one character, "tab" or "space", not {value!r}.')
+        return value
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, value: str) -> str:
+        try:
+            "".encode(value)
+            return codecs.lookup(value).name
+        except LookupError:
+            raise ValueError(f"{value!r} is unknown. Try utf-8, cp1252 or utf-16.") from None
+
+    @field_validator("resize", mode="before")
+    @classmethod
+    def _two_sides(cls, value: Any) -> Any:
+        if value is None:
+            return None
+        text = "x".join(_listed(value)).lower()
+        if not (sides := re.fullmatch(r"([1-9]\d{0,3})(?:\s*[x×,]\s*([1-9]\d{0,3}))?", text)):
+            raise ValueError(f"needs height x width, each under 10000, as 64x64, not {value!r}.")
+        return int(sides[1]), int(sides[2] or sides[1])
+
+
+class Files(Reading):
+    """A recipe for rows that lie in files: where they are, and how to read them."""
+
+    source: str
+    labels: str | None = None
+    partition: str | None = None
+    part: Literal["auto", "train", "validation", "test"] = "auto"
+    has_test: bool = False
+    downloads: dict[str, str] = Field(default={})  # each file's URL and MD5 checksum
+    download: bool = False
+
+
+@dataclass(frozen=True)
+class Request:
+    """One opening of some files."""
+
+    files: Files
+    scan: Callable[[Source, str], Any]  # sums a table's block summaries, in a pass
+    waiting: Callable[[str], None]  # called now and then during long work outside a pass
+    labelled: bool | None = True  # None: if the files have labels
+    like: Schema | None = None  # of the training rows, if these are not
+    shape: tuple[int, ...] = ()  # of a training row, likewise
+    identifier: str | None = None  # a column to hand on as "id"; "" for an image's file name
+    role: str = "train"
+
+    @property
+    def part(self) -> str:
+        return self.role if self.files.part == "auto" else self.files.part
+
+    def refuse_other_options(self, kind: str, own: Collection[str]) -> None:
+        """Test rows share the training rows' options, but may be in another format."""
+        given = self.files.model_dump(exclude_defaults=True)
+        for key in given if self.like is None else ():
+            if key in (*Reading.model_fields, "labels", "partition") and key not in (
+                *own,
+                *_EVERYWHERE,
+            ):
+                raise InputError(
+                    f"{option(key)} does not apply to {self.files.source}, which is {kind}. "
+                    "Remove it."
+                )
+
+
+def option(key: str, value: object = None) -> str:
+    """A setting in both of its spellings, for a message."""
+    flag = "--label" if key == "y" else f"--{key.replace('_', '-')}"
+    shown = "" if value is None else f" {value}" if str(value).isalnum() else f" {value!r}"
+    table = "data.train" if key in ("labels", "partition", "part", "download") else "data"
+    return f"{flag}{shown} ({table}.{key} in a pipeline)"
+
+
+def optional_library(module: str, extra: str, subject: object) -> Any:
+    try:
+        return import_module(module)
+    except ImportError:
+        raise InputError(
+            f"Reading {subject} needs {module.partition('.')[0]}. In the lofistream folder, run "
+            f'pip install ".[{extra}]".'
+        ) from None

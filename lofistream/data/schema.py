@@ -1,0 +1,49 @@
+"""What rows are made from, so that later data can be read in the same way."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Column:
+    """One feature, or if it holds text, one for each of its `values`."""
+
+    name: str
+    values: tuple[str, ...] = ()
+    mean: float | None = None  # stands in for a missing number
+
+    @property
+    def features(self) -> list[str]:
+        return [f"{self.name}={value}" for value in self.values] or [self.name]
+
+
+@dataclass(frozen=True)
+class Schema:
+    """Kept in a data set's mark and in a model, so its fields are part of the stored format."""
+
+    columns: tuple[Column, ...] = ()
+    labels: tuple[str, ...] = ()  # the names of the label's columns
+    text_label: bool = False
+    imputes: bool = False
+    task: str = "auto"
+    dimension: str | None = None  # the name of the sample axis, where it was not the first
+    resized: bool = False  # whether images are scaled to the training rows' size
+
+    @property
+    def features(self) -> list[str]:
+        return [feature for column in self.columns for feature in column.features]
+
+    @classmethod
+    def from_json(cls, values: dict[str, Any]) -> "Schema":
+        columns = tuple(Column(**_frozen(column)) for column in values.get("columns", ()))
+        return cls(**{**_frozen(values), "columns": columns})
+
+
+def name_key(name: str) -> str:
+    """The same for names that differ only in letter case, spaces and underscores."""
+    return re.sub(r"[\s_]+", "", name).casefold()
+
+
+def _frozen(values: dict[str, Any]) -> dict[str, Any]:
+    return {key: tuple(v) if isinstance(v, list) else v for key, v in values.items()}

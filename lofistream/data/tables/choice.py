@@ -1,0 +1,208 @@
+"""Which of a table's columns are features and labels, and which rows can be used."""
+
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+
+import numpy as np
+
+from lofistream.data.reading import LABEL_NAMES, Reading, Request, option
+from lofistream.data.schema import Column, name_key
+from lofistream.data.tables.table import NUMERIC, Table, Text
+from lofistream.errors import InputError, some_of, suggest
+
+_IMAGE_COLUMNS = ("filename", "file", "filepath", "path", "image", "image_id", "image_name")
+
+
+@dataclass(frozen=True)
+class Block:
+    """The usable rows of a table's block. A missing feature is still NaN, or -1."""
+
+    read: int  # how many rows it had
+    origins: np.ndarray  # where each usable one was
+    numbers: np.ndarray  # [column, row]
+    texts: list[Text]
+    labels: np.ndarray | Text
+    identifiers: Text | None
+
+
+@dataclass(frozen=True)
+class Choice:
+    table: Table
+    features: list[int]
+    text: frozenset[int]  # the features and labels that hold it
+    labels: list[int]
+    identifier: int | None
+    missing: str
+
+    @property
+    def numbers(self) -> list[int]:
+        return [column for column in self.features if column not in self.text]
+
+    @property
+    def texts(self) -> list[int]:
+        return [column for column in self.features if column in self.text]
+
+    @property
+    def text_label(self) -> bool:
+        return bool(self.text.intersection(self.labels))
+
+    def narrowed(self, features: list[int]) -> "Choice":
+        return replace(self, features=features, identifier=None)
+
+    def block(self, index: int, *, check: bool) -> Block:
+        numbers, texts = self.numbers, self.texts
+        split = len(numbers), len(texts)
+        (texts if self.text_label else numbers).extend(self.labels)
+        named = [] if self.identifier is None else [self.identifier]
+        cells = self.table.cells(index, numbers, texts + named, check=check)
+        values, coded, rows = cells.numbers, cells.texts, cells.numbers.shape[1]
+        absent = [text.codes < 0 for text in coded[: len(texts)]]
+        gaps = np.vstack([~np.isfinite(values), *absent])
+        origins = np.arange(rows)
+        if gaps.any():
+            columns = numbers + texts
+            if self.missing == "error":
+                row, at = np.argwhere(gaps.T)[0]
+                raise self._missing(self.table.place(index, row), columns[at])
+            fatal = gaps if self.missing == "drop" else gaps[np.isin(columns, self.labels)]
+            origins = np.flatnonzero(~fatal.any(axis=0))
+            values, coded = values[:, origins], [text[origins] for text in coded]
+        labels = coded[split[1]] if self.text_label else values[split[0] :]
+        identifiers = coded[-1] if named else None
+        return Block(rows, origins, values[: split[0]], coded[: split[1]], labels, identifiers)
+
+    def _missing(self, place: str, column: int) -> InputError:
+        fix = f"leave such rows out with {option('missing', 'drop')}, or use --missing impute"
+        if not self.labels:
+            fix = "remove the row. Only a model trained with --missing impute can fill it"
+        return InputError(
+            f"{place}, column {self.table.names[column]!r}: the value is missing or infinite. "
+            f"Fill it in, or {fix}."
+        )
+
+
+def choose_columns(
+    table: Table, request: Request, *, labels_only: bool, named: bool
+) -> tuple[Choice, list[str]]:
+    """The choice, and notes on what the user did not ask for. With `named`, one of the columns
+    says which image a row is about."""
+    files, like, names = request.files, request.like, _Names(table)
+    notes: list[str] = []
+    identifier = None
+    if named:
+        identifier = next((c for name in _IMAGE_COLUMNS for c in names.matches(name)), 0)
+    elif request.identifier and not labels_only:
+        identifier = names.find(request.identifier, "--id")
+    spare = [column for column in range(len(table.names)) if column != identifier]
+    labels = spare if labels_only and len(spare) == 1 else _labels(names, request)
+    features, text = [], set[int]()
+    if like and like.columns and not labels_only:
+        features, text = _as_in_training(names, like.columns)
+    elif not labels_only:
+        features, text = _features(names, files, {*labels, identifier}, notes)
+    if like and like.labels:
+        text |= set(labels) if like.text_label else set()
+    else:
+        forced = set(names.expand(files.text, "text")) if labels else set()
+        text |= {c for c in labels if c in forced or _holds_text(table, c, ("text", "digits"))}
+    if len(labels) > 1 and text.intersection(labels):
+        raise InputError("Several label columns must all hold numbers. Give one with --label.")
+    if both := set(labels) & set(features):
+        raise InputError(f"{table.names[both.pop()]!r} is a feature, so it cannot be the label.")
+    missing = files.missing
+    if like:  # every row that is to be predicted must stay
+        dropping = missing == "drop" and labels
+        missing = "drop" if dropping else "impute" if like.imputes else "error"
+    return Choice(table, features, frozenset(text), labels, identifier, missing), notes
+
+
+def _as_in_training(names: "_Names", columns: tuple[Column, ...]) -> tuple[list[int], set[int]]:
+    if lacking := [column.name for column in columns if not names.matches(column.name)]:
+        raise InputError(
+            f"{names.table.where} lacks the column(s) {some_of(map(repr, lacking))}, which the "
+            f"training data has. {suggest(lacking[0], filter(None, names.table.names))}"
+        )
+    features = [names.find(column.name, "") for column in columns]
+    return features, {at for at, column in zip(features, columns, strict=True) if column.values}
+
+
+def _features(
+    names: "_Names", reading: Reading, taken: set[int | None], notes: list[str]
+) -> tuple[list[int], set[int]]:
+    table, taken = names.table, taken.union(names.expand(reading.drop, "drop"))
+    others = [column for column in range(len(table.names)) if column not in taken]
+    features = [names.find(table.names[c], "") for c in others if table.names[c]]
+    if unnamed := [str(column + 1) for column in others if not table.names[column]]:
+        notes.append(f"Left out column(s) {some_of(unnamed)}, without a name in the header.")
+    notes += [
+        f"The column {name!r} is used as a feature. If it only numbers the rows, leave it out "
+        f"with {option('drop', name)}."
+        for name in (table.names[column] for column in features)
+        if name_key(name) in ("id", "index", "row", "unnamed:0")
+    ]
+    forced = set(names.expand(reading.text, "text"))
+    return features, {c for c in features if c in forced or _holds_text(table, c, ("text",))}
+
+
+def _labels(names: "_Names", request: Request) -> list[int]:
+    if request.labelled is False:
+        return []
+    if given := request.files.label_names or list(request.like.labels if request.like else ()):
+        listed = [name for one in given for name in ([one] if names.matches(one) else one.split(","))]
+        return list(dict.fromkeys(names.find(name, option("y")) for name in listed))
+    usual = [name for name in LABEL_NAMES if names.matches(name)]
+    if len(usual) != 1:
+        columns = some_of(map(repr, filter(None, names.table.names)), 20)
+        raise InputError(
+            f"Which column of {names.table.where} is the label? Name one of {columns} with "
+            f"{option('y')}, or give --no-label."
+        )
+    return [names.find(usual[0], "")]
+
+
+def _holds_text(table: Table, column: int, kinds: tuple[str, ...]) -> bool:
+    kind, name = table.kind(column), table.names[column]
+    if kind not in (*NUMERIC, "text", "digits"):
+        raise InputError(
+            f"{table.where}: the column {name!r} holds {kind}. Leave it out with "
+            f"{option('drop', name)}, turn it into numbers, or treat it as categories with --text."
+        )
+    return kind in kinds
+
+
+class _Names:
+    """A name is matched exactly if it can be, and otherwise by its `name_key`."""
+
+    def __init__(self, table: Table) -> None:
+        self.table = table
+        self._exact: dict[str, list[int]] = {}
+        self._loose: dict[str, list[int]] = {}
+        for column, name in enumerate(table.names):
+            if name:
+                self._exact.setdefault(name, []).append(column)
+                self._loose.setdefault(name_key(name), []).append(column)
+
+    def matches(self, name: str) -> list[int]:
+        return self._exact.get(name) or self._loose.get(name_key(name), [])
+
+    def find(self, name: str, setting: str) -> int:
+        if not (found := self.matches(name)):
+            raise InputError(
+                f"{self.table.where} has no column {name!r}, which {setting} names. "
+                + suggest(name, self._exact)
+            )
+        if len(found) > 1:
+            raise InputError(
+                f"{self.table.where} has {len(found)} columns called {name!r}. Rename all but one."
+            )
+        return found[0]
+
+    def expand(self, patterns: list[str], key: str) -> list[int]:
+        """Each is a name, a pattern with *, or several of them between commas."""
+        found: list[int] = []
+        for given in patterns:
+            for pattern in [given] if self.matches(given) else given.split(","):
+                wild = name_key(pattern).replace("[", "[[]")
+                matched = [c for k, cs in self._loose.items() if fnmatchcase(k, wild) for c in cs]
+                found += self.matches(pattern) or matched or [self.find(pattern, option(key))]
+        return found

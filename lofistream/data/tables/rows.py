@@ -1,0 +1,208 @@
+"""A table's rows as a source: numbers as they are, and text one-hot."""
+
+import copy
+from dataclasses import asdict
+
+import numpy as np
+
+from lofistream.arrays.tile import Field, row_bytes
+from lofistream.data.reading import Request, option
+from lofistream.data.schema import Column, Schema
+from lofistream.data.source import ReadCost, Reader, Source
+from lofistream.data.tables.choice import Block, Choice, choose_columns
+from lofistream.data.tables.summary import BlockSummaries, Summary
+from lofistream.data.tables.table import Table, Text
+from lofistream.errors import InputError, some_of, suggest
+from lofistream.naming import digest
+
+TABLE_OPTIONS = ("drop", "text", "most_values", "missing", "unseen", "dtype")
+TEXT_OPTIONS = (*TABLE_OPTIONS, "missing_values", "delimiter", "decimal", "header_line", "encoding")
+_TEXT = np.dtypes.StringDType()
+_WHOLE = {"integer", "boolean"}
+
+
+class TableRows(Source):
+    def __init__(
+        self, table: Table, request: Request, *, labels_only: bool = False, named: bool = False
+    ) -> None:
+        choice, notes = choose_columns(table, request, labels_only=labels_only, named=named)
+        if not (choice.features or labels_only):
+            raise InputError(
+                f"{table.where} has no column left for features. If its columns were not told "
+                f"apart, give {option('delimiter')}."
+            )
+        self._choice, self._ignore_unseen = choice, request.files.unseen == "ignore"
+        fixed = request.like.columns if request.like and not labels_only else ()
+        summary = _summarize(choice, fixed, request)
+        counts = [(count or 0, count or 0) for count in table.counts]
+        if summary:
+            counts = [summary.counts[block] for block in range(len(counts))]
+        self._read, kept = np.array(counts, np.int64).reshape(-1, 2).T
+        self._starts = np.append(0, np.cumsum(kept))
+        self.rows, self.dropped = int(kept.sum()), int(self._read.sum() - kept.sum())
+        if not self.rows:
+            cause = "a missing value in every row" if self.dropped else "no rows"
+            raise InputError(f"{table.where} has {cause}. Check the file, and --drop empty columns.")
+        self.schema = Schema(
+            fixed or _columns(choice, summary),
+            tuple(table.names[column] for column in choice.labels),
+            text_label=choice.text_label,
+            imputes=choice.missing == "impute",
+        )
+        self.notes = (*table.notes, *notes, *self._counted(summary, new=not fixed))
+        single = all(table.kind(column) in ("single", "boolean") for column in choice.numbers)
+        dtype = request.files.dtype.replace("auto", "float32" if single else "float64")
+        x = Field((len(self.schema.features),), np.dtype(dtype))
+        self.fields = {} if labels_only else {"x": x}
+        if choice.labels:
+            self.fields |= {"y": _label_field(choice, summary)}
+        if choice.identifier is not None:
+            self.fields |= {"id": Field((), _TEXT)}
+
+    def reader(self) -> Reader:
+        held: dict[int, Block] = {}
+        widths = [len(column.features) for column in self.schema.columns]
+        firsts = dict(zip(self._choice.features, np.cumsum([0, *widths]).tolist(), strict=False))
+        texts = [firsts[column] for column in self._choice.texts]
+        numbers = [firsts[c] for c in self._choice.numbers] if texts else slice(None)
+
+        def read(start: int, stop: int) -> dict[str, np.ndarray]:
+            new = np.zeros if texts else np.empty
+            out = {n: new((stop - start, *f.shape), f.dtype) for n, f in self.fields.items()}
+            for index in range(self._block_of(start), self._block_of(stop - 1) + 1):
+                if index not in held:
+                    held.clear()
+                    held[index] = self._encoded(index)
+                block, first = held[index], int(self._starts[index])
+                rows = slice(max(start - first, 0), min(stop - first, len(block.origins)))
+                into = slice(first + rows.start - start, first + rows.stop - start)
+                if "x" in out:
+                    x = out["x"][into]
+                    with np.errstate(over="ignore"):  # the pass names the row
+                        x[:, numbers] = block.numbers[:, rows].T
+                    for left, text in zip(texts, block.texts, strict=True):
+                        present = np.flatnonzero((codes := text.codes[rows]) >= 0)
+                        x[present, left + codes[present]] = 1
+                if "y" in out:
+                    out["y"][into] = _label_rows(block, rows, self.fields["y"])
+                if "id" in out and block.identifiers:
+                    out["id"][into] = block.identifiers[rows].strings()
+            return out
+
+        return read
+
+    def read_cost(self, rows: int) -> ReadCost:
+        block = self._choice.table.block_cost()
+        seconds = block.seconds * len(self._read) / self.rows
+        return ReadCost(seconds, block.memory + rows * row_bytes(self.fields))
+
+    def fingerprint(self) -> str:
+        choice, types = self._choice, [str(field.dtype) for field in self.fields.values()]
+        chosen = [choice.features, choice.labels, choice.identifier, choice.missing]
+        return digest(choice.table.fingerprint(), chosen, asdict(self.schema), types)
+
+    def only(self, name: str) -> Source:
+        one = copy.copy(self)
+        one.fields = {name: self.fields[name]}
+        return one
+
+    def locations(self) -> list[str]:
+        return self._choice.table.locations()
+
+    def locate(self, name: str, row: int) -> str:
+        index = self._block_of(row)
+        origins = self._choice.block(index, check=False).origins
+        return self._choice.table.place(index, int(origins[row - self._starts[index]]))
+
+    def _block_of(self, row: int) -> int:
+        return int(np.searchsorted(self._starts, row, side="right")) - 1
+
+    def _encoded(self, index: int) -> Block:
+        """With missing numbers filled, and text as indexes into the schema's values."""
+        choice, kept = self._choice, self._starts[index + 1] - self._starts[index]
+        partial = bool(choice.features) and list(self.fields) == ["y"]
+        if partial and kept == self._read[index]:
+            choice = choice.narrowed([])
+        block = choice.block(index, check=not partial)
+        if len(block.origins) != kept:
+            raise InputError(f"{choice.table.where} changed while it was being read. Try again.")
+        if "x" not in self.fields:
+            return block
+        columns, numbers = self.schema.columns, block.numbers
+        if choice.missing == "impute":
+            means = np.array([column.mean for column in columns if not column.values], np.float64)
+            numbers = np.where(np.isfinite(numbers), numbers, means[:, None])
+        pairs = zip((column for column in columns if column.values), block.texts, strict=True)
+        texts = [self._recoded(column, text, index, block) for column, text in pairs]
+        return Block(block.read, block.origins, numbers, texts, block.labels, block.identifiers)
+
+    def _recoded(self, column: Column, text: Text, index: int, block: Block) -> Text:
+        places = {value: place for place, value in enumerate(column.values)}
+        codes = np.array([*(places.get(value, -1) for value in text.values), -1])[text.codes]
+        if not self._ignore_unseen and len(new := np.flatnonzero((codes < 0) & (text.codes >= 0))):
+            value = text.values[text.codes[new[0]]]
+            raise InputError(
+                f"{self._choice.table.place(index, int(block.origins[new[0]]))}, column "
+                f"{column.name!r}: the training data has no {value!r}. "
+                f"{suggest(value, column.values)} To encode new values as none of the known ones, "
+                f"give {option('unseen', 'ignore')}."
+            )
+        return Text(codes, list(column.values))
+
+    def _counted(self, summary: Summary | None, *, new: bool) -> list[str]:
+        coded = [f"{c.name} ({len(c.values)} values)" for c in self.schema.columns if c.values]
+        counts = {
+            "Dropped {:,} row(s) with missing values.": self.dropped,
+            "Imputed {:,} missing value(s).": summary and summary.imputed,
+            "Ignored {:,} text value(s) that the training data lacks.": summary and summary.unseen,
+        }
+        notes = [text.format(count) for text, count in counts.items() if count]
+        return [f"One-hot encoded: {some_of(coded, 10)}."] * bool(coded and new) + notes
+
+
+def _label_field(choice: Choice, summary: Summary | None) -> Field:
+    """Labels that are written as integers stay integers, as that makes them classes."""
+    kinds = {choice.table.kind(column) for column in choice.labels}
+    dtype: np.dtype = _TEXT if choice.text_label else np.dtype(np.float64)
+    if summary and not choice.text_label and summary.whole_labels and kinds <= _WHOLE:
+        dtype = np.dtype(bool if kinds == {"boolean"} and summary.binary_labels else np.int64)
+    return Field((len(choice.labels),) * (len(choice.labels) > 1), dtype)
+
+
+def _label_rows(block: Block, rows: slice, field: Field) -> np.ndarray:
+    if isinstance(block.labels, Text):
+        return block.labels[rows].strings()
+    return block.labels[:, rows].T.reshape(-1, *field.shape).astype(field.dtype)
+
+
+def _summarize(choice: Choice, fixed: tuple[Column, ...], request: Request) -> Summary | None:
+    """Nothing, if the table's index and first rows tell all that is needed."""
+    table = choice.table
+    whole = not choice.text_label and any(table.kind(column) in _WHOLE for column in choice.labels)
+    needed = whole or choice.texts or choice.missing != "error" or None in table.counts
+    if not (needed and table.counts):
+        return None
+    known = {at: frozenset(c.values) for at, c in zip(choice.features, fixed, strict=False)}
+    summaries = BlockSummaries(choice, known, request.files.most_values)
+    if len(table.counts) == 1:
+        return summaries.summary(0)
+    return request.scan(summaries, f"scanning {table.where}")
+
+
+def _columns(choice: Choice, summary: Summary | None) -> tuple[Column, ...]:
+    names, values = choice.table.names, summary.values if summary else {}
+    empty = [column for column in choice.texts if not values[column]]
+    means = {}
+    if summary and choice.missing == "impute":
+        for column, total, count in zip(choice.numbers, *summary.sums.tolist(), strict=True):
+            # Rounded, so that how the sum was divided among lanes does not show.
+            means[column] = float(f"{total / max(count, 1):.12g}")
+            empty += [column] * (not count)
+    if empty:
+        raise InputError(
+            f"{choice.table.where}: the column {names[empty[0]]!r} has no values. Leave it out "
+            f"with {option('drop', names[empty[0]])}."
+        )
+    return tuple(
+        Column(names[c], tuple(sorted(values.get(c, ()))), means.get(c)) for c in choice.features
+    )
