@@ -126,10 +126,9 @@ class Request:
         """Test rows share the training rows' options, but may be in another format."""
         given = self.files.model_dump(exclude_defaults=True)
         for key in given if self.like is None else ():
-            if key in (*Reading.model_fields, "labels", "partition") and key not in (
-                *own,
-                *_EVERYWHERE,
-            ):
+            # Rows of any format can be dropped, by a scan for NaN.
+            applies = key in (*own, *_EVERYWHERE) or (key, given[key]) == ("missing", "drop")
+            if key in (*Reading.model_fields, "labels", "partition") and not applies:
                 raise InputError(
                     f"{option(key)} does not apply to {self.files.source}, which is {kind}. "
                     "Remove it."

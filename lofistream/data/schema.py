@@ -26,6 +26,7 @@ class Schema:
     labels: tuple[str, ...] = ()  # the names of the label's columns
     text_label: bool = False
     imputes: bool = False
+    missing_values: tuple[str, ...] | None = None  # where the user chose them
     task: str = "auto"
     dimension: str | None = None  # the name of the sample axis, where it was not the first
     resized: bool = False  # whether images are scaled to the training rows' size

@@ -2,50 +2,142 @@
 
 import os
 import sys
+from collections import Counter
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from math import prod
 from typing import Any
 
 import numpy as np
 from array_api_compat import is_cupy_array, is_dask_array
 
 from lofistream.arrays.device import library
+from lofistream.data.files.formats import open_files
 from lofistream.data.memory import MemoryArray
-from lofistream.data.places import absolute
+from lofistream.data.reading import Files, Request
+from lofistream.data.schema import Schema, name_key
 from lofistream.data.source import Source, Zip
-from lofistream.data.stores import open_arrays
+from lofistream.data.tables.frame import Frame
+from lofistream.data.tables.rows import TableRows
+from lofistream.engine.execution import Execution
+from lofistream.engine.progress import Progress
+from lofistream.engine.runner import Runner
+from lofistream.engine.table_scan import scan_table
 from lofistream.errors import InputError, suggest
 
 MOST_WIDTH = 2**24
+_QUIET_CALLS = 8
 
 
 def open_data(data: Any, x: str = "x", y: str | None = "y", *, absent: str = "error") -> Source:
-    """`data` is a store's location, an xarray Dataset or a pair (x, y); a lone x if `y` is None."""
+    """`data` is a store or a file, an xarray Dataset or a pair (x, y); a lone x if `y` is None."""
     names = {"x": x} if y is None else {"x": x, "y": y}
-    if isinstance(data, str | os.PathLike):
-        sources = open_arrays(absolute(data), names, fill=absent == "fill")
+    if files := _as_files(data, {**names, "absent": absent}):
+        return open_path(files, labelled=y is not None)
+    arrays = _arrays_in(data, names)
+    return _checked(Zip(*(_array_source(name, array) for name, array in arrays.items())), names, "")
+
+
+def open_path(files: Files, runner: Runner | None = None, **request: Any) -> Source:
+    """`request` has further fields of a `Request`. A table may need a pass to be opened, which
+    without a `runner` runs on this process's threads."""
+    source = open_files(_request(files, runner, **request))
+    return _checked(source, {"x": files.x, "y": str(files.y)}, f" in {files.source}")
+
+
+def open_like(
+    data: Any, schema: Schema, shape: tuple[int, ...], x: str, absent: str, identifier: str | None
+) -> Source:
+    """Rows without labels, read as the training rows of `schema` and `shape` were."""
+    request: dict[str, Any] = {"labelled": False, "like": schema, "identifier": identifier}
+    pandas = sys.modules.get("pandas")
+    if files := _as_files(data, {"x": x, "absent": absent}):
+        source = open_path(files, shape=shape, role="test", **request)
+    elif schema.columns and pandas and isinstance(data, pandas.DataFrame):
+        source = TableRows(Frame(data), _request(Files(source=Frame.where), None, **request))
     else:
-        sources = [_array_source(name, array) for name, array in _arrays_in(data, names).items()]
-    where = f" in {data}" if isinstance(data, str | os.PathLike) else ""
-    if len({source.rows for source in sources}) > 1:
+        source = open_data(data, x, None, absent=absent)
+    if identifier and "id" not in source.fields:
+        raise InputError("--id copies a column of a table, but the data is none. Remove it.")
+    check_like(source, schema, shape, "The data")
+    return source
+
+
+def check_like(source: Source, schema: Schema, expected: tuple[int, ...], subject: str) -> None:
+    """Rows may be flattened, but not laid out or named in another way."""
+    names, shape = source.schema.features, source.fields["x"].shape
+    if names and schema.columns and source.schema.columns is not schema.columns:
+        pairs = zip([*names, "nothing"], [*schema.features, "nothing"], strict=False)
+        if odd := next((pair for pair in pairs if name_key(pair[0]) != name_key(pair[1])), None):
+            raise InputError(
+                f"{subject} has {odd[0]!r} where the training data has the feature {odd[1]!r}. "
+                "Give the table itself, or ingest it with --like and the training store."
+            )
+    width, expected_width = prod(shape), prod(expected)
+    if width != expected_width or (len(shape) > 1 and shape not in (expected, expected[:-1])):
         raise InputError(
-            f"{x} has {sources[0].rows:,} rows but {y} has {sources[1].rows:,}{where}. "
+            f"{subject} has {width} features a row (shape {shape}), but the training data has "
+            f"{expected_width} (shape {expected}). Give rows of the same shape."
+        )
+
+
+def _as_files(data: Any, defaults: dict[str, str]) -> Files | None:
+    """From a path, or from a table of options that has one."""
+    if isinstance(data, Files):
+        data = data.model_dump(exclude_unset=True)
+    elif isinstance(data, str | os.PathLike):
+        data = {"source": data}
+    if not (isinstance(data, dict) and "source" in data):
+        return None
+    return Files.parse({**defaults, **data, "source": os.fspath(data["source"])}, "")
+
+
+def _request(files: Files, runner: Runner | None, **fields: Any) -> Request:
+    progress = runner.progress if runner else Progress()
+    return Request(files, partial(_scan, runner), _waiting(progress), **fields)
+
+
+def _scan(runner: Runner | None, blocks: Any, step: str) -> Any:
+    with nullcontext(runner) if runner else Execution(progress=False).runner() as scanner:
+        return scan_table(blocks, step, scanner)
+
+
+def _waiting(progress: Progress) -> Callable[[str], None]:
+    """Says what is being done once it has gone on for a while, and then now and again."""
+    calls: Counter[str] = Counter()
+
+    def waiting(step: str) -> None:
+        calls[step] += 1
+        if calls[step] == _QUIET_CALLS:
+            progress.step(step)
+        elif calls[step] > _QUIET_CALLS:
+            progress.advance(0)
+
+    return waiting
+
+
+def _checked(source: Source, names: dict[str, str], where: str) -> Source:
+    rows = {name: source.only(name).rows for name in source.fields}
+    if len(set(rows.values())) > 1:
+        raise InputError(
+            f"{names['x']} has {rows['x']:,} rows but {names['y']} has {rows['y']:,}{where}. "
             "Each row needs one label."
         )
-    source = Zip(*sources)
     for name, field in source.fields.items():
+        subject = names.get(name, name) + where
         if not source.rows or not field.width:
-            shape = (source.rows, *field.shape)
-            raise InputError(f"{names[name]}{where} is empty: its shape is {shape}.")
+            raise InputError(f"{subject} is empty: its shape is {(source.rows, *field.shape)}.")
         if field.dtype.kind not in ("biuf" if name == "x" else "biufUTS"):
-            raise InputError(
-                f"{names[name]}{where} holds {field.dtype}. Convert it to real numbers."
-            )
+            raise InputError(f"{subject} holds {field.dtype}. Convert it to real numbers.")
         if field.width > MOST_WIDTH:
             raise InputError(
-                f"{names[name]}{where} has {field.width:,} values a row; "
-                f"the limit is {MOST_WIDTH:,}."
+                f"{subject} has {field.width:,} values a row; the limit is {MOST_WIDTH:,}."
             )
-    if y and len(source.fields["y"].shape) > 1:
-        raise InputError(f"{y}{where} must be [sample] or [sample, label], but has more axes.")
+    if "y" in source.fields and len(source.fields["y"].shape) > 1:
+        raise InputError(
+            f"{names['y']}{where} must be [sample] or [sample, label], but has more axes."
+        )
     return source
 
 

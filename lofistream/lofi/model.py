@@ -1,6 +1,5 @@
 """A fitted network, and what can be computed through it."""
 
-import math
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -8,15 +7,17 @@ from typing import Any
 import numpy as np
 
 from lofistream.data.labels import Labels
+from lofistream.data.schema import Schema
 from lofistream.data.source import Source
-from lofistream.data.writing import claim_output
 from lofistream.engine.execution import Execution
-from lofistream.engine.inputs import open_data
+from lofistream.engine.inputs import open_like
 from lofistream.engine.passes import Features, Pass
+from lofistream.engine.progress import logger
 from lofistream.engine.runner import Runner
-from lofistream.engine.stream import run_once, write_once
+from lofistream.engine.stream import run_once
 from lofistream.errors import InputError, suggest
 from lofistream.features.base import FeatureMap
+from lofistream.lofi.exporting import export
 from lofistream.lofi.layer import Layer
 from lofistream.lofi.outputs import Predictions, scoring
 from lofistream.lofi.readout import Readout
@@ -32,21 +33,13 @@ class Intake:
     first_map: FeatureMap
     labels: Labels
     label_variance: float  # of the training targets, averaged over outputs
-
-
-def check_row_shape(shape: tuple[int, ...], expected: tuple[int, ...], subject: str) -> None:
-    """Rows may be flattened, but not laid out in another way."""
-    width, expected_width = math.prod(shape), math.prod(expected)
-    if width != expected_width or (len(shape) > 1 and shape != expected):
-        raise InputError(
-            f"{subject} has {width} features a row (shape {shape}), but the training data has "
-            f"{expected_width} (shape {expected}). Give rows of the same shape."
-        )
+    schema: Schema = field(default_factory=Schema)
 
 
 @dataclass(frozen=True, repr=False)
 class Model:
-    """`data` below is an array of rows, a store's path or an xarray Dataset.
+    """`data` below is an array of rows, a data frame, an xarray Dataset, the path of a store or a
+    file, or a path with reading options, as {"source": "new.csv", "unseen": "ignore"}.
 
     Further keywords (`client=`, `cluster=`, `memory=`) say where to run; see `Execution`.
     """
@@ -73,15 +66,38 @@ class Model:
         *,
         x: str | None = None,
         absent: str = "error",
+        identifier: str | None = None,
         **where: Any,
     ) -> int:
-        """Write the array `prediction` to the store `out`, out of core. Returns the row count."""
-        work = Pass(maps=(Predictions(self.intake.labels),), writes=("prediction",))
-        source, path = self._open(data, x, absent), claim_output(out, replaces="prediction")
-        features = Features(source, self.scoring_maps())
-        with Execution(**where).runner(source.device) as runner:
-            write_once(features, work, runner, path, "prediction", "predicting", compress=True)
-        return source.rows
+        """Write the array `prediction` to the store `out`, or a .csv file, out of core.
+
+        `identifier` is a table's column to copy beside it. Returns the row count.
+        """
+        labels, names = self.intake.labels, self.intake.schema.labels
+        header = ["prediction"]
+        if (count := labels.predicted.width) > 1:
+            header = [f"prediction_{name}" for name in names or range(count)]
+        features = Features(self._open(data, x, absent, identifier or ""), self.scoring_maps())
+        work = Pass(maps=(Predictions(labels),), writes=("prediction",))
+        return export(features, work, header, identifier, out, Execution(**where))
+
+    def write_features(
+        self,
+        data: Any,
+        out: str | Path,
+        layer: int = -1,
+        stage: str = "lifted",
+        *,
+        x: str | None = None,
+        absent: str = "error",
+        identifier: str | None = None,
+        **where: Any,
+    ) -> int:
+        """The same for what `transform` gives, as the array `x`."""
+        maps = self.feature_maps(layer, stage)
+        features = Features(self._open(data, x, absent, identifier or ""), maps)
+        header = [f"feature_{index}" for index in range(features.fields["x"].width)]
+        return export(features, Pass(writes=("x",)), header, identifier, out, Execution(**where))
 
     def transform(
         self,
@@ -94,6 +110,10 @@ class Model:
         **where: Any,
     ) -> np.ndarray:
         """A layer's features: "projected" (Vᵀz), "filtered" (also whitened) or "lifted"."""
+        maps = self.feature_maps(layer, stage)
+        return self._collect(self._open(data, x, absent), maps, "x", Execution(**where))
+
+    def feature_maps(self, layer: int, stage: str) -> tuple[FeatureMap, ...]:
         count = len(self.layers)
         if not -count <= layer < count:
             raise InputError(f"There is no layer {layer}: the model has {count}, counted from 0.")
@@ -102,7 +122,7 @@ class Model:
         maps = self.maps_before(layer % count)
         for name in list(stages)[: list(stages).index(stage) + 1]:
             maps += stages[name]
-        return self._collect(self._open(data, x, absent), maps, "x", Execution(**where))
+        return maps
 
     def scoring_maps(self) -> tuple[FeatureMap, ...]:
         if self.readout is None:
@@ -129,9 +149,11 @@ class Model:
     def maps_before(self, layer: int) -> tuple[FeatureMap, ...]:
         return sum((earlier.maps for earlier in self.layers[:layer]), (self.intake.first_map,))
 
-    def _open(self, data: Any, x: str | None, absent: str) -> Source:
-        source = open_data(data, x or self.intake.name, None, absent=absent)
-        check_row_shape(source.fields["x"].shape, self.intake.shape, "The data")
+    def _open(self, data: Any, x: str | None, absent: str, identifier: str | None = None) -> Source:
+        intake = self.intake
+        source = open_like(data, intake.schema, intake.shape, x or intake.name, absent, identifier)
+        for note in source.notes:
+            logger.info("%s", note)
         return source
 
     def _collect(

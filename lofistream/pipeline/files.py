@@ -1,6 +1,7 @@
 """Reading pipeline and recipe files, and applying `--set` to them."""
 
 import copy
+import os
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,8 +12,9 @@ from lofistream.data.generators.base import Recipe
 from lofistream.data.generators.hierarchy import HierarchyRecipe
 from lofistream.data.generators.recipes import parse_recipe
 from lofistream.data.places import absolute, is_url
+from lofistream.data.reading import Files, Reading
 from lofistream.data.stores import origin_of, require_path
-from lofistream.engine.inputs import open_data
+from lofistream.engine.inputs import open_path
 from lofistream.errors import InputError, suggest
 from lofistream.pipeline.formulas import derive
 from lofistream.pipeline.settings import DataSettings, Pipeline
@@ -20,7 +22,7 @@ from lofistream.pipeline.settings import DataSettings, Pipeline
 MOST_BYTES = 10**6
 _LOCATIONS = ("train", "test")
 _ROW_KEYS = ("rows", "rows_exponent")
-_TEXT_KEYS = ("data.train", "data.test", "data.x", "data.y")
+_TEXT_KEYS = ("data.train", "data.test", "data.x", "data.y", "source")
 
 
 def read_toml(path: Path) -> dict[str, Any]:
@@ -43,7 +45,7 @@ def parse_assignment(text: str) -> tuple[str, Any]:
     key, equals, value = (part.strip() for part in text.partition("="))
     if not (key and equals):
         raise InputError(f"--set needs key=value, such as layers.0.rank=10, not {text!r}.")
-    if key in _TEXT_KEYS and value[:1] not in "{\"'":
+    if key in _TEXT_KEYS and value[:1] not in "{[\"'":
         return key, value
     try:
         return key, tomllib.loads(f"value = {value}")["value"]
@@ -67,9 +69,22 @@ def load_recipe(
         values, folder, origin = dict(recipe), Path(), "recipe"
     else:
         values, folder, origin = read_toml(Path(recipe)), Path(recipe).parent, str(recipe)
+    if "source" in values:
+        raise InputError(f"{origin} is a recipe for files. Use `lofistream ingest` for it.")
     for key, value in overrides.items():
         _assign(values, key, value)
     return _derived_recipe(values, origin), folder
+
+
+def load_files(source: str | Path, overrides: Mapping[str, Any]) -> Files:
+    """How to read a path, or the files that the recipe there is about."""
+    located = _locate(source, Path())
+    values = located if isinstance(located, dict) else {"source": located}
+    if "generator" in values:
+        raise InputError(f"{source} is a generator's recipe. Use `lofistream generate` for it.")
+    for key, value in overrides.items():
+        _assign(values, key, os.fspath(value) if isinstance(value, os.PathLike) else value)
+    return Files.parse(values, "")
 
 
 @dataclass(frozen=True)
@@ -105,19 +120,29 @@ class Draft:
         origin = self.origin + " with --set" * bool(typed)
         if isinstance(data := values.get("data"), dict):
             for role in (role for role in _LOCATIONS if isinstance(data.get(role), dict)):
-                data[role] = _derived_recipe(data[role], f"{origin}: data.{role}")
+                data[role] = _recipe(data[role], f"{origin}: data.{role}")
         return Pipeline.parse(derive(values, lambda: _sizes(values, origin)), origin)
 
 
 def _locate(location: Any, folder: Path) -> Any:
+    if isinstance(location, dict) and isinstance(location.get("source"), str):
+        # A file of labels that is not here may be in the source's own folder.
+        here = [k for k in ("labels", "partition") if (folder / str(location.get(k))).exists()]
+        return location | {key: absolute(location[key], folder) for key in ("source", *here)}
     if not isinstance(location, str | Path) or not str(location):
         return location or None
     path = absolute(location, folder)
     if path.lower().endswith(".toml") and not is_url(path):
-        _derived_recipe(values := read_toml(Path(path)), path)  # so that an error names this file
+        _recipe(values := read_toml(Path(path)), path)  # so that an error names this file
+        if "source" in values:
+            return _locate(values, Path(path).parent)
         own_link = ":" in str(values.get("link"))
         return {"link_folder": str(Path(path).parent), **values} if own_link else values
     return path
+
+
+def _recipe(values: dict[str, Any], origin: str) -> Recipe | Files:
+    return Files.parse(values, origin) if "source" in values else _derived_recipe(values, origin)
 
 
 def _derived_recipe(values: dict[str, Any], origin: str) -> Recipe:
@@ -129,20 +154,17 @@ def _derived_recipe(values: dict[str, Any], origin: str) -> Recipe:
 def _sizes(values: dict[str, Any], origin: str) -> dict[str, int]:
     """What formulas may use: d, n and, for a hierarchy, its hidden widths d1, d2, ..."""
     data = values.get("data")
-    located = (
-        {key: data[key] for key in ("train", "x", "y") if key in data}
-        if isinstance(data, dict)
-        else {}
-    )
+    keys = ("train", "bad_rows", *Reading.model_fields)
+    located = {key: data[key] for key in keys if key in data} if isinstance(data, dict) else {}
     settings = DataSettings.parse(located, f"{origin}: data")
     recipe = train = settings.train
     if isinstance(train, Recipe):
         sizes = {"d": train.width, "n": train.count}
     else:
-        source = open_data(train, settings.x, settings.y)
+        source = open_path(files := settings.files(train))
         sizes = {"d": source.fields["x"].width, "n": source.rows}
-        if made := origin_of(train):
-            recipe = parse_recipe({**made["recipe"], "rows": 1}, train)
+        if made := origin_of(files.source):
+            recipe = parse_recipe({**made["recipe"], "rows": 1}, files.source)
     if isinstance(recipe, HierarchyRecipe):
         sizes |= {f"d{level}": width for level, (_, width) in enumerate(recipe.shapes(), 1)}
     return sizes

@@ -1,15 +1,18 @@
 """A job: a pipeline joined to its data, and checked as far as the labels allow."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from lofistream.data.generators.base import Generated, Recipe
 from lofistream.data.labels import Encoded, Labels
-from lofistream.data.selection import Subset, Without
+from lofistream.data.reading import Files
+from lofistream.data.schema import Schema
+from lofistream.data.selection import Subset, Without, split_rows
 from lofistream.data.source import Source
 from lofistream.data.stores import origin_of
-from lofistream.engine.inputs import open_data
+from lofistream.data.tables.rows import TableRows
+from lofistream.engine.inputs import check_like, open_path
 from lofistream.engine.passes import Features, Pass
 from lofistream.engine.runner import Runner
 from lofistream.engine.stream import run_once
@@ -17,7 +20,6 @@ from lofistream.errors import InputError
 from lofistream.features.affine import working_dtype
 from lofistream.lofi.labelling import check_test_labels, read_labels
 from lofistream.lofi.layer_task import LayerTask
-from lofistream.lofi.model import check_row_shape
 from lofistream.lofi.readout import ReadoutTask
 from lofistream.lofi.tensor_cores import Precision, tensor_core_rule
 from lofistream.pipeline.generate import check_apart, recipe_source, truth
@@ -38,6 +40,8 @@ class Job:
     layers: tuple[LayerTask, ...] = ()
     readout: ReadoutTask | None = None
     asked_precision: Precision = "auto"  # before it was resolved
+    schema: Schema = field(default_factory=Schema)
+    notes: tuple[str, ...] = ()  # on how the files were read
 
     def with_settings(self, pipeline: Pipeline) -> "Job":
         """The job of a pipeline that has this one's data."""
@@ -46,7 +50,7 @@ class Job:
         precision = working_dtype(self.sources["train"].fields["x"].dtype, pipeline.precision).name
         asked = pipeline.precision
         rule = tensor_core_rule(asked, pipeline.solver.tolerance)
-        generated = isinstance(train, Recipe) or bool(origin_of(train))
+        generated = isinstance(train, Recipe) or bool(_origin(train))
         pipeline = pipeline.resolved(self.labels.task, precision, generated=generated)
         layers = tuple(
             LayerTask(
@@ -80,9 +84,7 @@ class Job:
         data, source = self.pipeline.data, self.sources["train"]
         if isinstance(source, Generated):
             return source.truth()
-        known = (
-            isinstance(data.train, str) and (data.x, data.y) == ("x", "y") and origin_of(data.train)
-        )
+        known = (data.x, data.y) == ("x", "y") and _origin(data.train)
         return truth(data.train) if known else None
 
     def train(self) -> Source:
@@ -102,7 +104,7 @@ class Job:
 
 
 def open_sources(pipeline: Pipeline, folder: Path) -> dict[str, Source]:
-    """Reads metadata only."""
+    """Reads metadata only, except that a table's rows may have to be counted."""
     data = pipeline.data
     if data.test_rows and not (data.test or isinstance(data.train, Recipe)):
         raise InputError(
@@ -111,28 +113,37 @@ def open_sources(pipeline: Pipeline, folder: Path) -> dict[str, Source]:
         )
     sources: dict[str, Source] = {}
     origins = []
+    own_test = isinstance(data.train, Files) and data.train.has_test and not data.test_fraction
     for role, location in (
         ("train", data.train),
-        ("test", data.test or (data.test_rows and data.train)),
+        ("test", data.test or ((data.test_rows or own_test) and data.train)),
     ):
         if isinstance(location, Recipe):
             test_rows = (data.test_rows or location.count) if role == "test" else None
             sources[role] = generated = recipe_source(pipeline, location, folder, test_rows)
             origins.append(generated.origin())
         elif location:
-            sources[role] = open_data(location, data.x, data.y, absent=data.absent)
-            origins.append(origin_of(location))
+            like = _likeness(sources["train"]) if sources else {}
+            sources[role] = open_path(data.files(location), role=role, **like)
+            origins.append(_origin(location))
     if "test" in sources:
-        shapes = (sources[role].fields["x"].shape for role in ("test", "train"))
-        check_row_shape(next(shapes), next(shapes), "The test set")
+        check_like(sources["test"], *_likeness(sources["train"]).values(), "The test set")
         if all(origins):
             check_apart(*origins)
     return sources
 
 
+def _likeness(train: Source) -> dict[str, Any]:
+    return {"like": train.schema, "shape": train.fields["x"].shape}
+
+
+def _origin(location: Any) -> dict[str, Any]:
+    return origin_of(location) if isinstance(location, str) else {}
+
+
 def drop_bad_rows(source: Source, name: str, runner: Runner) -> Source:
     """`source` without the rows that hold NaN or infinity in one array."""
-    if source.fields[name].dtype.kind != "f" or isinstance(source, Generated):
+    if source.fields[name].dtype.kind != "f" or isinstance(source, Generated | TableRows):
         return source
     work = Pass((BadRows(name),), check_values=False)
     (bad,) = run_once(
@@ -154,18 +165,27 @@ def make_job(
     sketch: bool = False,
 ) -> Job:
     """Scans the labels, but no x. A `sketch`, for planning, takes long float labels on trust."""
-    data, stored_rows = pipeline.data, {role: source.rows for role, source in sources.items()}
+    data, schema = pipeline.data, sources["train"].schema
+    stored_rows = {role: source.rows + source.dropped for role, source in sources.items()}
+    notes = tuple(f"{role}: {note}" for role, source in sources.items() for note in source.notes)
     generated, y = isinstance(data.train, Recipe), sources["train"].fields["y"]
     scan = not (sketch and y.dtype.kind == "f" and stored_rows["train"] > _LONGEST_SKETCH_SCAN)
-    if scan and data.bad_rows == "drop":
+    if scan and data.drops_rows:
         sources = {role: drop_bad_rows(source, "y", runner) for role, source in sources.items()}
     labels = Labels(y.shape, data.train.classes if generated else ())
     declared = generated and data.task in ("auto", labels.task) and not data.positive
     if scan and not declared:
-        labels = read_labels(sources["train"], data.task, data.positive, runner)
-    if scan and data.test is not None:
+        task = schema.task if data.task == "auto" and not data.positive else data.task
+        labels = read_labels(sources["train"], task, data.positive, runner)
+    if scan and "test" in sources and not (generated and data.test is None):
         check_test_labels(sources["test"], labels, runner)
-    return Job(pipeline, folder, sources, stored_rows, labels).with_settings(pipeline)
+    if data.test_fraction:  # only now, so that a class with no training row is still known
+        seed = pipeline.stream_seed("rows", "test fraction")
+        sources = split_rows(sources["train"], data.test_fraction, seed)
+        held = sources["test"].rows
+        stored_rows = {"train": stored_rows["train"] - held, "test": held}
+    job = Job(pipeline, folder, sources, stored_rows, labels, schema=schema, notes=notes)
+    return job.with_settings(pipeline)
 
 
 def _check_outputs(pipeline: Pipeline, labels: Labels) -> None:

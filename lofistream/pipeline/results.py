@@ -2,12 +2,16 @@
 
 from typing import Any
 
+import numpy as np
+
 from lofistream.data.labels import Labels
 from lofistream.errors import some_of
 from lofistream.lofi.layer import Layer
 from lofistream.lofi.model import Model
 from lofistream.lofi.refinement import LEAST_ROWS
 from lofistream.pipeline.job import Job
+
+_NAMED_DIRECTIONS, _TOP_FEATURES = 10, 5
 
 
 def describe_task(labels: Labels) -> str:
@@ -23,10 +27,18 @@ def describe_model(job: Job, rows: int, model: Model) -> dict[str, Any]:
         "settings": job.pipeline.model_dump(mode="json"),
         "task": job.labels.task,
         "classes": list(job.labels.classes),
+        "features": job.schema.features,
+        "labels": list(job.schema.labels),
+        "notes": list(job.notes),
         "train": {"rows": rows},
         "dropped_rows": {role: job.stored_rows[role] - s.rows for role, s in job.sources.items()},
         "layers": [_describe_layer(layer) for layer in model.layers],
     }
+    if model.layers and (found := model.layers[0].filter) and (names := result["features"]):
+        result["layers"][0]["top_features"] = {
+            "linear": _top_features(found.linear, names),
+            "directions": _top_features(found.pairs.vectors, names),
+        }
     doubts = [layer.doubt(f"Layer {index}") for index, layer in enumerate(model.layers)]
     if rows < LEAST_ROWS and any(task.settings.refine for task in job.layers):
         doubts.append(
@@ -37,6 +49,14 @@ def describe_model(job: Job, rows: int, model: Model) -> dict[str, Any]:
         result["readout"] = {"penalty": readout.penalty, "precision": readout.precision}
         doubts.append(readout.doubt())
     return {**result, "warnings": list(filter(None, doubts))}
+
+
+def _top_features(directions: np.ndarray, names: list[str]) -> list[dict[str, float]]:
+    """For each of the first directions, its largest entries by name."""
+    return [
+        {names[i]: float(direction[i]) for i in np.argsort(-abs(direction))[:_TOP_FEATURES]}
+        for direction in directions.T[:_NAMED_DIRECTIONS]
+    ]
 
 
 def _describe_layer(layer: Layer) -> dict[str, Any]:

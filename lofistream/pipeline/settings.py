@@ -7,6 +7,7 @@ from pydantic import Field, PlainValidator, StrictBool, StrictInt, model_validat
 
 from lofistream.data.generators.base import Recipe
 from lofistream.data.generators.recipes import recipe_type
+from lofistream.data.reading import Files, Reading
 from lofistream.lofi.readout import GRID
 from lofistream.lofi.settings import LayerSettings, ReadoutSettings, SolverSettings
 from lofistream.lofi.tensor_cores import Precision
@@ -16,30 +17,27 @@ from lofistream.settings import Count, Natural, Settings
 MOST_LAYERS = 100
 
 
-def _location(value: Any) -> str | Recipe:
+def _location(value: Any) -> str | Recipe | Files:
     if isinstance(value, str | os.PathLike):
         return os.fspath(value)
-    if isinstance(value, Recipe):
+    if isinstance(value, Recipe | Files):
         return value
     if isinstance(value, dict):
-        return recipe_type(value).model_validate(value)
-    raise ValueError(f"needs a store's path, a recipe file or a recipe table, not {value!r}.")
+        return (Files if "source" in value else recipe_type(value)).model_validate(value)
+    raise ValueError(f"needs a path, a recipe file or a recipe table, not {value!r}.")
 
 
 Location = Annotated[Any, PlainValidator(_location)]
 
 
-class DataSettings(Settings):
+class DataSettings(Reading):
     train: Location
     test: Location | None = None
     test_rows: Count | None = None
     rows: Count | None = None
-    x: str = "x"
-    y: str = "y"
-    task: Literal["auto", "classification", "regression"] = "auto"
+    test_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
     positive: list[StrictBool | StrictInt | float | str] = Field(default=[])
     standardize: bool | None = None
-    absent: Literal["error", "fill"] = "error"
     bad_rows: Literal["error", "drop"] = "error"
 
     @model_validator(mode="before")
@@ -48,6 +46,26 @@ class DataSettings(Settings):
         if isinstance(values, dict) and isinstance(values.get("positive"), str | int | float):
             return {**values, "positive": [values["positive"]]}
         return values
+
+    @model_validator(mode="after")
+    def _one_test_set(self) -> Self:
+        if self.test_fraction and self.test:
+            raise ValueError("give test or test_fraction, not both (--set data.test= unsets one).")
+        if self.test_fraction and isinstance(self.train, Recipe):
+            raise ValueError("a generator makes fresh rows: give test_rows, not test_fraction.")
+        return self
+
+    @property
+    def drops_rows(self) -> bool:
+        return self.bad_rows == "drop" or self.files(self.train).missing == "drop"
+
+    def files(self, location: Any) -> Files:
+        """How to read `train` or `test`: this table's options come before a recipe's own."""
+        own = self.model_dump(include=set(Reading.model_fields), exclude_defaults=True)
+        files = location if isinstance(location, Files) else Files(source=str(location))
+        files = files.model_copy(update=own)
+        dropping = self.bad_rows == "drop" and files.missing == "error"
+        return files.model_copy(update={"missing": "drop"}) if dropping else files
 
 
 class Seeds(Settings):

@@ -1,8 +1,6 @@
 """Fetching a recipe's files from their publisher."""
 
 import hashlib
-import http.client
-import urllib.request
 import uuid
 from collections.abc import Callable
 from pathlib import Path
@@ -31,6 +29,9 @@ def ensure_copy(files: Files, waiting: Callable[[str], None]) -> None:
 
 
 def _fetch(url: str, checksum: str, path: Path, waiting: Callable[[str], None]) -> None:
+    import http.client
+    import urllib.request
+
     if not url.startswith(("https://", "http://")) or path.is_dir():
         raise InputError(f"Cannot download {url}: it must be the HTTP address of a file.")
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -5,13 +5,14 @@ import re
 import zipfile
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from lofistream.data.files import binary, cifar, scientific
 from lofistream.data.files.downloads import ensure_copy
 from lofistream.data.files.image_folders import IMAGE_OPTIONS, SUFFIXES, open_images
 from lofistream.data.named_arrays import ARRAY_OPTIONS, Container, open_named
 from lofistream.data.places import absolute, is_url
-from lofistream.data.reading import Files, Request, option
+from lofistream.data.reading import MISSING_VALUES, Files, Request, option
 from lofistream.data.source import Named, Source
 from lofistream.data.stores import require_path, zarr_arrays, zarr_root
 from lofistream.data.streams import Bytes, damaged, file_path, plain_name
@@ -52,12 +53,18 @@ _FORMATS = (
 
 def open_files(request: Request) -> Source:
     location = absolute(request.files.source)
-    request = replace(request, files=request.files.model_copy(update={"source": location}))
+    changes: dict[str, Any] = {"source": location}
+    markers = request.like.missing_values if request.like else None
+    if markers is not None and request.files.missing_values == MISSING_VALUES:
+        changes["missing_values"] = list(markers)
+    request = replace(request, files=request.files.model_copy(update=changes))
     ensure_copy(request.files, request.waiting)
     source = _open(location, request)
     names = request.files.class_names
     if names and "y" in source.fields and source.fields["y"].dtype.kind not in "UTS":
         source = Named(source, names, "class_names")
+    if request.files.missing_values != MISSING_VALUES:
+        source.schema = replace(source.schema, missing_values=tuple(request.files.missing_values))
     if request.files.task != "auto":
         source.schema = replace(source.schema, task=request.files.task)
     return source

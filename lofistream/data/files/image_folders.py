@@ -8,7 +8,6 @@ from typing import TypeAlias
 
 import numpy as np
 
-from lofistream.data.files.images import Images
 from lofistream.data.memory import MemoryArray
 from lofistream.data.reading import PARTS, Request, option
 from lofistream.data.source import Source, Zip
@@ -45,6 +44,8 @@ def open_images(
         others["y"] = np.array([file.partition("/")[0] for file in files], _TEXT)
     if request.identifier is not None:
         others["id"] = np.array(files, _TEXT)
+    from lofistream.data.files.images import Images  # so that only images wait for Pillow
+
     images = Images(folder, files, request)
     source = Zip(images, *(MemoryArray(name, array) for name, array in others.items()))
     source.schema = replace(labels.schema if labels else images.schema, resized=images.schema.resized)
