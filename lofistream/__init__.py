@@ -13,6 +13,7 @@ _HOMES = {
     "run": "pipeline.running",
     "sweep": "pipeline.sweeps.running",
     "generate": "pipeline.generate",
+    "ingest": "pipeline.ingest",
     "truth": "pipeline.generate",
     "load": "pipeline.folder",
     "Pipeline": "pipeline.settings",

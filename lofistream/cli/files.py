@@ -6,8 +6,9 @@ from typing import Any
 
 import click
 
-from lofistream.cli.options import Command, execution_options, set_option
-from lofistream.errors import some_of
+from lofistream.errors import InputError, some_of
+
+Command = Callable[..., None]
 
 # For each option: what it takes, whether it may be repeated, and its help.
 _READING = {
@@ -65,9 +66,10 @@ def _given(options: dict[str, Any]) -> dict[str, Any]:
 @click.option("--seed", default=0, help="Of the split, as in a pipeline.")
 @click.option("--like", metavar="STORE", help="Encode the rows as those of this store were.")
 @_options(_READING)
-@set_option("source=my/copy, in a recipe")
+@click.option(
+    "--set", "assignments", multiple=True, metavar="KEY=VALUE", help="As source=FOLDER, of a recipe."
+)
 @click.option("--download", is_flag=True, help="Fetch a recipe's files from their publisher.")
-@execution_options
 def ingest(
     source: str,
     store: str,
@@ -114,12 +116,10 @@ def ingest(
 @click.option("--id", "identifier", metavar="COLUMN", help="Copy this column of a table.")
 @_options(_READING)
 @click.option("--allow-code", is_flag=True, help="Import the model's own activation function.")
-@execution_options
 def predict(
     folder: str, data: str, out: str, layer: int | None, allow_code: bool, **options: Any
 ) -> None:
     """Predict the rows of a store or file with the model in DIR."""
-    from lofistream.errors import InputError
     from lofistream.pipeline.files import load_files
     from lofistream.pipeline.folder import load
 

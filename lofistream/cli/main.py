@@ -1,19 +1,19 @@
 """The commands. Each imports what it needs only when it runs."""
 
 import logging
-import re
 import sys
 import warnings
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
-from lofistream.errors import ClusterError, InputError, LofiWarning, some_of
+from lofistream.cli.files import ingest, predict
+from lofistream.errors import ClusterError, InputError, LofiWarning
 from lofistream.version import VERSION
 
 Command = Callable[..., None]
+Decorated = TypeVar("Decorated", bound=Callable[..., Any])
 
 
 class _Commands(click.Group):
@@ -36,7 +36,7 @@ class _Commands(click.Group):
             logger.removeHandler(handler)
 
 
-def _execution_options(command: Command) -> Command:
+def _execution_options(command: Decorated) -> Decorated:
     options = {
         "--cluster": (
             "WHERE",
@@ -143,46 +143,5 @@ def generate(recipe: str, store: str, assignments: tuple[str, ...], **options: A
     click.echo(f"Wrote {source.rows:,} {source.draw.role} rows of {shape} values to {store}.")
 
 
-@main.command()
-@click.argument("folder", metavar="DIR")
-@click.argument("data")
-@click.option("--out", required=True, metavar="STORE", help="Store for the array `prediction`.")
-@click.option("--x", metavar="NAME", help="The array of rows in DATA. [default: as in training]")
-@click.option(
-    "--absent",
-    type=click.Choice(["error", "fill"]),
-    default="error",
-    help="What an absent chunk means.",
-)
-@click.option("--allow-code", is_flag=True, help="Import the model's own activation function.")
-@_execution_options
-def predict(folder: str, data: str, out: str, allow_code: bool, **options: Any) -> None:
-    """Predict the rows of the store DATA with the model in DIR."""
-    from lofistream.pipeline.folder import load
-
-    rows = load(folder, allow_code=allow_code).write_predictions(data, out, **options)
-    click.echo(f"Wrote {rows:,} predictions to {out}.")
-
-
-@main.command()
-@click.argument("source", type=click.Path(path_type=Path))
-@click.argument("store")
-@click.option("--resize", metavar="HxW", help="Scale and centre-crop every image, as 64x64.")
-@_execution_options
-def ingest(source: Path, store: str, resize: str | None, **where: Any) -> None:
-    """Turn a folder of images, one subfolder a class, into a data set."""
-    from lofistream.engine.execution import Execution
-    from lofistream.pipeline.ingest import ingest_images
-
-    sides = re.fullmatch(r"([1-9]\d{0,3})(?:\s*[x×,]\s*([1-9]\d{0,3}))?", (resize or "").lower())
-    if resize and not sides:
-        raise InputError(
-            f"--resize needs height x width, each under 10000, as 64x64, not {resize!r}."
-        )
-    size = (int(sides[1]), int(sides[2] or sides[1])) if sides else None
-    images = ingest_images(source, store, size, Execution(**where))
-    shape = "x".join(map(str, images.fields["x"].shape))
-    click.echo(f"Wrote {images.rows:,} images of {shape} to {store}.")
-    click.echo(f"{len(images.classes):,} classes: {some_of(images.classes, 12)}.")
-    if images.skipped:
-        click.echo(f"Skipped {images.skipped:,} files that are not images in a class's folder.")
+main.add_command(_execution_options(ingest))
+main.add_command(_execution_options(predict))

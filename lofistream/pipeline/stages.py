@@ -1,6 +1,6 @@
 """Stage names. Each is made from all that its stage depends on, so stale work is never reused."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from lofistream.data.schema import Schema
@@ -23,8 +23,8 @@ def stage_inputs(job: Job, fingerprint: str) -> dict[str, dict[str, Any]]:
             **_under("data", data),
         }
     }
-    if job.schema != Schema():
-        stages["intake"]["the columns of the data"] = digest(asdict(job.schema))
+    if (schema := replace(job.schema, task="auto")) != Schema():
+        stages["intake"]["the columns of the data"] = digest(asdict(schema))
     if job.asked_precision == "float32":  # so that nothing fitted with TF32 is kept
         stages["intake"]["the use of tensor cores"] = False
     for task in job.layers:
