@@ -9,14 +9,17 @@ from typing import Any
 from lofistream.engine import rates
 from lofistream.engine.plan import Estimate
 from lofistream.engine.progress import format_seconds
-from lofistream.errors import format_bytes
+from lofistream.errors import format_bytes, some_of
 from lofistream.pipeline.forecast import Forecast
 
-_SHOWN_EIGENVALUES = 6
+_SHOWN_EIGENVALUES, _NAMED_DIRECTIONS = 6, 3
 
 
 def summarize_result(result: dict[str, Any], out: str) -> str:
-    lines = [f"Layer {index}: {_layer(layer)}" for index, layer in enumerate(result["layers"])]
+    lines = [note for note in result["notes"] if "Dropped" not in note]
+    if classes := result["classes"]:
+        lines.append(f"Classes: {some_of(map(str, classes), 12)}")
+    lines += [f"Layer {index}: {_layer(layer)}" for index, layer in enumerate(result["layers"])]
     lines += [
         f"Dropped {count:,} {role} rows with NaN or infinity."
         for role, count in result["dropped_rows"].items()
@@ -50,6 +53,10 @@ def _layer(layer: dict[str, Any]) -> str:
     if layer["width"]:
         parts.append(f"lifted to {layer['width']:,}")
     lines = ["; ".join(parts)]
+    for kind, tops in layer.get("top_features", {}).items():
+        for number, top in enumerate(tops[:_NAMED_DIRECTIONS], 1):
+            entries = ", ".join(f"{name} {value:+.2f}" for name, value in top.items())
+            lines.append(f"{kind.removesuffix('s')} {number}: {entries}")
     if "noise_edge" in layer:
         lines.append(f"{layer['significant']} beyond the noise edge of {layer['noise_edge']:.3g}")
     if refinement := layer.get("refinement"):

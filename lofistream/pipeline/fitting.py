@@ -85,9 +85,8 @@ class Fitting:
             features = Features(train.only("x"))
             (columns,) = run_once(features, Pass((Spread(),)), self.runner, "standardizing")
             first = standardizer(columns, shape, pipeline.precision)
-        return Intake(
-            pipeline.data.x, shape, first, labels, target_variance(train, labels, self.runner)
-        )
+        variance = target_variance(train, labels, self.runner)
+        return Intake(pipeline.data.x, shape, first, labels, variance, self.job.schema)
 
     def _fit_layer(self, task: LayerTask, features: Features) -> Layer:
         before, stage = self.stages[task.index : task.index + 2]

@@ -6,6 +6,7 @@ from typing import Any
 from lofistream.data.generators.gaussian import Level, Truth
 from lofistream.data.generators.grammar import Grammar
 from lofistream.data.labels import Labels
+from lofistream.data.schema import Column, Schema
 from lofistream.data.trees import content_digest, load_tree, save_tree
 from lofistream.errors import InputError
 from lofistream.features.affine import Cast, Project, Standardize
@@ -26,6 +27,7 @@ _TYPES = {
     kind.__name__: kind
     for kind in (
         Cast,
+        Column,
         Eigenpairs,
         Filter,
         Grammar,
@@ -39,6 +41,7 @@ _TYPES = {
         RandomLift,
         Readout,
         Refinement,
+        Schema,
         Scores,
         Standardize,
         Truth,

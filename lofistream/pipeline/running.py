@@ -71,7 +71,7 @@ def run(
 
 def checked_job(job: Job, runner: Runner) -> Job:
     """Without its bad rows, if they are to be dropped, and known to have something to learn."""
-    if job.pipeline.data.bad_rows == "drop":
+    if job.pipeline.data.drops_rows:
         clean = {role: drop_bad_rows(source, "x", runner) for role, source in job.sources.items()}
         job = replace(job, sources=clean)
     if not job.costly_labels:

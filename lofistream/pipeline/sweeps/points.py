@@ -107,7 +107,8 @@ def make_points(draft: Draft, grid: Grid, typed: Mapping[str, Any], runner: Runn
     points = []
     for description, pipeline in pipelines:
         data = pipeline.data
-        seeded = data.rows or isinstance(data.train, Recipe) or isinstance(data.test, Recipe)
+        generated = isinstance(data.train, Recipe) or isinstance(data.test, Recipe)
+        seeded = generated or data.rows or data.test_fraction
         seeds = [pipeline.stream_seed(stream) for stream in ("teacher", "rows") if seeded]
         with naming(description):
             if (key := digest(data.model_dump(mode="json"), seeds)) not in opened:
