@@ -67,7 +67,11 @@ def _given(options: dict[str, Any]) -> dict[str, Any]:
 @click.option("--like", metavar="STORE", help="Encode the rows as those of this store were.")
 @_options(_READING)
 @click.option(
-    "--set", "assignments", multiple=True, metavar="KEY=VALUE", help="As source=FOLDER, of a recipe."
+    "--set",
+    "assignments",
+    multiple=True,
+    metavar="KEY=VALUE",
+    help="As source=FOLDER, of a recipe.",
 )
 @click.option("--download", is_flag=True, help="Fetch a recipe's files from their publisher.")
 def ingest(
@@ -82,7 +86,7 @@ def ingest(
     from lofistream.pipeline.files import parse_assignment
     from lofistream.pipeline.ingest import ingest as write
 
-    given = _given(options) | ({"download": True} if download else {})
+    given: dict[str, Any] = _given(options) | ({"download": True} if download else {})
     if label := given.pop("label", None):
         is_file = "labels" not in given and "." in label[0] and os.path.isfile(label[0])
         given |= {"labels": label[0]} if is_file else {"y": label}

@@ -181,7 +181,9 @@ def _loose_arrays(location: str) -> dict[str, tuple[str, zarr.Array]]:
     for name, folder in places.items():
         # Whatever else it is, opening it as a group will say.
         with suppress(OSError, *_MALFORMED):
-            if _has_metadata(folder) and isinstance(node := zarr.open(folder, mode="r"), zarr.Array):
+            if _has_metadata(folder) and isinstance(
+                node := zarr.open(folder, mode="r"), zarr.Array
+            ):
                 arrays[name] = str(folder), node
     return arrays
 

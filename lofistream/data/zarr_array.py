@@ -162,7 +162,10 @@ class ZarrArray(Source):
             prefix = f"{self._array.path}/".lstrip("/")
             with zipfile.ZipFile(store.path) as archive:
                 return {
-                    entry.filename.removeprefix(prefix): {"size": entry.file_size, "etag": entry.CRC}
+                    entry.filename.removeprefix(prefix): {
+                        "size": entry.file_size,
+                        "etag": entry.CRC,
+                    }
                     for entry in archive.infolist()
                     if entry.filename.startswith(prefix)
                 }

@@ -139,6 +139,6 @@ def _classes(store: Path, fields: Fields, schema: Schema, runner: Runner) -> lis
     """What a run would take the labels to be."""
     if "y" not in fields or fields["y"].width > 1 or schema.task == "regression":
         return []
-    values = distinct_labels(*open_arrays(str(store), {"y": "y"}), runner)
+    values = distinct_labels(open_arrays(str(store), {"y": "y"})[0], runner)
     counted = fields["y"].dtype.kind != "f" or len(values) == 2 or schema.task != "auto"
     return values if counted and len(values) <= MOST_CLASSES else []

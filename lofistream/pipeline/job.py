@@ -123,18 +123,17 @@ def open_sources(pipeline: Pipeline, folder: Path) -> dict[str, Source]:
             sources[role] = generated = recipe_source(pipeline, location, folder, test_rows)
             origins.append(generated.origin())
         elif location:
-            like = _likeness(sources["train"]) if sources else {}
+            like: dict[str, Any] = {}
+            if train := sources.get("train"):
+                like = {"like": train.schema, "shape": train.fields["x"].shape}
             sources[role] = open_path(data.files(location), role=role, **like)
             origins.append(_origin(location))
     if "test" in sources:
-        check_like(sources["test"], *_likeness(sources["train"]).values(), "The test set")
+        train = sources["train"]
+        check_like(sources["test"], train.schema, train.fields["x"].shape, "The test set")
         if all(origins):
             check_apart(*origins)
     return sources
-
-
-def _likeness(train: Source) -> dict[str, Any]:
-    return {"like": train.schema, "shape": train.fields["x"].shape}
 
 
 def _origin(location: Any) -> dict[str, Any]:

@@ -45,7 +45,9 @@ class Batches(Source):
 
         def read(start: int, stop: int) -> dict[str, np.ndarray]:
             pieces = []
-            for member, first, last in zip(self._members, self._starts, self._starts[1:], strict=False):
+            for member, first, last in zip(
+                self._members, self._starts, self._starts[1:], strict=False
+            ):
                 if (low := max(start, first)) < (high := min(stop, last)):
                     offset = member.offset + (low - first) * size
                     pieces.append(member.file.read(offset, (high - low) * size))

@@ -15,7 +15,9 @@ def ensure_copy(files: Files, waiting: Callable[[str], None]) -> None:
     """Nothing is fetched unless the user asked for it."""
     folder = Path(files.source)
     if files.download and not files.downloads:
-        raise InputError(f"There is nothing to download for {folder}. Get a copy from its publisher.")
+        raise InputError(
+            f"There is nothing to download for {folder}. Get a copy from its publisher."
+        )
     if files.download:
         for url, checksum in files.downloads.items():
             if not (path := folder / url.rpartition("/")[2]).is_file():

@@ -115,11 +115,11 @@ def _format(location: str) -> str:
 
 def _table(location: str, kind: str, request: Request) -> Table | None:
     if kind == "parquet":
-        folder, files = file_path(location), [location]
+        folder, parts = file_path(location), []
         if is_url(location) and folder.is_dir():
-            inside = sorted(str(f)[len(str(folder)) :].lstrip("/") for f in folder.rglob("*"))
-            files = [f"{location.rstrip('/')}/{file}" for file in _parquet_parts(inside)]
-        return ParquetFiles(location, files or [location])
+            inside = [str(f)[len(str(folder)) :].lstrip("/") for f in folder.rglob("*")]
+            parts = [f"{location.rstrip('/')}/{file}" for file in _parquet_parts(inside)]
+        return ParquetFiles(location, parts or [location])
     member = _only_member(location) if kind == "zip" and zarr_root(location) is None else None
     if kind != "text" and not member:
         return None
@@ -216,7 +216,9 @@ def _folder(folder: str, request: Request) -> Source:
         return cifar.cifar_files(os.path.join(folder, _sole(folder, sorted(batches))), request)
     if archives := [f for f in listed if re.fullmatch(r"cifar-\d+-binary\.tar.*", names[f])]:
         return cifar.cifar_archive(f"{folder}/{_sole(folder, archives)}", request)
-    if idx := [f for f in listed if _IDX_IMAGES.search(f) and f.removesuffix(".gz") not in {*listed} - {f}]:
+    if idx := [
+        f for f in listed if _IDX_IMAGES.search(f) and f.removesuffix(".gz") not in {*listed} - {f}
+    ]:
         chosen = _sole(folder, _of_part(folder, idx, request))
         source = _open(f"{folder}/{chosen}", request)
         source.notes = (f"Read {chosen}.", *source.notes)
@@ -238,7 +240,11 @@ def _of_part(folder: str, files: list[str], request: Request) -> list[str]:
         part: [f for f in files if re.search(rf"(?<![a-z])({word})(?![a-z])", f.lower())]
         for part, word in words.items()
     }
-    if sum(map(bool, parts.values())) < 2 and request.files.part == "auto" and not request.files.has_test:
+    if (
+        sum(map(bool, parts.values())) < 2
+        and request.files.part == "auto"
+        and not request.files.has_test
+    ):
         return files
     if not parts[request.part]:
         raise InputError(f"{folder} has no file of the {request.part} part. See {option('part')}.")
@@ -283,5 +289,7 @@ def _only_member(location: str) -> str:
     except zipfile.BadZipFile as error:
         raise damaged(location, error) from None
     if len(names) != 1 or _BY_SUFFIX.get(os.path.splitext(names[0])[1].lower(), "text") != "text":
-        raise InputError(f"{location} holds neither a Zarr store nor just one text table. Unzip it.")
+        raise InputError(
+            f"{location} holds neither a Zarr store nor just one text table. Unzip it."
+        )
     return names[0]

@@ -14,7 +14,19 @@ from lofistream.data.source import Source, Zip
 from lofistream.errors import InputError, some_of
 
 IMAGE_OPTIONS = ("resize", "channels", "labels", "partition")
-SUFFIXES = tuple(".bmp .gif .jfif .jpeg .jpg .pgm .png .ppm .tif .tiff .webp".split())
+SUFFIXES = (
+    ".bmp",
+    ".gif",
+    ".jfif",
+    ".jpeg",
+    ".jpg",
+    ".pgm",
+    ".png",
+    ".ppm",
+    ".tif",
+    ".tiff",
+    ".webp",
+)
 _TEXT = np.dtypes.StringDType()
 # A table's labels "y", and in "id" the image that each row is about.
 Attributes: TypeAlias = Source | None
@@ -48,7 +60,9 @@ def open_images(
 
     images = Images(folder, files, request)
     source = Zip(images, *(MemoryArray(name, array) for name, array in others.items()))
-    source.schema = replace(labels.schema if labels else images.schema, resized=images.schema.resized)
+    source.schema = replace(
+        labels.schema if labels else images.schema, resized=images.schema.resized
+    )
     source.notes = (*(labels.notes if labels else ()), *notes)
     return source
 
@@ -90,7 +104,9 @@ def _joined(
     for names, holder in ((named, where), (matched, folder)):
         ((name, count),) = Counter(map(key, names)).most_common(1)
         if count > 1:
-            raise InputError(f"{holder} has {name!r} {count} times. Give each image one row and one name.")
+            raise InputError(
+                f"{holder} has {name!r} {count} times. Give each image one row and one name."
+            )
     if unlisted := len(files) - len(matched):
         notes.append(f"Skipped {unlisted:,} image(s) without a row in {where}.")
     if count_rows and (unused := len(named) - len(matched)):

@@ -29,8 +29,11 @@ class Images(Source):
 
     def __init__(self, folder: str, files: list[str], request: Request) -> None:
         self._folder, self._files, self._first, self.rows = folder, files, 0, len(files)
-        size, channels = request.files.resize, request.files.channels or 0
-        self._resize, self._example = bool(size or (request.like and request.like.resized)), files[0]
+        size, channels = request.files.resize, int(request.files.channels or 0)
+        self._resize, self._example = (
+            bool(size or (request.like and request.like.resized)),
+            files[0],
+        )
         if len(request.shape) == 3 and request.shape[2] in _MODES:
             size, channels = size or request.shape[:2], channels or request.shape[2]
             self._example = "the training data"

@@ -87,9 +87,7 @@ def hdf5_arrays(location: str) -> Container:
             return
         source = partial(_Hdf5Array, location, name, (array.shape, array.dtype, array.chunks))
         scales = (axis.label or (axis[0].name.lstrip("/") if axis else None) for axis in array.dims)
-        packing = {
-            key: np.squeeze(array.attrs[key])[()] for key in PACKING if key in array.attrs
-        }
+        packing = {key: np.squeeze(array.attrs[key])[()] for key in PACKING if key in array.attrs}
         arrays[name] = Stored(f"{location}/{name}", array.shape, source, tuple(scales), packing)
 
     with _naming_damage(location), _hdf5(location) as file:

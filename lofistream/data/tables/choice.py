@@ -95,7 +95,7 @@ def choose_columns(
         identifier = names.find(request.identifier, "--id")
     spare = [column for column in range(len(table.names)) if column != identifier]
     labels = spare if labels_only and len(spare) == 1 else _labels(names, request)
-    features, text = [], set[int]()
+    features, text = list[int](), set[int]()
     if like and like.columns and not labels_only:
         features, text = _as_in_training(names, like.columns)
     elif not labels_only:
@@ -148,7 +148,9 @@ def _labels(names: "_Names", request: Request) -> list[int]:
     if request.labelled is False:
         return []
     if given := request.files.label_names or list(request.like.labels if request.like else ()):
-        listed = [name for one in given for name in ([one] if names.matches(one) else one.split(","))]
+        listed = [
+            name for one in given for name in ([one] if names.matches(one) else one.split(","))
+        ]
         return list(dict.fromkeys(names.find(name, option("y")) for name in listed))
     usual = [name for name in LABEL_NAMES if names.matches(name)]
     if len(usual) != 1:

@@ -171,7 +171,8 @@ class DelimitedText(Table):
         return Cells(values, list(map(self._text, columns)))
 
     def _text(self, cells: np.ndarray) -> Text:
-        return Text.of(*pandas.factorize(cells), self._spelling.missing)
+        codes, values = pandas.factorize(cells)
+        return Text.of(codes, values, self._spelling.missing)
 
     def _records(self, block: int) -> Iterator[Record]:
         lines, first = self._lines(self._data(block)), self._first_lines[block]
@@ -195,7 +196,7 @@ class DelimitedText(Table):
     def _no_number(self, line: int, name: str, cell: str) -> InputError:
         fix = f"If it means a missing value, give {option('missing_values', cell.strip()[:40])}"
         if re.fullmatch(r"[-+\d\s]*[.,][\d.,\s]+", cell):
-            fix = f"The decimal mark was taken to be {self._spelling.mark!r}; give {option('decimal')}"
+            fix = f"If the decimal mark is not {self._spelling.mark!r}, give {option('decimal')}"
         return InputError(
             f"{self.where}, line {line}, column {name!r}: {cell[:40]!r} is not a number. Correct "
             f"or remove that row. {fix}. For the whole column, use --text or --drop."

@@ -117,8 +117,8 @@ class ParquetFiles(Table):
     def _add_blocks(self, file: int) -> None:
         metadata, first = self._metadata(file), 0
         held = {*metadata.schema.to_arrow_schema().names, *self._keys[file]}
-        odd = held ^ {name for name, _ in self._parts}
-        if odd := sorted(name for name in odd if not name.startswith("__")):
+        differing = held ^ {name for name, _ in self._parts}
+        if odd := sorted(name for name in differing if not name.startswith("__")):
             raise InputError(
                 f"{self._files[file]} and {self._files[0]} differ in the columns "
                 f"{some_of(map(repr, odd))}. Keep only the parts of one table in the folder."

@@ -42,7 +42,9 @@ class TableRows(Source):
         self.rows, self.dropped = int(kept.sum()), int(self._read.sum() - kept.sum())
         if not self.rows:
             cause = "a missing value in every row" if self.dropped else "no rows"
-            raise InputError(f"{table.where} has {cause}. Check the file, and --drop empty columns.")
+            raise InputError(
+                f"{table.where} has {cause}. Check the file, and --drop empty columns."
+            )
         self.schema = Schema(
             fixed or _columns(choice, summary),
             tuple(table.names[column] for column in choice.labels),
