@@ -106,7 +106,7 @@ def ingest(
     elif "y" not in done.fields:
         click.echo("It has no labels. To train on it, name their file with --labels.")
     elif done.fields["y"].dtype.kind in "iuf":
-        click.echo(f"The labels{named} are numbers, for regression.")
+        click.echo(f"The labels{named} are numbers, for regression (or --task classification).")
     for note in done.notes:
         click.echo(note)
 

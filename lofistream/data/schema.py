@@ -1,6 +1,8 @@
 """What rows are made from, so that later data can be read in the same way."""
 
 import re
+import unicodedata
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,7 +45,16 @@ class Schema:
 
 def name_key(name: str) -> str:
     """The same for names that differ only in letter case, spaces and underscores."""
-    return re.sub(r"[\s_]+", "", name).casefold()
+    return re.sub(r"[\s_]+", "", unicodedata.normalize("NFKC", name)).casefold()
+
+
+def lookalikes(values: Iterable[object], subject: str) -> list[str]:
+    """A note, if two text values seem to be one that was typed in two ways."""
+    first: dict[str, str] = {}
+    for value in (value for value in values if isinstance(value, str)):
+        if (other := first.setdefault(name_key(value).rstrip("."), value)) != value:
+            return [f"{subject} has both {other!r} and {value!r}, which count as different values."]
+    return []
 
 
 def _frozen(values: dict[str, Any]) -> dict[str, Any]:

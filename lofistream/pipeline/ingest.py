@@ -10,7 +10,7 @@ import numpy as np
 from lofistream.arrays.tile import Fields
 from lofistream.data.labels import Label
 from lofistream.data.reading import Files
-from lofistream.data.schema import Schema
+from lofistream.data.schema import Schema, lookalikes
 from lofistream.data.selection import split_rows
 from lofistream.data.source import Source
 from lofistream.data.stores import finished_mark, open_arrays, zarr_group
@@ -73,7 +73,7 @@ def ingest(
                 _write(part, opened.schema, claim_output(stores[role]), runner, facts)
         classes = _classes(stores["train"], rows.fields, opened.schema, runner)
     lost = [f"Dropped {opened.rows - rows.rows:,} row(s) with NaN or infinity."]
-    notes = (*opened.notes, *lost * (rows is not opened))
+    notes = (*opened.notes, *lost * (rows is not opened), *lookalikes(classes, "The label"))
     counts = {str(stores[role]): part.rows for role, part in parts.items()}
     return Ingested(counts, rows.fields, opened.schema, classes, notes)
 

@@ -7,7 +7,7 @@ from typing import Any
 from lofistream.data.generators.base import Generated, Recipe
 from lofistream.data.labels import Encoded, Labels
 from lofistream.data.reading import Files
-from lofistream.data.schema import Schema
+from lofistream.data.schema import Schema, lookalikes
 from lofistream.data.selection import Subset, Without, split_rows
 from lofistream.data.source import Source
 from lofistream.data.stores import origin_of
@@ -178,6 +178,7 @@ def make_job(
         labels = read_labels(sources["train"], task, data.positive, runner)
     if scan and "test" in sources and not (generated and data.test is None):
         check_test_labels(sources["test"], labels, runner)
+    notes += tuple(lookalikes(labels.classes, "The label"))
     if data.test_fraction:  # only now, so that a class with no training row is still known
         seed = pipeline.stream_seed("rows", "test fraction")
         sources = split_rows(sources["train"], data.test_fraction, seed)

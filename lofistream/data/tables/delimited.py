@@ -29,7 +29,7 @@ class DelimitedText(Table):
         self, file: Bytes, reading: Reading, known: Collection[str], waiting: Callable[[str], None]
     ) -> None:
         self._file, self.where = file, file.where
-        head = self._head()
+        self._refuse_zeros(head := self._head(), 1)
         dialect = find_dialect(self._lines(_line_feeds(head)), reading, known, self.where)
         self._delimiter, self._spelling = dialect.delimiter, dialect.spelling
         self.names = dialect.names
@@ -103,8 +103,7 @@ class DelimitedText(Table):
 
     def _index(self, block: bytes) -> None:
         """Without quotes or empty rows, a block's rows are its lines."""
-        if b"\0" in block:
-            raise not_text(self.where)
+        self._refuse_zeros(block, self._first_lines[-1])
         data = _line_feeds(block)
         ends = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n"))
         plain = b'"' not in data and not self._may_have_empty_rows(data, ends)
@@ -122,11 +121,18 @@ class DelimitedText(Table):
 
     def _lines(self, data: bytes) -> list[str]:
         try:
-            if b"\0" not in data:
-                return data.decode().split("\n")
+            return data.decode().split("\n")
         except UnicodeDecodeError:
-            pass
-        raise not_text(self.where)
+            raise not_text(self.where) from None
+
+    def _refuse_zeros(self, data: bytes, first_line: int) -> None:
+        """pandas would end a cell there."""
+        if (at := data.find(b"\0")) >= 0:
+            line = first_line + data.count(b"\n", 0, at)
+            raise InputError(
+                f"{self.where}, line {line} holds a zero byte, which UTF-8 text does not. Remove "
+                f"it, or if the file is UTF-16, give {option('encoding', 'utf-16')}."
+            )
 
     def _parsed(self, block: int, numbers: list[int], texts: list[int], check: bool) -> Cells:
         data, width, delimiter = self._data(block), len(self.names), self._delimiter

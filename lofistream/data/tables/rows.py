@@ -7,7 +7,7 @@ import numpy as np
 
 from lofistream.arrays.tile import Field, row_bytes
 from lofistream.data.reading import Request, option
-from lofistream.data.schema import Column, Schema
+from lofistream.data.schema import Column, Schema, lookalikes
 from lofistream.data.source import ReadCost, Reader, Source
 from lofistream.data.tables.choice import Block, Choice, choose_columns
 from lofistream.data.tables.summary import BlockSummaries, Summary
@@ -159,6 +159,8 @@ class TableRows(Source):
             "Ignored {:,} text value(s) that the training data lacks.": summary and summary.unseen,
         }
         notes = [text.format(count) for text, count in counts.items() if count]
+        for column in self.schema.columns if new else ():
+            notes += lookalikes(column.values, f"The column {column.name!r}")
         return [f"One-hot encoded: {some_of(coded, 10)}."] * bool(coded and new) + notes
 
 

@@ -1,5 +1,6 @@
 """The Table abstraction: named columns, read a block of rows at a time."""
 
+import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,7 +23,7 @@ class Text:
 
     @classmethod
     def of(cls, codes: np.ndarray, values: Sequence[Any], missing: frozenset[str]) -> "Text":
-        """Values are trimmed, and those that spell one of `missing` are taken out."""
+        """Values lose extra spaces, and those that spell one of `missing` are taken out."""
         places: dict[str, int] = {}
         recoded = [
             -1 if text.casefold() in missing else places.setdefault(text, len(places))
@@ -74,4 +75,5 @@ class Table(ABC):
 
 def _spelt(value: Any) -> str:
     """As a text file would have it, so that a model reads both alike."""
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
+    text = str(int(value) if isinstance(value, float) and value.is_integer() else value)
+    return unicodedata.normalize("NFC", " ".join(text.split()))
