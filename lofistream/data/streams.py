@@ -73,6 +73,10 @@ class Cursors:
             self._idle = [cursor for cursor in self._idle if cursor is not nearest]
             return nearest
 
+    def close_oldest(self) -> None:
+        with self._lock:
+            self._idle = self._idle[1:]
+
     def give(self, cursor: Cursor) -> None:
         with self._lock:
             self._idle = [*self._idle[-(os.cpu_count() or 1) :], cursor]

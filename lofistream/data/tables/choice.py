@@ -49,6 +49,9 @@ class Choice:
     def narrowed(self, features: list[int]) -> "Choice":
         return replace(self, features=features, identifier=None)
 
+    def for_lane(self) -> "Choice":
+        return replace(self, table=self.table.for_lane())
+
     def block(self, index: int, *, check: bool) -> Block:
         numbers, texts = self.numbers, self.texts
         split = len(numbers), len(texts)

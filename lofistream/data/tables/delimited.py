@@ -18,7 +18,7 @@ from lofistream.data.tables.dialect import Record, find_dialect, records
 from lofistream.data.tables.table import Cells, Table, Text
 from lofistream.errors import InputError
 
-BLOCK_BYTES, HEAD_BYTES, LONGEST_LINE = 2**22, 2**20, 2**24
+BLOCK_BYTES, HEAD_BYTES, LONGEST_LINE = 2**21, 2**20, 2**24
 _COLUMN_BYTES = 2**13  # pandas pays for each column of a block, so wide tables get larger ones
 
 
@@ -44,7 +44,7 @@ class DelimitedText(Table):
         )
         if dialect.titles:
             self.notes = (f"Skipped {dialect.titles} title row(s) above the header.",)
-        self._block_bytes = min(max(BLOCK_BYTES, _COLUMN_BYTES * len(self.names)), 4 * BLOCK_BYTES)
+        self._block_bytes = min(max(BLOCK_BYTES, _COLUMN_BYTES * len(self.names)), 8 * BLOCK_BYTES)
         header = sum(map(len, head.splitlines(keepends=True)[: dialect.header_lines]))
         self._offsets, self._first_lines, self.counts = [header], [dialect.header_lines + 1], []
         for block in self._blocks(header):
@@ -152,17 +152,19 @@ class DelimitedText(Table):
                 decimal=self._spelling.mark,
                 na_values=self._markers,
                 keep_default_na=False,
-                skipinitialspace=True,
+                skipinitialspace=b" " in data,  # which slows parsing by a sixth
                 low_memory=False,
             )
         last = max(column for column, name in enumerate(self.names) if name)
         if check and frame[last].isna().any():  # pandas pads a short row with missing values
             for _ in self._records(block):
                 pass
-        return Cells(
-            frame[numbers].to_numpy(np.float64).T[:, 1:],
-            [self._text(frame[column].to_numpy()[1:]) for column in texts],
-        )
+        coded = [self._text(frame[column].to_numpy()[1:]) for column in texts]
+        for column in types.keys() - numbers:  # far cheaper than selecting the others
+            del frame[column]
+        values = frame.to_numpy(np.float64).T[:, 1:]
+        in_order = numbers == sorted(numbers)
+        return Cells(values if in_order else values[np.searchsorted(frame.columns, numbers)], coded)
 
     def _cell_by_cell(self, block: int, numbers: list[int], texts: list[int]) -> Cells:
         rows = list(self._records(block))

@@ -1,5 +1,6 @@
 """Parquet files as a table."""
 
+import copy
 import math
 import os
 import re
@@ -69,6 +70,11 @@ class ParquetFiles(Table):
             out[:] = self._numbers(file, name, arrays[name]) if at is None else entries[name][:, at]
         return Cells(values, [self._text(file, self.names[c], arrays) for c in texts])
 
+    def for_lane(self) -> Table:
+        own = copy.copy(self)
+        own._cursors = Cursors()
+        return own
+
     def place(self, block: int, row: int) -> str:
         file, *_, first = self._blocks[block]
         return f"{self._files[file]}, row {first + row}"
@@ -136,6 +142,7 @@ class ParquetFiles(Table):
         file, group, batch, _ = self._blocks[block]
         with self._naming_damage(file):
             if not (cursor := self._cursors.take(key := (file, group, fields), batch)):
+                self._cursors.close_oldest()  # each holds pages of every column
                 cursor = Cursor(None, key, -1)
                 opened = cursor.closing.enter_context(self._open(file))
                 cursor.stream = opened.iter_batches(

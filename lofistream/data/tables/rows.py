@@ -108,6 +108,11 @@ class TableRows(Source):
         one.fields = {name: self.fields[name]}
         return one
 
+    def part(self, start: int, stop: int) -> Source:
+        part = copy.copy(self)
+        part._choice = self._choice.for_lane()
+        return part
+
     def locations(self) -> list[str]:
         return self._choice.table.locations()
 

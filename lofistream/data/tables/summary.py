@@ -1,5 +1,6 @@
 """What must be known of a whole table before its rows can be numbered and encoded."""
 
+import copy
 from dataclasses import dataclass
 
 import numpy as np
@@ -63,6 +64,11 @@ class BlockSummaries(Source):
 
     def fingerprint(self) -> str:
         return digest(self._choice.table.fingerprint(), self._choice.features, self._choice.labels)
+
+    def part(self, start: int, stop: int) -> Source:
+        part = copy.copy(self)
+        part._choice = self._choice.for_lane()
+        return part
 
     def locations(self) -> list[str]:
         return self._choice.table.locations()

@@ -58,6 +58,10 @@ class Table(ABC):
     def cells(self, block: int, numbers: list[int], texts: list[int], *, check: bool) -> Cells:
         """With `check`, the other columns' cells must be in order too."""
 
+    def for_lane(self) -> "Table":
+        """The same table, keeping what it has open apart from other lanes'."""
+        return self
+
     @abstractmethod
     def place(self, block: int, row: int) -> str:
         """Where the user would look for a row."""
