@@ -15,6 +15,7 @@ from lofistream.errors import InputError, suggest
 
 ARRAY_OPTIONS = ("sample_axis", "labels")
 PACKING = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
+_TEXT = np.dtypes.StringDType()
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,8 @@ class Stored:
         kind = source.fields[name].dtype.kind
         if kind == "f" and np.isnan(packing.get("_FillValue", 0)).all():
             del packing["_FillValue"]
+        if kind == "S":
+            return Decoded(source, name, Field(source.fields[name].shape, _TEXT), "text")
         return Unpacked(source, name, packing) if packing and kind in "iuf" else source
 
 
@@ -69,6 +72,11 @@ class Unpacked(Converted):
 
         packed = xarray.Dataset({"values": ("value", rows.ravel(), copy.copy(self._packing))})
         return xarray.decode_cf(packed)["values"].to_numpy().reshape(rows.shape)
+
+
+class Decoded(Converted):
+    def convert(self, rows: np.ndarray) -> np.ndarray:
+        return np.strings.decode(rows, errors="backslashreplace").astype(_TEXT)
 
 
 def open_named(container: Container, request: Request, labels: Source | None = None) -> Source:
@@ -138,6 +146,7 @@ def _usual(
         ]
         # Any lone vector could be an index or a weight, unless NumPy gave it its name.
         found = found if matrix else [name for name in found if name.startswith("arr_")]
+        found = [name for name in found if name not in (*LABEL_NAMES, *request.files.label_names)]
     return found[0] if len(found) == 1 else names[0]
 
 
@@ -171,6 +180,6 @@ def _feature_names(container: Container, x: Stored, axis: int) -> list[str]:
     if not (other and (coordinate := container.get(other)) and len(coordinate.shape) == 1):
         return []
     source = coordinate.source("names")
-    if source.fields["names"].dtype.kind not in "UTS" or not source.rows:
+    if source.fields["names"].dtype.kind not in "UT" or not source.rows:
         return []
-    return source.reader()(0, source.rows)["names"].astype(np.dtypes.StringDType()).tolist()
+    return source.reader()(0, source.rows)["names"].tolist()

@@ -1,6 +1,7 @@
 """How to read the user's files. docs/ingest.md explains each option."""
 
 import codecs
+import os
 import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -104,6 +105,11 @@ class Files(Reading):
     downloads: dict[str, str] = Field(default={})  # each file's URL and MD5 checksum
     download: bool = False
 
+    @field_validator("source", "labels", "partition", mode="before")
+    @classmethod
+    def _path_as_text(cls, value: Any) -> Any:
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
+
 
 @dataclass(frozen=True)
 class Request:
@@ -121,6 +127,13 @@ class Request:
     @property
     def part(self) -> str:
         return self.role if self.files.part == "auto" else self.files.part
+
+    @property
+    def markers(self) -> tuple[str, ...] | None:
+        """What the user chose to mark a missing value, for these rows or the training rows."""
+        if self.files.missing_values != MISSING_VALUES:
+            return tuple(self.files.missing_values)
+        return self.like.missing_values if self.like else None
 
     def refuse_other_options(self, kind: str, own: Collection[str]) -> None:
         """Test rows share the training rows' options, but may be in another format."""

@@ -1,10 +1,12 @@
 """Opening Zarr stores for reading."""
 
+import json
 import math
 import os
 import zipfile
 from base64 import b64decode
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -164,6 +166,7 @@ def zarr_arrays(location: str, *, fill: bool = False) -> Container:
     group = open_group(location)
     listed, mark = committed_arrays(group, location), mark_of(group)
 
+    @cache
     def get(name: str) -> Stored | None:
         array = open_array(group, location, name, listed.get(name))
         return None if array is None else _stored(array, f"{location}/{name}", fill, bool(mark))
@@ -173,23 +176,29 @@ def zarr_arrays(location: str, *, fill: bool = False) -> Container:
 
 
 def _loose_arrays(location: str) -> dict[str, tuple[str, zarr.Array]]:
-    path = Path(location)
-    if is_url(location) or not path.is_dir() or (path / ".zgroup").exists():
+    if is_url(location) or not (path := Path(location)).is_dir():
         return {}
-    places = {"x": path} if _has_metadata(path) else {p.name: p for p in path.iterdir()}
-    arrays = {}
-    for name, folder in places.items():
-        # Whatever else it is, opening it as a group will say.
-        with suppress(OSError, *_MALFORMED):
-            if _has_metadata(folder) and isinstance(
-                node := zarr.open(folder, mode="r"), zarr.Array
-            ):
-                arrays[name] = str(folder), node
-    return arrays
+    if (node := _node_type(path)) not in (None, "array"):
+        return {}
+    folders = {"x": path} if node else {entry.name: entry for entry in path.iterdir()}
+    try:
+        return {
+            name: (str(folder), zarr.open_array(folder, mode="r"))
+            for name, folder in folders.items()
+            if _node_type(folder) == "array" and not (path / COMMIT).exists()
+        }
+    except _MALFORMED as error:
+        raise _malformed(location, error) from error
 
 
-def _has_metadata(folder: Path) -> bool:
-    return (folder / "zarr.json").exists() or (folder / ".zarray").exists()
+def _node_type(folder: Path) -> str | None:
+    """Damaged metadata counts as a group's, as opening that names the damage."""
+    if not (folder / "zarr.json").exists():
+        files = {".zarray": "array", ".zgroup": "group"}
+        return next((node for name, node in files.items() if (folder / name).exists()), None)
+    with suppress(*_MALFORMED):
+        return str(json.loads((folder / "zarr.json").read_bytes())["node_type"])
+    return "group"
 
 
 def _stored(array: zarr.Array, where: str, fill: bool, ours: bool = False) -> Stored:

@@ -90,7 +90,7 @@ def _as_files(data: Any, defaults: dict[str, str]) -> Files | None:
         data = {"source": data}
     if not (isinstance(data, dict) and "source" in data):
         return None
-    return Files.parse({**defaults, **data, "source": os.fspath(data["source"])}, "")
+    return Files.parse(defaults | data, "")
 
 
 def _request(files: Files, runner: Runner | None, **fields: Any) -> Request:
@@ -128,8 +128,13 @@ def _checked(source: Source, names: dict[str, str], where: str) -> Source:
         subject = names.get(name, name) + where
         if not source.rows or not field.width:
             raise InputError(f"{subject} is empty: its shape is {(source.rows, *field.shape)}.")
-        if field.dtype.kind not in ("biuf" if name == "x" else "biufUTS"):
-            raise InputError(f"{subject} holds {field.dtype}. Convert it to real numbers.")
+        if (
+            field.dtype.kind not in ("biuf" if name == "x" else "biufUTS")
+            or field.dtype.char == "g"
+        ):
+            raise InputError(
+                f"{subject} holds {field.dtype}. Convert it to real numbers of up to 64 bits."
+            )
         if field.width > MOST_WIDTH:
             raise InputError(
                 f"{subject} has {field.width:,} values a row; the limit is {MOST_WIDTH:,}."

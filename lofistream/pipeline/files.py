@@ -1,7 +1,6 @@
 """Reading pipeline and recipe files, and applying `--set` to them."""
 
 import copy
-import os
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -83,7 +82,7 @@ def load_files(source: str | Path, overrides: Mapping[str, Any]) -> Files:
     if "generator" in values:
         raise InputError(f"{source} is a generator's recipe. Use `lofistream generate` for it.")
     for key, value in overrides.items():
-        _assign(values, key, os.fspath(value) if isinstance(value, os.PathLike) else value)
+        _assign(values, key, value)
     return Files.parse(values, "")
 
 

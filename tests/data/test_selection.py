@@ -8,7 +8,7 @@ from scipy import stats
 from lofistream.data.generators.base import Draw
 from lofistream.data.generators.planted import PlantedRecipe
 from lofistream.data.memory import MemoryArray
-from lofistream.data.selection import Subset, Without
+from lofistream.data.selection import Subset, Without, split_rows
 
 
 def numbers(count):
@@ -29,6 +29,13 @@ def test_a_subset_has_exactly_its_rows_however_it_is_read(count, share, seed):
     part = pickle.loads(pickle.dumps(subset.part(rows // 2, rows)))
     np.testing.assert_array_equal(part.reader()(rows // 2, rows)["x"], chosen[rows // 2 :])
     assert np.isin(everything(Subset(numbers(count), rows // 2, seed)), chosen).all()
+
+
+@given(st.integers(20, 140_000), st.floats(0.05, 0.95), st.integers(0, 99))
+def test_a_split_gives_every_row_to_one_side(count, fraction, seed):
+    train, test = map(everything, split_rows(numbers(count), fraction, seed).values())
+    assert len(test) == round(fraction * count)
+    np.testing.assert_array_equal(np.sort(np.append(train, test)), np.arange(count))
 
 
 def test_a_subset_is_uniform_and_depends_on_its_seed():

@@ -1,3 +1,8 @@
+import pickle
+import shutil
+import warnings
+
+import dask.array as da
 import numpy as np
 import pytest
 import twin
@@ -126,20 +131,82 @@ def test_a_mistyped_path_or_name_gets_the_nearest_and_creates_nothing(tmp_path):
         lofistream.moments(tmp_path / "trian.zarr")
     with pytest.raises(InputError, match=r"no array 'X'.*Did you mean 'x'"):
         lofistream.moments(store, x="X")
-    for path in (tmp_path, tmp_path / "train.zarr/x", tmp_path / "train.zarr/zarr.json"):
+    for path in (tmp_path, tmp_path / "train.zarr/zarr.json"):
         with pytest.raises(InputError, match="not a Zarr group"):
             lofistream.moments(path)
+    with pytest.raises(InputError, match="holds no labels"):
+        lofistream.moments(tmp_path / "train.zarr/x")
     assert [entry.name for entry in tmp_path.iterdir()] == ["train.zarr"]
 
 
+def everything(data):
+    source = pickle.loads(pickle.dumps(open_data(data)))
+    return source.reader()(0, source.rows)
+
+
 @pytest.mark.parametrize("zarr_format", [2, 3])
-def test_stores_that_xarray_must_decode_are_not_misread(tmp_path, zarr_format):
+@pytest.mark.parametrize(
+    "packing",
+    [
+        {"dtype": "i2", "scale_factor": 0.01, "add_offset": 5.0, "_FillValue": -9999},
+        {"dtype": "u2", "scale_factor": 0.01, "add_offset": -9.0, "_FillValue": 0},
+        {"dtype": "f4", "_FillValue": -999.0},
+        {"dtype": ">f8", "missing_value": 1e20, "_FillValue": 1e20},
+    ],
+)
+def test_a_packed_and_turned_store_reads_as_xarray_reads_it(tmp_path, zarr_format, packing):
+    x, names = X[:70].copy(), [f"f{index}" for index in range(70)]
+    x[3, 5] = np.nan
+    square = xarray.Dataset({"x": (("f", "row"), x.T), "y": ("row", Y[:70])}, {"f": names})
     options = {"consolidated": False, "zarr_format": zarr_format}
-    square = xarray.Dataset({"x": (("feature", "row"), X[:70].T), "y": ("row", Y[:70])})
-    square.to_zarr(tmp_path / "turned", **options)
-    with pytest.raises(InputError, match="'row' must come first"):
-        lofistream.moments(tmp_path / "turned")
-    packing = {"x": {"dtype": "i2", "scale_factor": 0.01, "_FillValue": -9999}}
-    square.transpose("row", ...).to_zarr(tmp_path / "packed", encoding=packing, **options)
-    with pytest.raises(InputError, match="scale_factor"):
-        lofistream.moments(tmp_path / "packed")
+    with warnings.catch_warnings(action="ignore"):  # Zarr's, about fixed-length text
+        square.to_zarr(tmp_path, encoding={"x": {**packing, "chunks": (30, 16)}}, **options)
+        decoded = xarray.open_zarr(tmp_path, consolidated=False, chunks=None).x.values
+    np.testing.assert_array_equal(everything(tmp_path)["x"], decoded.T)
+    np.testing.assert_allclose(everything(tmp_path)["x"], x, atol=0.006)
+    assert open_data(tmp_path).schema.features == names
+    with pytest.raises(InputError, match="x, row 3"):
+        lofistream.moments(tmp_path)
+
+
+def test_zeros_stay_zeros_under_zarrs_own_fill_value(tmp_path):
+    x, attributes = X.round(), {"_ARRAY_DIMENSIONS": ["sample", "feature"]}
+    write_store(tmp_path, x, Y, zarr_format=2, fill_value=0, attributes=attributes)
+    np.testing.assert_array_equal(everything(tmp_path)["x"], x)
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_unnamed_rows_are_found_on_any_axis_and_their_lost_chunks_named(tmp_path, axis):
+    x = np.arange(23 * 4 * 3, dtype=">i4").reshape(23, 4, 3)
+    chunks, shards = [2, 3], [4, 3]
+    chunks.insert(axis, 5), shards.insert(axis, 10)
+    write_store(tmp_path, np.moveaxis(x, 0, axis), Y[:23], tuple(chunks), shards=tuple(shards))
+    np.testing.assert_array_equal(open_data(tmp_path).reader()(6, 21)["x"], x[6:21])
+    key = "c/" + "/".join("2" if other == axis else "0" for other in range(3))
+    (tmp_path / "x" / key).unlink()
+    with pytest.raises(InputError, match=f"absent chunks: {key}\\."):
+        everything(tmp_path)
+
+
+@pytest.mark.parametrize(("form", "inside"), [("sharded", "."), ("version 2", "s.zarr")])
+def test_a_zipped_store_is_read_in_place(tmp_path, form, inside):
+    store = write_store(tmp_path / "s.zarr", X, Y, (100, 50), **FORMS[form])
+
+    def zipped():
+        return shutil.make_archive(store, "zip", store if inside == "." else tmp_path, inside)
+
+    np.testing.assert_array_equal(everything(zipped())["x"], X)
+    before = open_data(zipped()).fingerprint()
+    assert open_data(zipped()).fingerprint() == before
+    (tmp_path / "s.zarr/x" / ("c/1/0" if form == "sharded" else "1.0")).unlink()
+    assert open_data(zipped()).fingerprint() != before
+    with pytest.raises(InputError, match=r"absent chunks: (c/1/0|1\.0)\."):
+        everything(zipped())
+
+
+def test_arrays_that_dask_wrote_need_no_group(tmp_path):
+    for name, array in (("x", X), ("y", Y)):
+        da.from_array(array, 100).to_zarr(str(tmp_path / name))
+    np.testing.assert_array_equal(everything(tmp_path)["x"], X)
+    apart = {"source": tmp_path / "x", "labels": str(tmp_path / "y")}
+    np.testing.assert_array_equal(everything(apart)["y"], Y)

@@ -5,7 +5,9 @@ import uuid
 from collections.abc import Callable
 from pathlib import Path
 
+from lofistream.data.places import is_url
 from lofistream.data.reading import Files, option
+from lofistream.data.writing import is_vacant
 from lofistream.errors import InputError, StoreError
 
 _TIMEOUT_SECONDS = 60
@@ -22,10 +24,10 @@ def ensure_copy(files: Files, waiting: Callable[[str], None]) -> None:
         for url, checksum in files.downloads.items():
             if not (path := folder / url.rpartition("/")[2]).is_file():
                 _fetch(url, checksum, path, waiting)
-    elif files.has_test and not folder.exists():
+    elif files.has_test and not is_url(files.source) and is_vacant(folder):
         fetch = f", or fetch one with {option('download')}" * bool(files.downloads)
         raise InputError(
-            f"{folder} does not exist. Give the folder of your copy with --set source=FOLDER "
+            f"There is no copy in {folder}. Give the folder of your copy with --set source=FOLDER "
             f"(data.train.source in a pipeline){fetch}."
         )
 

@@ -5,14 +5,13 @@ import re
 import zipfile
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from lofistream.data.files import binary, cifar, scientific
 from lofistream.data.files.downloads import ensure_copy
 from lofistream.data.files.image_folders import IMAGE_OPTIONS, SUFFIXES, open_images
 from lofistream.data.named_arrays import ARRAY_OPTIONS, Container, open_named
 from lofistream.data.places import absolute, is_url
-from lofistream.data.reading import MISSING_VALUES, Files, Request, option
+from lofistream.data.reading import Files, Request, option
 from lofistream.data.source import Named, Source
 from lofistream.data.stores import require_path, zarr_arrays, zarr_root
 from lofistream.data.streams import Bytes, damaged, file_path, plain_name
@@ -53,18 +52,12 @@ _FORMATS = (
 
 def open_files(request: Request) -> Source:
     location = absolute(request.files.source)
-    changes: dict[str, Any] = {"source": location}
-    markers = request.like.missing_values if request.like else None
-    if markers is not None and request.files.missing_values == MISSING_VALUES:
-        changes["missing_values"] = list(markers)
-    request = replace(request, files=request.files.model_copy(update=changes))
+    request = replace(request, files=request.files.model_copy(update={"source": location}))
     ensure_copy(request.files, request.waiting)
     source = _open(location, request)
     names = request.files.class_names
     if names and "y" in source.fields and source.fields["y"].dtype.kind not in "UTS":
         source = Named(source, names, "class_names")
-    if request.files.missing_values != MISSING_VALUES:
-        source.schema = replace(source.schema, missing_values=tuple(request.files.missing_values))
     if request.files.task != "auto":
         source.schema = replace(source.schema, task=request.files.task)
     return source
@@ -126,6 +119,8 @@ def _table(location: str, kind: str, request: Request) -> Table | None:
     from lofistream.data.tables.delimited import DelimitedText  # pandas is slow to import
 
     files, like = request.files, request.like
+    if request.markers is not None:
+        files = files.model_copy(update={"missing_values": list(request.markers)})
     known = [*files.label_names, *files.drop, *(c.name for c in (like.columns if like else ()))]
     return DelimitedText(Bytes(location, member, files.encoding), files, known, request.waiting)
 

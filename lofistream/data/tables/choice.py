@@ -7,6 +7,7 @@ import numpy as np
 
 from lofistream.data.reading import LABEL_NAMES, Reading, Request, option
 from lofistream.data.schema import Column, name_key
+from lofistream.data.tables.numbers import Spelling
 from lofistream.data.tables.table import NUMERIC, Table, Text
 from lofistream.errors import InputError, some_of, suggest
 
@@ -33,6 +34,7 @@ class Choice:
     labels: list[int]
     identifier: int | None
     missing: str
+    markers: frozenset[str]  # of missing values, as the user chose them
 
     @property
     def numbers(self) -> list[int]:
@@ -59,6 +61,8 @@ class Choice:
         named = [] if self.identifier is None else [self.identifier]
         cells = self.table.cells(index, numbers, texts + named, check=check)
         values, coded, rows = cells.numbers, cells.texts, cells.numbers.shape[1]
+        if self.markers:
+            values, coded = self._unmarked(values, coded)
         absent = [text.codes < 0 for text in coded[: len(texts)]]
         gaps = np.vstack([~np.isfinite(values), *absent])
         origins = np.arange(rows)
@@ -73,6 +77,12 @@ class Choice:
         labels = coded[split[1]] if self.text_label else values[split[0] :]
         identifiers = coded[-1] if named else None
         return Block(rows, origins, values[: split[0]], coded[: split[1]], labels, identifiers)
+
+    def _unmarked(self, values: np.ndarray, texts: list[Text]) -> tuple[np.ndarray, list[Text]]:
+        """A marker such as -999 counts in typed columns too, and however it is spelt."""
+        numbers = [n for n in map(Spelling(frozenset()).number, self.markers) if n is not None]
+        unmarked = [Text.of(text.codes, text.values, self.markers) for text in texts]
+        return np.where(np.isin(values, numbers), np.nan, values), unmarked
 
     def _missing(self, place: str, column: int) -> InputError:
         fix = f"leave such rows out with {option('missing', 'drop')}, or use --missing impute"
@@ -116,7 +126,8 @@ def choose_columns(
     if like:  # every row that is to be predicted must stay
         dropping = missing == "drop" and labels
         missing = "drop" if dropping else "impute" if like.imputes else "error"
-    return Choice(table, features, frozenset(text), labels, identifier, missing), notes
+    markers = frozenset(marker.strip().casefold() for marker in request.markers or ())
+    return Choice(table, features, frozenset(text), labels, identifier, missing, markers), notes
 
 
 def _as_in_training(names: "_Names", columns: tuple[Column, ...]) -> tuple[list[int], set[int]]:

@@ -160,8 +160,8 @@ class DelimitedText(Table):
             for _ in self._records(block):
                 pass
         coded = [self._text(frame[column].to_numpy()[1:]) for column in texts]
-        for column in types.keys() - numbers:  # far cheaper than selecting the others
-            del frame[column]
+        if len(numbers) < len(types):
+            frame = frame[sorted(numbers)]
         values = frame.to_numpy(np.float64).T[:, 1:]
         in_order = numbers == sorted(numbers)
         return Cells(values if in_order else values[np.searchsorted(frame.columns, numbers)], coded)

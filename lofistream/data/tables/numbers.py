@@ -62,7 +62,7 @@ class Spelling:
 
 
 def looks_numeric(cell: str) -> bool:
-    return bool(_AMOUNT.fullmatch(cell.strip()))
+    return len(cell := cell.strip()) < 400 and bool(_AMOUNT.fullmatch(cell))
 
 
 def find_spelling(

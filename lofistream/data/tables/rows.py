@@ -15,8 +15,8 @@ from lofistream.data.tables.table import Table, Text
 from lofistream.errors import InputError, some_of, suggest
 from lofistream.naming import digest
 
-TABLE_OPTIONS = ("drop", "text", "most_values", "missing", "unseen", "dtype")
-TEXT_OPTIONS = (*TABLE_OPTIONS, "missing_values", "delimiter", "decimal", "header_line", "encoding")
+TABLE_OPTIONS = ("drop", "text", "most_values", "missing", "missing_values", "unseen", "dtype")
+TEXT_OPTIONS = (*TABLE_OPTIONS, "delimiter", "decimal", "header_line", "encoding")
 _TEXT = np.dtypes.StringDType()
 _WHOLE = {"integer", "boolean"}
 
@@ -50,6 +50,7 @@ class TableRows(Source):
             tuple(table.names[column] for column in choice.labels),
             text_label=choice.text_label,
             imputes=choice.missing == "impute",
+            missing_values=request.markers,
         )
         self.notes = (*table.notes, *notes, *self._counted(summary, new=not fixed))
         single = all(table.kind(column) in ("single", "boolean") for column in choice.numbers)
