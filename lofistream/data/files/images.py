@@ -46,9 +46,11 @@ class Images(Source):
         self.schema = Schema(resized=self._resize)
 
     def reader(self) -> Reader:
+        canvas = Image.new(self._mode, self.fields["x"].shape[1::-1])
+
         def read(start: int, stop: int) -> dict[str, np.ndarray]:
             files = self._files[start - self._first : stop - self._first]
-            pixels = np.frombuffer(b"".join(map(self._pixels, files)), np.uint8)
+            pixels = np.frombuffer(b"".join(self._pixels(f, canvas) for f in files), np.uint8)
             return {"x": pixels.reshape(-1, *self.fields["x"].shape)}
 
         return read
@@ -73,13 +75,13 @@ class Images(Source):
     def locate(self, name: str, row: int) -> str:
         return f"{self._folder}/{self._files[row - self._first]}"
 
-    def _pixels(self, file: str) -> bytes:
+    def _pixels(self, file: str, canvas: Image.Image) -> bytes:
         (height, width, _), data = self.fields["x"].shape, self._bytes(file)
         # Parsing a small JPEG's header in Python takes longer than decoding it.
         if self._usual_start and data.startswith(self._usual_start) and b"Exif\0" not in data:
             with suppress(ValueError):  # the usual way says what is wrong
-                mode = self._mode
-                return Image.frombytes(mode, (width, height), data, "jpeg", mode, "").tobytes()
+                canvas.frombytes(data, "jpeg", self._mode, "")
+                return canvas.tobytes()
         with self._open(file, data) as stored:
             if stored.mode.startswith(("I", "F")):
                 raise InputError(
