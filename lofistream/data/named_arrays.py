@@ -10,7 +10,7 @@ import numpy as np
 from lofistream.arrays.tile import Field
 from lofistream.data.reading import LABEL_NAMES, Request, option
 from lofistream.data.schema import Column, Schema, name_key
-from lofistream.data.source import Converted, Source, Zip
+from lofistream.data.source import LIBRARY_BYTES, Converted, ReadCost, Source, Zip
 from lofistream.errors import InputError, suggest
 
 ARRAY_OPTIONS = ("sample_axis", "labels")
@@ -66,6 +66,10 @@ class Unpacked(Converted):
         self._packing, stored = packing, base.fields[name]
         dtype = self.convert(np.zeros(1, stored.dtype)).dtype
         super().__init__(base, name, Field(stored.shape, dtype), repr(sorted(packing.items())))
+
+    def read_cost(self, rows: int) -> ReadCost:
+        cost = super().read_cost(rows)
+        return replace(cost, memory=cost.memory + LIBRARY_BYTES)
 
     def convert(self, rows: np.ndarray) -> np.ndarray:
         import xarray

@@ -16,6 +16,8 @@ from lofistream.naming import digest
 
 # (start, stop) -> C-ordered arrays by name. A reader serves one thread, and may remember things.
 Reader: TypeAlias = Callable[[int, int], dict[str, Array]]
+# What loading pandas, pyarrow or xarray adds to a process, for the sources that do.
+LIBRARY_BYTES = 50 * 10**6
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from lofistream.data.memory import native
 from lofistream.data.named_arrays import PACKING, Container, Stored
 from lofistream.data.places import is_url
 from lofistream.data.reading import optional_library
-from lofistream.data.source import ReadCost, Reader, Source
+from lofistream.data.source import LIBRARY_BYTES, ReadCost, Reader, Source
 from lofistream.data.streams import damaged, file_path, stamp
 from lofistream.errors import InputError
 from lofistream.naming import digest
@@ -48,7 +48,7 @@ class _Sliced(Source):
     def read_cost(self, rows: int) -> ReadCost:
         size = self.fields[self._name].nbytes
         seconds = size / 4e8 * max(1, self.chunk_rows / rows)
-        return ReadCost(seconds, 3 * rows * size + 3 * self._chunk_bytes)
+        return ReadCost(seconds, LIBRARY_BYTES + 3 * rows * size + 3 * self._chunk_bytes)
 
     def fingerprint(self) -> str:
         return digest(stamp(self._location), self._stored, self._axis)

@@ -12,7 +12,7 @@ import numpy as np
 import pandas
 
 from lofistream.data.reading import Reading, option
-from lofistream.data.source import ReadCost
+from lofistream.data.source import LIBRARY_BYTES, ReadCost
 from lofistream.data.streams import Bytes, not_text
 from lofistream.data.tables.dialect import Record, find_dialect, records
 from lofistream.data.tables.table import Cells, Table, Text
@@ -67,9 +67,11 @@ class DelimitedText(Table):
         return f"{self.where}, line {line}"
 
     def block_cost(self) -> ReadCost:
-        size = min(self._block_bytes, self._offsets[-1])
-        # At worst a cell takes two bytes, and pandas holds three words for it beside our one.
-        return ReadCost(size / (1.5e8 if self._file.seekable else 7e7), 20 * size)
+        size = int(np.diff(self._offsets).max())
+        cells = min(int(np.diff(self._first_lines).max()) * len(self.names), size)
+        # pandas holds two words for each cell, and its values are copied a few times.
+        memory = LIBRARY_BYTES + 6 * size + 64 * cells
+        return ReadCost(size / (1.5e8 if self._file.seekable else 7e7), memory)
 
     def fingerprint(self) -> Any:
         spelling = self._spelling

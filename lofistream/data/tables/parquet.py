@@ -14,7 +14,7 @@ import numpy as np
 
 from lofistream.data.places import is_url
 from lofistream.data.reading import option, optional_library
-from lofistream.data.source import ReadCost
+from lofistream.data.source import LIBRARY_BYTES, ReadCost
 from lofistream.data.streams import Cursor, Cursors, damaged, file_path, stamp
 from lofistream.data.tables.table import MOST_COLUMNS, Cells, Table, Text
 from lofistream.errors import InputError, some_of
@@ -82,7 +82,7 @@ class ParquetFiles(Table):
     def block_cost(self) -> ReadCost:
         size = 8 * len(self.names) * max(filter(None, self.counts), default=0)
         pages = min(2 * self._group_bytes, _PAGES_BYTES * len(self._lengths or self.names))
-        return ReadCost(size / 5e8, 4 * size + pages)
+        return ReadCost(size / 5e8, LIBRARY_BYTES + 4 * size + pages)
 
     def fingerprint(self) -> Any:
         return [self._stamps, self._keys]
