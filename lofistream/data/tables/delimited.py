@@ -47,6 +47,9 @@ class DelimitedText(Table):
         self._block_bytes = min(max(BLOCK_BYTES, _COLUMN_BYTES * len(self.names)), 8 * BLOCK_BYTES)
         header = sum(map(len, head.splitlines(keepends=True)[: dialect.header_lines]))
         self._offsets, self._first_lines, self.counts = [header], [dialect.header_lines + 1], []
+        # Once glibc has freed a buffer this large, it keeps those of blocks for reuse, which
+        # halves the time of indexing.
+        np.empty(8 * BLOCK_BYTES, np.uint8)
         for block in self._blocks(header):
             self._index(block)
             waiting(f"indexing {self.where}")
