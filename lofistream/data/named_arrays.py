@@ -88,15 +88,18 @@ def open_named(container: Container, request: Request, labels: Source | None = N
     files, notes = request.files, []
     x_name = files.x if files.x != "x" else _usual(container, ("x",), request, matrix=True)
     x = container.need(x_name, "x")
+    if request.part not in x_name.lower():
+        request.refuse_parts()
     y_name = "y" if labels else _label_name(container, request, x_name)
     # Labels that are not asked for may still tell which axis the rows are on.
     y = None if labels or y_name == x_name else container.get(y_name)
-    if not (labels or y) and (request.labelled or (request.labelled is None and files.y != "y")):
-        if container.names() == [x_name]:
+    if not (labels or y) and request.labelled is not False:
+        if set(container.names()) - {x_name, *x.dimensions}:
+            y = container.need(y_name, "y")
+        elif request.labelled or files.label_names:
             raise InputError(
                 f"{container.where} holds no labels. Name their file with {option('labels')}."
             )
-        y = container.need(y_name, "y")
     axis = _sample_axis(x, y, labels.rows if labels else None, request)
     dimension = x.dimensions[axis] if x.dimensions else None
     sources = [x.source("x", axis), *([labels] if labels else [])]

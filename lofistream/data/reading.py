@@ -135,6 +135,14 @@ class Request:
             return tuple(self.files.missing_values)
         return self.like.missing_values if self.like else None
 
+    def refuse_parts(self) -> None:
+        """Otherwise the same rows would pass for both the training and the test part."""
+        if self.files.part != "auto" or self.files.has_test:
+            raise InputError(
+                f"{self.files.source} has no {self.part} part of its own. Give what holds all the "
+                f"parts, or remove {option('part') if self.files.part != 'auto' else 'has_test'}."
+            )
+
     def refuse_other_options(self, kind: str, own: Collection[str]) -> None:
         """Test rows share the training rows' options, but may be in another format."""
         given = self.files.model_dump(exclude_defaults=True)

@@ -98,6 +98,8 @@ def test_idx_finds_its_labels_and_its_part(tmp_path, suffix, dtype):
     _, x, y = read(tmp_path / f"train-images-idx3-ubyte{suffix}")
     np.testing.assert_array_equal(x, X[..., None])
     np.testing.assert_array_equal(y, Y)
+    with pytest.raises(InputError, match="no test part"):
+        read(tmp_path / f"train-images-idx3-ubyte{suffix}", part="test")
     assert read(tmp_path, part="test", class_names=["a", "b", "c"])[2].tolist() == list("abca")
     with pytest.raises(InputError, match="A label is 2, but class_names"):
         read(tmp_path, class_names=["a", "b"])

@@ -178,6 +178,7 @@ LONG = "a,b,y\n" + "1.5,2,0\n\n" * 40
         ("a,y\n1,2\n", {"drop": "z"}, "no column 'z', which --drop"),
         ("a,y\n1,2\n", {"resize": "8x8"}, "--resize.*does not apply"),
         ("a,b,y\n1,,0\n2,,1\n", {"missing": "impute"}, "'b' has no values"),
+        ("a,y\n1,2\n", {"part": "test"}, "no test part"),
         ("a,y\n", {}, "no rows"),
         ("", {}, "no rows"),
         ("who,y\n" + "".join(f"p{i},1\n" for i in range(101)), {}, "'who' have more than 100"),

@@ -109,6 +109,8 @@ def _open(where: str, members: dict[str, _Member], request: Request, batch: str 
             raise pickled(where)
         raise InputError(f"{where} holds no CIFAR batches. Unpack it, and give what is inside.")
     request.refuse_other_options("CIFAR", ())
+    if batch:
+        request.refuse_parts()
     of_part = {"train": ("data", "train"), "test": ("test",)}.get(request.part, ())
     if not (chosen := [batch] if batch else [n for n in batches if n.startswith(of_part)]):
         raise InputError(f"{where} has no {request.part} batch. Check {option('part')}.")

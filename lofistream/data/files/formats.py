@@ -56,6 +56,7 @@ def open_files(request: Request) -> Source:
     ensure_copy(request.files, request.waiting)
     source = _open(location, request)
     names = request.files.class_names
+    names = names[0].split(",") if len(names) == 1 else names
     if names and "y" in source.fields and source.fields["y"].dtype.kind not in "UTS":
         source = Named(source, names, "class_names")
     if request.files.task != "auto":
@@ -75,6 +76,7 @@ def _open(location: str, request: Request) -> Source:
         folder, name = os.path.split(location)
         return _images(folder, [name], request)
     if table := _table(location, kind, request):
+        request.refuse_parts()
         return _table_rows(table, request)
     return _arrays(_container(location, kind, request), request)
 
@@ -168,6 +170,8 @@ def _images(folder: str, listed: list[str], request: Request) -> Source:
         files = Files(source=location, header_line=0 if location.endswith(".txt") else None)
         asked = Request(files, request.scan, request.waiting)
         partition = _label_file(location, asked, named=True)
+    else:
+        request.refuse_parts()
     return open_images(folder, listed, request, _labels(request, named=True), partition)
 
 
@@ -211,11 +215,13 @@ def _folder(folder: str, request: Request) -> Source:
         return cifar.cifar_files(os.path.join(folder, _sole(folder, sorted(batches))), request)
     if archives := [f for f in listed if re.fullmatch(r"cifar-\d+-binary\.tar.*", names[f])]:
         return cifar.cifar_archive(f"{folder}/{_sole(folder, archives)}", request)
-    if idx := [
-        f for f in listed if _IDX_IMAGES.search(f) and f.removesuffix(".gz") not in {*listed} - {f}
-    ]:
+    # Of a file that is there both packed and unpacked, the latter.
+    if idx := list(
+        {f.removesuffix(".gz"): f for f in listed[::-1] if _IDX_IMAGES.search(f)}.values()
+    ):
         chosen = _sole(folder, _of_part(folder, idx, request))
-        source = _open(f"{folder}/{chosen}", request)
+        whole = request.files.model_copy(update={"part": "auto", "has_test": False})
+        source = _open(f"{folder}/{chosen}", replace(request, files=whole))
         source.notes = (f"Read {chosen}.", *source.notes)
         return source
     if arrays := [file for file in listed if file.endswith(".npy")]:
@@ -235,11 +241,8 @@ def _of_part(folder: str, files: list[str], request: Request) -> list[str]:
         part: [f for f in files if re.search(rf"(?<![a-z])({word})(?![a-z])", f.lower())]
         for part, word in words.items()
     }
-    if (
-        sum(map(bool, parts.values())) < 2
-        and request.files.part == "auto"
-        and not request.files.has_test
-    ):
+    asked = request.files.part != "auto" or request.files.has_test
+    if sum(map(bool, parts.values())) < 2 and not asked:
         return files
     if not parts[request.part]:
         raise InputError(f"{folder} has no file of the {request.part} part. See {option('part')}.")
@@ -272,6 +275,9 @@ def _list_files(folder: str) -> list[str]:
     files: list[str] = []
     for parent, subfolders, names in os.walk(folder, onerror=unreadable, followlinks=True):
         subfolders[:] = [name for name in subfolders if not name.startswith((".", "__MACOSX"))]
+        for link in filter(Path.is_symlink, (Path(parent, name) for name in subfolders)):
+            if Path(parent).resolve().is_relative_to(link.resolve()):
+                raise InputError(f"{link} is a link to a folder that it is in. Remove it.")
         inside = "".join(f"{part}/" for part in Path(parent).relative_to(folder).parts)
         files += [inside + name for name in names]
     return sorted(files)

@@ -47,8 +47,8 @@ class ParquetFiles(Table):
         self.counts, self._group_bytes = [], 0
         for file in range(len(files)):
             self._add_blocks(file)
-        if len(files) > 1:
-            self.notes = (f"Joined {len(files):,} Parquet files, in the order of their paths.",)
+        if files != [where]:
+            self.notes = (f"Read {some_of(os.path.relpath(file, where) for file in files)}.",)
 
     def kind(self, column: int) -> str:
         return self._kinds[column]
