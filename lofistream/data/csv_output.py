@@ -2,8 +2,10 @@
 
 import csv
 import io
+import re
 import uuid
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +17,7 @@ from lofistream.errors import InputError
 
 DELIMITERS = {".csv": ",", ".tsv": "\t"}
 _STEP_VALUES = 2**18
+_FORMULA = re.compile(r"(?![-+][\d.]*\Z)\s*[-+=@]")  # but not a sign alone, or a number
 
 
 def claim_csv(location: str | Path, header: list[str]) -> Path:
@@ -52,7 +55,7 @@ def write_csv(source: Source, header: list[str], path: Path) -> None:
 def _header_line(header: list[str], path: Path) -> str:
     line = io.StringIO()
     writer = csv.writer(line, delimiter=_delimiter(path), lineterminator="\n")
-    writer.writerow(map(_as_text, header))
+    writer.writerow(map(as_text, header))
     return line.getvalue()
 
 
@@ -63,11 +66,9 @@ def _delimiter(path: Path) -> str:
 def _inert(array: np.ndarray) -> np.ndarray:
     if array.dtype.kind not in "UT":
         return array
-    return np.array(list(map(_as_text, array.tolist())), object)
+    return np.array(list(map(as_text, array.tolist())), object)
 
 
-def _as_text(cell: str) -> str:
-    """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
-    start = cell.lstrip()[:1]
-    signed = start in "+-" and cell.strip()[1:].replace(".", "", 1).isdecimal()
-    return f"'{cell}" if len(cell) > 1 and start and start in "=+-@" and not signed else cell
+def as_text(cell: Any) -> Any:
+    """A spreadsheet runs text that starts like a formula, unless an apostrophe comes first."""
+    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell

@@ -35,7 +35,7 @@ def describe_model(job: Job, rows: int, model: Model) -> dict[str, Any]:
         "layers": [_describe_layer(layer) for layer in model.layers],
     }
     if model.layers and (found := model.layers[0].filter) and (names := result["features"]):
-        result["layers"][0]["top_features"] = {
+        result["top_features"] = {
             "linear": _top_features(found.linear, names),
             "directions": _top_features(found.pairs.vectors, names),
         }

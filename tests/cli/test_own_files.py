@@ -58,7 +58,7 @@ def test_a_table_sorted_by_class_is_split_fitted_and_named(trained):
     assert (result["train"]["rows"], result["test"]["rows"]) == (240, 60)
     assert result["test"]["error"] < 0.1
     assert result["features"] == ["age", "colour=blue", "colour=green", "colour=red", "mass"]
-    assert next(iter(result["layers"][0]["top_features"]["linear"][0])) == "mass"
+    assert next(iter(result["top_features"]["linear"][0])) == "mass"
     assert "linear 1: mass" in printed
     assert "Classes: =big(), small" in printed
 
