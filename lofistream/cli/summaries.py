@@ -20,6 +20,10 @@ def summarize_result(result: dict[str, Any], out: str) -> str:
     if classes := result["classes"]:
         lines.append(f"Classes: {some_of(map(str, classes), 12)}")
     lines += [f"Layer {index}: {_layer(layer)}" for index, layer in enumerate(result["layers"])]
+    for kind, tops in result.get("top_features", {}).items():
+        for number, top in enumerate(tops[:_NAMED_DIRECTIONS], 1):
+            entries = ", ".join(f"{name} {value:+.2f}" for name, value in top.items())
+            lines.append(f"Layer 0, {kind.removesuffix('s')} {number}: {entries}")
     lines += [
         f"Dropped {count:,} {role} rows with NaN or infinity."
         for role, count in result["dropped_rows"].items()
@@ -53,10 +57,6 @@ def _layer(layer: dict[str, Any]) -> str:
     if layer["width"]:
         parts.append(f"lifted to {layer['width']:,}")
     lines = ["; ".join(parts)]
-    for kind, tops in layer.get("top_features", {}).items():
-        for number, top in enumerate(tops[:_NAMED_DIRECTIONS], 1):
-            entries = ", ".join(f"{name} {value:+.2f}" for name, value in top.items())
-            lines.append(f"{kind.removesuffix('s')} {number}: {entries}")
     if "noise_edge" in layer:
         lines.append(f"{layer['significant']} beyond the noise edge of {layer['noise_edge']:.3g}")
     if refinement := layer.get("refinement"):

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import xarray
 
+from lofistream.data.csv_output import as_text
 from lofistream.data.writing import new_store
 from lofistream.pipeline.sweeps.grid import Grid
 
@@ -61,7 +62,7 @@ def write_results(results: xarray.Dataset, folder: Path) -> None:
                 table[f"{name}.{index}"] = values.isel(direction=index)
     frame = table.to_dataframe(results["converged"].dims).reset_index().dropna(axis=1, how="all")
     frame["warnings"] = frame["warnings"].str.replace("\n", " ")
-    frame.map(_as_text).to_csv(folder / "results.csv", index=False, float_format="%.9g")
+    frame.map(as_text).to_csv(folder / "results.csv", index=False, float_format="%.9g")
 
 
 def _numbers(node: Any, key: str = "") -> Iterator[tuple[str, Any]]:
@@ -76,9 +77,3 @@ def _numbers(node: Any, key: str = "") -> Iterator[tuple[str, Any]]:
 
 def _array(labels: list[Any]) -> np.ndarray:
     return np.array(labels, object if isinstance(labels[0], str) else None)
-
-
-def _as_text(value: Any) -> Any:
-    """So that a spreadsheet does not take a label such as "= 2 * d" for a formula of its own."""
-    risky = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{value}" if risky else value
