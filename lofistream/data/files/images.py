@@ -46,7 +46,7 @@ class Images(Source):
         self.schema = Schema(resized=self._resize)
 
     def reader(self) -> Reader:
-        canvas = Image.new(self._mode, self.fields["x"].shape[1::-1])
+        canvas = Image.new(self._mode, list(self.fields["x"].shape[1::-1]))
 
         def read(start: int, stop: int) -> dict[str, np.ndarray]:
             files = self._files[start - self._first : stop - self._first]
