@@ -243,4 +243,5 @@ def file_count(fields: Fields, rows: int, layout: Layout) -> int:
 def dimension_names(name: str, field: Field) -> list[str]:
     if name != "x":
         return ["sample", *["label"] * len(field.shape)]
-    return ["sample", *_ROW_AXES[len(field.shape)]]
+    numbered = [f"axis{index + 1}" for index in range(len(field.shape))]
+    return ["sample", *_ROW_AXES.get(len(field.shape), numbered)]

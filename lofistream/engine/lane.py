@@ -114,7 +114,8 @@ class Lane:
             if len(bad := bad_rows(array)):
                 raise InputError(
                     f"NaN or infinity in {self._source.locate(name, tile.start + int(bad[0]))}. "
-                    'Correct it, or set data.bad_rows = "drop" in a pipeline.'
+                    'Correct it, or set data.bad_rows = "drop" in a pipeline, or --missing drop '
+                    "in ingest."
                 )
         self._checked.add(tile.start)
 
