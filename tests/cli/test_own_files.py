@@ -106,6 +106,7 @@ def test_rows_that_the_model_cannot_take_are_named(trained, tmp_path):
     np.testing.assert_allclose(found, model.transform([[1, 0, 0, 1, 2], [1, 0, 0, 0, 2.0]]))
 
 
+@pytest.mark.usefixtures("device")
 def test_predictions_and_features_go_to_csv_or_a_store(trained, tmp_path):
     folder, model, _ = trained
     start, out = ("predict", folder / "out", folder / "t.csv", "--out"), tmp_path / "p.csv"
