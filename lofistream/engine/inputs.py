@@ -4,7 +4,6 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import partial
 from math import prod
 from typing import Any
@@ -16,7 +15,7 @@ from lofistream.arrays.device import library
 from lofistream.data.files.formats import open_files
 from lofistream.data.memory import MemoryArray
 from lofistream.data.reading import Files, Request
-from lofistream.data.schema import Schema, name_key
+from lofistream.data.schema import Column, Schema, name_key
 from lofistream.data.source import Source, Zip
 from lofistream.data.tables.frame import Frame
 from lofistream.data.tables.rows import TableRows
@@ -36,12 +35,15 @@ def open_data(data: Any, x: str = "x", y: str | None = "y", *, absent: str = "er
     if files := _as_files(data, {**names, "absent": absent}):
         return open_path(files, labelled=y is not None)
     arrays = _arrays_in(data, names)
-    return _checked(Zip(*(_array_source(name, array) for name, array in arrays.items())), names, "")
+    source = Zip(*(_array_source(name, array) for name, array in arrays.items()))
+    if features := _feature_names(data, arrays["x"]):
+        source.schema = Schema(tuple(map(Column, features)))
+    return _checked(source, names, "")
 
 
-def open_path(files: Files, runner: Runner | None = None, **request: Any) -> Source:
-    """`request` has further fields of a `Request`. A table may need a pass to be opened, which
-    without a `runner` runs on this process's threads."""
+def open_path(files: Files, runner: Runner | Execution | None = None, **request: Any) -> Source:
+    """`request` has further fields of a `Request`. A table may need a pass to be opened. Unless
+    a `runner` is up, that runs on this process's threads, so that no cluster waits for a typo."""
     source = open_files(_request(files, runner, **request))
     return _checked(source, {"x": files.x, "y": str(files.y)}, f" in {files.source}")
 
@@ -93,14 +95,17 @@ def _as_files(data: Any, defaults: dict[str, str]) -> Files | None:
     return Files.parse(defaults | data, "")
 
 
-def _request(files: Files, runner: Runner | None, **fields: Any) -> Request:
-    progress = runner.progress if runner else Progress()
-    return Request(files, partial(_scan, runner), _waiting(progress), **fields)
+def _request(files: Files, runner: Runner | Execution | None, **fields: Any) -> Request:
+    if isinstance(runner, Runner):
+        return Request(
+            files, partial(scan_table, runner=runner), _waiting(runner.progress), **fields
+        )
 
+    def scan(blocks: Any, step: str) -> Any:
+        with Execution(memory=runner.memory if runner else None, progress=False).runner() as own:
+            return scan_table(blocks, step, own)
 
-def _scan(runner: Runner | None, blocks: Any, step: str) -> Any:
-    with nullcontext(runner) if runner else Execution(progress=False).runner() as scanner:
-        return scan_table(blocks, step, scanner)
+    return Request(files, scan, _waiting(Progress()), **fields)
 
 
 def _waiting(progress: Progress) -> Callable[[str], None]:
@@ -166,6 +171,13 @@ def _arrays_in(data: Any, names: dict[str, str]) -> dict[str, Any]:
             f"not {type(data).__name__}."
         )
     return dict(zip(names, data, strict=True))
+
+
+def _feature_names(data: Any, x: Any) -> list[str]:
+    """From an xarray object's coordinate of text."""
+    axes = getattr(x, "dims", ())
+    coordinate = data.indexes.get(axes[1]) if len(axes) == 2 and hasattr(data, "indexes") else None
+    return list(coordinate) if getattr(coordinate, "inferred_type", "") == "string" else []
 
 
 def _array_source(name: str, array: Any) -> Source:

@@ -12,6 +12,7 @@ from lofistream.data.selection import Subset, Without, split_rows
 from lofistream.data.source import Source
 from lofistream.data.stores import origin_of
 from lofistream.data.tables.rows import TableRows
+from lofistream.engine.execution import Execution
 from lofistream.engine.inputs import check_like, open_path
 from lofistream.engine.passes import Features, Pass
 from lofistream.engine.runner import Runner
@@ -103,7 +104,9 @@ class Job:
         return Encoded(self.sources["test"], self.labels) if scored else None
 
 
-def open_sources(pipeline: Pipeline, folder: Path) -> dict[str, Source]:
+def open_sources(
+    pipeline: Pipeline, folder: Path, runner: Runner | Execution | None = None
+) -> dict[str, Source]:
     """Reads metadata only, except that a table's rows may have to be counted."""
     data = pipeline.data
     if data.test_rows and not (data.test or isinstance(data.train, Recipe)):
@@ -126,7 +129,7 @@ def open_sources(pipeline: Pipeline, folder: Path) -> dict[str, Source]:
             like: dict[str, Any] = {}
             if train := sources.get("train"):
                 like = {"like": train.schema, "shape": train.fields["x"].shape}
-            sources[role] = open_path(data.files(location), role=role, **like)
+            sources[role] = open_path(data.files(location), runner, role=role, **like)
             origins.append(_origin(location))
     if "test" in sources:
         train = sources["train"]

@@ -126,6 +126,8 @@ def test_a_table_labels_images_by_name_and_strays_are_counted(folder):
     assert data.y.values.tolist() == [10, 40.5]
     assert "Skipped 4 image(s) without a row" in finished.stdout
     assert "1 row(s) of" in finished.stdout
+    (folder / "own.txt").write_text("name age\n5.bmp 3\n2.bmp 4\n")
+    assert ingest(folder, "--label=age", store=table.parent / "a")[1].y.values.tolist() == [4, 3]
     table.write_text("id,age\n1,10\n1,11\n")
     assert "'1' 2 times" in ingest(folder, "--labels", table, store=table.parent / "b")[0].stderr
 

@@ -88,8 +88,12 @@ def test_columns_are_matched_by_name_with_the_training_encoding(trained, tmp_pat
     for data in (turned, *(tmp_path / f"n.{suffix}" for suffix in ("csv", "parquet", "zarr"))):
         np.testing.assert_allclose(model.transform(data), expected, atol=1e-12)
     lofistream.ingest(tmp_path / "n.csv", tmp_path / "own.zarr", drop="tag", labelled=False)
-    with pytest.raises(InputError, match=r"has 'MASS' where .* 'age'.*--like"):
-        model.predict(tmp_path / "own.zarr")
+    for data in (
+        tmp_path / "own.zarr",
+        xarray.open_zarr(tmp_path / "own.zarr", consolidated=False),
+    ):
+        with pytest.raises(InputError, match=r"has 'MASS' where .* 'age'.*--like"):
+            model.predict(data)
 
 
 def test_rows_that_the_model_cannot_take_are_named(trained, tmp_path):

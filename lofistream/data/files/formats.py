@@ -52,7 +52,7 @@ _FORMATS = (
 
 def open_files(request: Request) -> Source:
     location = absolute(request.files.source)
-    request = replace(request, files=request.files.model_copy(update={"source": location}))
+    request = _with(request, source=location)
     ensure_copy(request.files, request.waiting)
     source = _open(location, request)
     names = request.files.class_names
@@ -62,6 +62,14 @@ def open_files(request: Request) -> Source:
     if request.files.task != "auto":
         source.schema = replace(source.schema, task=request.files.task)
     return source
+
+
+def _with(request: Request, **changes: object) -> Request:
+    return replace(request, files=request.files.model_copy(update=changes))
+
+
+def _kind_by_name(location: str) -> str | None:
+    return _BY_SUFFIX.get(os.path.splitext(plain_name(location))[1])
 
 
 def _open(location: str, request: Request) -> Source:
@@ -83,7 +91,7 @@ def _open(location: str, request: Request) -> Source:
 
 def _format(location: str) -> str:
     name = plain_name(location)
-    kind = "cifar" if cifar.BATCH.fullmatch(name) else _BY_SUFFIX.get(os.path.splitext(name)[1])
+    kind = "cifar" if cifar.BATCH.fullmatch(name) else _kind_by_name(name)
     if is_url(location):
         kind = kind or ("idx" if name.endswith("ubyte") else "zarr")
         if kind != "zarr" and not file_path(location).exists():
@@ -162,6 +170,9 @@ def _arrays(container: Container, request: Request) -> Source:
 
 
 def _images(folder: str, listed: list[str], request: Request) -> Source:
+    if request.files.label_names and not request.files.labels:
+        tables = [file for file in listed if _kind_by_name(file) in ("text", "parquet")]
+        request = _with(request, labels=f"{folder}/{tables[0]}") if len(tables) == 1 else request
     own = IMAGE_OPTIONS + TEXT_OPTIONS * bool(request.files.labels)
     request.refuse_other_options("a folder of images", own)
     partition = None
@@ -220,8 +231,7 @@ def _folder(folder: str, request: Request) -> Source:
         {f.removesuffix(".gz"): f for f in listed[::-1] if _IDX_IMAGES.search(f)}.values()
     ):
         chosen = _sole(folder, _of_part(folder, idx, request))
-        whole = request.files.model_copy(update={"part": "auto", "has_test": False})
-        source = _open(f"{folder}/{chosen}", replace(request, files=whole))
+        source = _open(f"{folder}/{chosen}", _with(request, part="auto", has_test=False))
         source.notes = (f"Read {chosen}.", *source.notes)
         return source
     if arrays := [file for file in listed if file.endswith(".npy")]:
@@ -260,8 +270,7 @@ def _parquet_parts(files: list[str]) -> list[str]:
     parts = [
         file
         for file in files
-        if _BY_SUFFIX.get(os.path.splitext(file)[1].lower()) == "parquet"
-        and not re.search(r"(^|/)[._]", file)
+        if _kind_by_name(file) == "parquet" and not re.search(r"(^|/)[._]", file)
     ]
     return sorted(parts, key=lambda file: re.sub(r"\d+", lambda n: n[0].zfill(20), file))
 
@@ -289,7 +298,7 @@ def _only_member(location: str) -> str:
             names = [n for n in archive.namelist() if not re.search(r"^__MACOSX|/$", n)]
     except zipfile.BadZipFile as error:
         raise damaged(location, error) from None
-    if len(names) != 1 or _BY_SUFFIX.get(os.path.splitext(names[0])[1].lower(), "text") != "text":
+    if len(names) != 1 or _kind_by_name(names[0]) not in ("text", None):
         raise InputError(
             f"{location} holds neither a Zarr store nor just one text table. Unzip it."
         )
