@@ -33,7 +33,7 @@ def plan(
     execution = Execution(**where)
     draft = read_pipeline(pipeline)
     settings = draft.settings(set or {})
-    sources = open_sources(settings, draft.folder)
+    sources = open_sources(settings, draft.folder, execution)
     with execution.runner(start=False) as runner:
         job = make_job(settings, draft.folder, sources, runner, sketch=True)
         return forecast(
@@ -58,7 +58,7 @@ def run(
     started, execution = time.monotonic(), Execution(**where)
     draft = read_pipeline(pipeline)
     settings = draft.settings(set or {})
-    sources = open_sources(settings, draft.folder)
+    sources = open_sources(settings, draft.folder, execution)
     folder = RunFolder(out, None if settings.keep_features else execution.scratch)
     with execution.runner() as runner:
         with runner.checkpoints.stage(folder.checkpoints / "rows"):

@@ -113,7 +113,7 @@ def make_points(draft: Draft, grid: Grid, typed: Mapping[str, Any], runner: Runn
         seeds = [pipeline.stream_seed(stream) for stream in ("teacher", "rows") if seeded]
         with naming(description):
             if (key := digest(data.model_dump(mode="json"), seeds)) not in opened:
-                sources = open_sources(pipeline, draft.folder)
+                sources = open_sources(pipeline, draft.folder, runner)
                 job = checked_job(make_job(pipeline, draft.folder, sources, runner), runner)
                 test = job.sources.get("test")
                 opened[key] = job, (job.train().fingerprint(), test.fingerprint() if test else "")
