@@ -175,8 +175,8 @@ def _arrays_in(data: Any, names: dict[str, str]) -> dict[str, Any]:
 
 def _feature_names(data: Any, x: Any) -> list[str]:
     """From an xarray object's coordinate of text."""
-    axes = getattr(x, "dims", ())
-    coordinate = data.indexes.get(axes[1]) if len(axes) == 2 and hasattr(data, "indexes") else None
+    axes: Any = getattr(x, "dims", ())
+    coordinate: Any = getattr(data, "indexes", {}).get(axes[1]) if len(axes) == 2 else None
     return list(coordinate) if getattr(coordinate, "inferred_type", "") == "string" else []
 
 
