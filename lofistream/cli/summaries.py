@@ -6,13 +6,21 @@ from collections import Counter
 from dataclasses import asdict
 from typing import Any
 
+from lofistream.errors import some_of
 from lofistream.pipeline.forecast import Forecast
 
-_SHOWN_EIGENVALUES = 6
+_SHOWN_EIGENVALUES, _NAMED_DIRECTIONS = 6, 3
 
 
 def summarize_result(result: dict[str, Any], out: str) -> str:
-    lines = [f"Layer {index}: {_layer(layer)}" for index, layer in enumerate(result["layers"])]
+    lines = [note for note in result["notes"] if "Dropped" not in note]
+    if classes := result["classes"]:
+        lines.append(f"Classes: {some_of(map(str, classes), 12)}")
+    lines += [f"Layer {index}: {_layer(layer)}" for index, layer in enumerate(result["layers"])]
+    for kind, tops in result.get("top_features", {}).items():
+        for number, top in enumerate(tops[:_NAMED_DIRECTIONS], 1):
+            entries = ", ".join(f"{name} {value:+.2f}" for name, value in top.items())
+            lines.append(f"Layer 0, {kind.removesuffix('s')} {number}: {entries}")
     lines += [
         f"Dropped {count:,} {role} rows with NaN or infinity."
         for role, count in result["dropped_rows"].items()

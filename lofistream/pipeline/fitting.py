@@ -161,7 +161,8 @@ def fit_intake(job: Job, train: Source, runner: Runner) -> Intake:
         features = Features(train.only("x"))
         (columns,) = run_once(features, Pass((Spread(),)), runner, "standardizing")
         first = standardizer(columns, shape, pipeline.precision)
-    return Intake(pipeline.data.x, shape, first, labels, target_variance(train, labels, runner))
+    variance = target_variance(train, labels, runner)
+    return Intake(pipeline.data.x, shape, first, labels, variance, job.schema)
 
 
 def _holds(store: Path, follows: str | None) -> bool:

@@ -1,15 +1,19 @@
 """A job: a pipeline joined to its data, and checked as far as the labels allow."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from lofistream.data.generators.base import Generated, Recipe
 from lofistream.data.labels import Encoded, Labels
-from lofistream.data.selection import Subset, Without
+from lofistream.data.reading import Files
+from lofistream.data.schema import Schema, lookalikes
+from lofistream.data.selection import Subset, Without, split_rows
 from lofistream.data.source import Source
 from lofistream.data.stores import origin_of
-from lofistream.engine.inputs import open_data
+from lofistream.data.tables.rows import TableRows
+from lofistream.engine.execution import Execution
+from lofistream.engine.inputs import check_like, open_path
 from lofistream.engine.passes import Features, Pass
 from lofistream.engine.runner import Runner
 from lofistream.engine.stream import run_once
@@ -17,7 +21,6 @@ from lofistream.errors import InputError
 from lofistream.features.affine import working_dtype
 from lofistream.lofi.labelling import check_test_labels, read_labels
 from lofistream.lofi.layer_task import LayerTask
-from lofistream.lofi.model import check_row_shape
 from lofistream.lofi.readout import ReadoutTask
 from lofistream.lofi.tensor_cores import Precision, tensor_core_rule
 from lofistream.pipeline.generate import check_apart, recipe_source, truth
@@ -38,6 +41,8 @@ class Job:
     layers: tuple[LayerTask, ...] = ()
     readout: ReadoutTask | None = None
     asked_precision: Precision = "auto"  # before it was resolved
+    schema: Schema = field(default_factory=Schema)
+    notes: tuple[str, ...] = ()  # on how the files were read
 
     def with_settings(self, pipeline: Pipeline) -> "Job":
         """The job of a pipeline that has this one's data."""
@@ -45,7 +50,7 @@ class Job:
         precision = working_dtype(self.sources["train"].fields["x"].dtype, pipeline.precision).name
         asked = pipeline.precision
         rule = tensor_core_rule(asked, pipeline.solver.tolerance)
-        generated = isinstance(train, Recipe) or bool(train and origin_of(train))
+        generated = isinstance(train, Recipe) or bool(_origin(train))
         pipeline = pipeline.resolved(self.labels.task, precision, generated=generated)
         layers = tuple(
             LayerTask(
@@ -80,8 +85,8 @@ class Job:
         data, source = self.pipeline.data, self.sources["train"]
         if isinstance(source, Generated):
             return source.truth()
-        known = isinstance(data.train, str) and (data.x, data.y) == ("x", "y") and data.train
-        return truth(data.train) if known and origin_of(data.train) else None
+        known = (data.x, data.y) == ("x", "y") and _origin(data.train)
+        return truth(data.train) if known else None
 
     def train(self) -> Source:
         """The training rows, with encoded labels."""
@@ -99,8 +104,10 @@ class Job:
         return Encoded(self.sources["test"], self.labels) if scored else None
 
 
-def open_sources(pipeline: Pipeline, folder: Path) -> dict[str, Source]:
-    """Reads metadata only."""
+def open_sources(
+    pipeline: Pipeline, folder: Path, runner: Runner | Execution | None = None
+) -> dict[str, Source]:
+    """Reads metadata only, except that a table's rows may have to be counted."""
     data = pipeline.data
     if data.test_rows and not (data.test or isinstance(data.train, Recipe)):
         raise InputError(
@@ -109,28 +116,36 @@ def open_sources(pipeline: Pipeline, folder: Path) -> dict[str, Source]:
         )
     sources: dict[str, Source] = {}
     origins = []
+    own_test = isinstance(data.train, Files) and data.train.has_test and not data.test_fraction
     for role, location in (
         ("train", data.train),
-        ("test", data.test or (data.test_rows and data.train)),
+        ("test", data.test or ((data.test_rows or own_test) and data.train)),
     ):
         if isinstance(location, Recipe):
             test_rows = (data.test_rows or location.count) if role == "test" else None
             sources[role] = generated = recipe_source(pipeline, location, folder, test_rows)
             origins.append(generated.origin())
         elif location:
-            sources[role] = open_data(location, data.x, data.y, absent=data.absent)
-            origins.append(origin_of(location))
+            like: dict[str, Any] = {}
+            if train := sources.get("train"):
+                like = {"like": train.schema, "shape": train.fields["x"].shape}
+            sources[role] = open_path(data.files(location), runner, role=role, **like)
+            origins.append(_origin(location))
     if "test" in sources:
-        shapes = (sources[role].fields["x"].shape for role in ("test", "train"))
-        check_row_shape(next(shapes), next(shapes), "The test set")
+        train = sources["train"]
+        check_like(sources["test"], train.schema, train.fields["x"].shape, "The test set")
         if all(origins):
             check_apart(*origins)
     return sources
 
 
+def _origin(location: Any) -> dict[str, Any]:
+    return origin_of(location) if location and isinstance(location, str) else {}
+
+
 def drop_bad_rows(source: Source, name: str, runner: Runner) -> Source:
     """`source` without the rows that hold NaN or infinity in one array."""
-    if source.fields[name].dtype.kind != "f" or isinstance(source, Generated):
+    if source.fields[name].dtype.kind != "f" or isinstance(source, Generated | TableRows):
         return source
     work = Pass((BadRows(name),), check_values=False)
     (bad,) = run_once(
@@ -152,15 +167,25 @@ def make_job(
     sketch: bool = False,
 ) -> Job:
     """Scans the labels, but no x. A `sketch`, for planning, takes long float labels on trust."""
-    data, stored_rows = pipeline.data, {role: source.rows for role, source in sources.items()}
+    data, schema = pipeline.data, sources["train"].schema
+    stored_rows = {role: source.rows + source.dropped for role, source in sources.items()}
+    notes = tuple(f"{role}: {note}" for role, source in sources.items() for note in source.notes)
     generated, y = isinstance(data.train, Recipe), sources["train"].fields["y"]
     scan = not (sketch and y.dtype.kind == "f" and stored_rows["train"] > _LONGEST_SKETCH_SCAN)
-    if scan and data.bad_rows == "drop":
+    if scan and data.drops_rows:
         sources = {role: drop_bad_rows(source, "y", runner) for role, source in sources.items()}
     labels = Labels(y.shape, data.train.classes if generated else ())
     declared = generated and data.task in ("auto", labels.task) and not data.positive
     if scan and not declared:
-        labels = read_labels(sources["train"], data.task, data.positive, runner)
-    if scan and data.test is not None:
+        task = schema.task if data.task == "auto" and not data.positive else data.task
+        labels = read_labels(sources["train"], task, data.positive, runner)
+    if scan and "test" in sources and not (generated and data.test is None):
         check_test_labels(sources["test"], labels, runner)
-    return Job(pipeline, folder, sources, stored_rows, labels).with_settings(pipeline)
+    notes += tuple(lookalikes(labels.classes, "The label"))
+    if data.test_fraction:  # only now, so that a class with no training row is still known
+        seed = pipeline.stream_seed("rows", "test fraction")
+        sources = split_rows(sources["train"], data.test_fraction, seed)
+        held = sources["test"].rows
+        stored_rows = {"train": stored_rows["train"] - held, "test": held}
+    job = Job(pipeline, folder, sources, stored_rows, labels, schema=schema, notes=notes)
+    return job.with_settings(pipeline)

@@ -33,7 +33,7 @@ def plan(
     execution = Execution(**where)
     draft = read_pipeline(pipeline)
     settings = draft.settings(set or {})
-    sources = open_sources(settings, draft.folder)
+    sources = open_sources(settings, draft.folder, execution)
     with execution.runner(start=False) as runner:
         job = make_job(settings, draft.folder, sources, runner, sketch=True)
         return forecast(
@@ -58,7 +58,7 @@ def run(
     started, execution = time.monotonic(), Execution(**where)
     draft = read_pipeline(pipeline)
     settings = draft.settings(set or {})
-    sources = open_sources(settings, draft.folder)
+    sources = open_sources(settings, draft.folder, execution)
     folder = RunFolder(out, None if settings.keep_features else execution.scratch)
     with execution.runner() as runner:
         with runner.checkpoints.stage(folder.checkpoints / "rows"):
@@ -76,7 +76,7 @@ def run(
 
 def checked_job(job: Job, runner: Runner) -> Job:
     """Without its bad rows, if they are to be dropped, and known to have something to learn."""
-    if job.pipeline.data.bad_rows == "drop":
+    if job.pipeline.data.drops_rows:
         clean = {role: drop_bad_rows(source, "x", runner) for role, source in job.sources.items()}
         job = replace(job, sources=clean)
     if not job.costly_labels:
