@@ -9,11 +9,14 @@ PYTEST := pytest --numprocesses 2 --dist loadgroup
 demo: .venv/installed
 	$(BIN)/lofistream run pipelines/demo.toml --out runs/demo
 
+# Tests start many processes, each of which would otherwise compile the package again.
 test: .venv/installed-dev
+	$(BIN)/python -m compileall -q lofistream
 	$(BIN)/$(PYTEST)
 
 # The suite again, with the Dask that Dask-CUDA pins, and with NVRTC. It needs no GPU.
 test-pinned: .venv-pinned/installed
+	.venv-pinned/bin/python -m compileall -q lofistream
 	.venv-pinned/bin/$(PYTEST)
 
 test-gpu: .venv-$(CUDA)/installed

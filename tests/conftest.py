@@ -1,3 +1,4 @@
+import shutil
 import sys
 from pathlib import Path
 
@@ -21,6 +22,11 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if not config.getoption("gpu"):  # worker processes inherit this path
         sys.path.insert(0, str(Path(__file__).parent / "gpu/stand_in"))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not (item.config.getoption("gpu") or shutil.which("c++")):
+        pytest.skip("the stand-in for a GPU needs a C++ compiler")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -84,7 +84,7 @@ class ClusterRunner(Runner):
 
     def require_visible(self, locations: Sequence[str]) -> None:
         if unchecked := sorted(set(locations) - self._visible):
-            check_visible(self._client, self._addresses, unchecked)
+            check_visible(self._client, self._alive(), unchecked)
             self._visible.update(unchecked)
 
     @contextmanager
@@ -151,11 +151,11 @@ class ClusterRunner(Runner):
             self._client.cancel(list(running))
 
     def release(self) -> None:
-        self._client.run(trim_heap, workers=self._addresses, on_error="ignore")
+        self._client.run(trim_heap, workers=self._alive(), on_error="ignore")
         trim_heap()
 
     def return_device_memory(self) -> None:
-        self._client.run(trim_pool, 0, workers=self._addresses, on_error="ignore")
+        self._client.run(trim_pool, 0, workers=self._alive(), on_error="ignore")
 
     def _gather(
         self, futures: list[Any], needed: list[str], stop: Callable[[str], Any] | None = None
@@ -183,6 +183,10 @@ class ClusterRunner(Runner):
         """Lane 0, where sums end up, is at home."""
         addresses = wait_for_workers(self._client, self.progress, only_marked=self._only_marked)
         return sorted(addresses, key=lambda address: address != self._home)
+
+    def _alive(self) -> list[str]:
+        """A call to a worker that has gone would wait out Dask's whole time for connecting."""
+        return sorted(set(self._addresses) & set(self._client.nthreads()))
 
     def _address(self, lane: int) -> str:
         return self._addresses[lane % len(self._addresses)]

@@ -4,6 +4,7 @@ It needs no clock that hosts agree on, and no file locks. Leases are numbered. T
 one in force, and whoever creates the next file has taken over.
 """
 
+import errno
 import json
 import os
 import socket
@@ -98,8 +99,11 @@ class Lease:
         try:
             with self._file.open("xb") as file:
                 file.write(self._facts().encode())
-        except FileExistsError:
-            raise busy from None
+        except OSError as error:
+            # s3fs reports some servers' refusal of a conditional write as an invalid argument.
+            if error.errno == errno.EINVAL or isinstance(error, FileExistsError):
+                raise busy from None
+            raise
         if _highest(self._folder) > self._number:
             raise busy
         for older in entries(self._folder / LEASES):

@@ -7,6 +7,7 @@ from typing import Any
 from lofistream.data.places import entries
 from lofistream.data.stores import finished_mark
 from lofistream.engine.progress import format_seconds
+from lofistream.pipeline.batch import job_state
 from lofistream.pipeline.folder import RunFolder, existing_folder
 from lofistream.pipeline.lease import EXPIRY_SECONDS, is_over, last_report
 from lofistream.pipeline.stages import stage_names
@@ -19,14 +20,16 @@ def status(location: str | Path) -> dict[str, str]:
     report, run, sweep = last_report(folder.path), *map(folder.read, ("run.json", "sweep.json"))
     result = folder.read("result.json") or (sweep and finished_mark(folder.path / "results.zarr"))
     facts = {"state": _state(report, bool(result), bool(run or sweep))}
+    if job := folder.read("job.json"):
+        facts["job"] = job_state(job)
     if run:
         stages = stage_names(run["inputs"])
         done = [s.partition("-")[0] for s in stages if finished_mark(folder.record(s))]
         facts["stages"] = f"{len(done)} of {len(stages)} done" + f": {', '.join(done)}" * bool(done)
     if sweep:
         facts["points"] = _points(folder, set(sweep["points"].values()))
-    if report.get("step"):
-        facts["step"] = ", ".join(filter(None, (report["step"], report["position"])))
+    if step := ", ".join(filter(None, (report.get("step"), report.get("position")))):
+        facts["step"] = step
     if facts["state"].startswith("running") and report.get("left") is not None:
         facts["time left"] = f"about {format_seconds(report['left'])} ({report['share']:.0%} done)"
     return facts

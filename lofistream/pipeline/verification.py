@@ -72,6 +72,8 @@ def _verify_folder(folder: RunFolder, findings: Findings, runner: Runner) -> Non
             store, findings, runner, f"Delete {store}{',' if points else ' and'} {again}."
         )
     for each in (folder, *points):
+        if (each.path / "run.json").exists() and not (each.path / "result.json").exists():
+            findings.faults.append(f"{each.path} has no result.json: the run has not finished.")
         for file in entries(each.path):
             if re.fullmatch(r"(run|result|sweep|job)\.json", file.name) and not each.read(
                 file.name

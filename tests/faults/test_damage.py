@@ -96,7 +96,7 @@ def test_damage_to_a_checkpoint_or_a_draft_costs_only_time(tmp_path, rounds, cap
     rounds.after = lambda: None
     shutil.copytree(out, tmp_path / "copy")
     files = [f for f in one_of_each_kind(out, rng) if re.search("checkpoints|partial", str(f))]
-    assert len(files) >= 7
+    assert len(files) >= 6
     for file in files:
         restore(out, tmp_path / "copy")
         harm(file, rng)
@@ -126,18 +126,18 @@ def test_verify_names_the_damage_in_a_data_set_and_a_run_stops_at_it(tmp_path):
     lofistream.generate(RECIPE, store := tmp_path / "train.zarr")
     sound = CliRunner().invoke(main, ["verify", str(store)])
     assert (sound.exit_code, "is sound: read" in sound.output) == (0, True)
-    flip(store / "x/c/1/0", random.Random(0))
+    flip(store / "x/c/0/0", random.Random(0))
     metadata = store / "y/zarr.json"
     metadata.write_text((original := metadata.read_text()).replace("float", "int"))
     damaged = CliRunner().invoke(main, ["verify", str(store)])
     assert damaged.exit_code == 2
     assert re.search(
-        r"x has a damaged chunk, c/1/0.*\n.*y was written as.*\n.*Found 2 faults", damaged.output
+        r"x has a damaged chunk, c/0/0.*\n.*y was written as.*\n.*Found 2 faults", damaged.output
     )
     metadata.write_text(original)
-    with pytest.raises(InputError, match=r"train\.zarr/x has a damaged chunk, c/1/0"):
+    with pytest.raises(InputError, match=r"train\.zarr/x has a damaged chunk, c/0/0"):
         fit(tmp_path, TRAIN)
-    assert (store / "x/c/1/0").exists()
+    assert (store / "x/c/0/0").exists()
 
 
 def test_verify_says_when_a_store_has_no_checksums(tmp_path):

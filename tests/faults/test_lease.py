@@ -79,11 +79,11 @@ def test_a_run_whose_lease_was_taken_over_stops_without_a_result(tmp_path, round
 
 
 def test_status_of_a_run_that_is_going_warned_killed_and_finished(tmp_path):
-    out, long = tmp_path / "out", ["--set=data.train.rows=4000000"]
+    out, long = tmp_path / "out", ["--set=data.train.rows=1000000"]
     process = kills.start(out, long)
     try:
         for _ in range(100):
-            if "time left" in (shown := status(out)) or kills.ends(process, 0.3):
+            if "layer 0" in (shown := status(out)) or kills.ends(process, 0.3):
                 break
         assert re.search(
             r"running on.*\n.*1 of 4 done: intake\n.*layer 0.*pass \d+, round \d+ of \d+\n.*about",

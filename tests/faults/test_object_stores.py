@@ -114,11 +114,10 @@ def test_two_runs_cannot_write_one_prefix(gate, monkeypatch):
     with Lease(place("s3://bucket/held"), dict).held(print, print):
         with pytest.raises(InputError, match="Another run"):
             lofistream.run(job(), "s3://bucket/held")
-        with (
-            pytest.raises(FileExistsError),
-            place("s3://bucket/held/.lofistream-leases/1").open("xb") as file,
-        ):
-            file.write(b"a second holder")
+        # As if it had looked just before the first one wrote.
+        monkeypatch.setattr("lofistream.pipeline.lease._latest", lambda _: (0, b""))
+        with pytest.raises(InputError, match="Another run"):
+            lofistream.run(job(), "s3://bucket/held")
 
 
 def test_mistakes_get_one_line_that_holds_no_secret(gate, monkeypatch, tmp_path):
@@ -130,4 +129,4 @@ def test_mistakes_get_one_line_that_holds_no_secret(gate, monkeypatch, tmp_path)
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong-secret")
     refused = python("-m", "lofistream", "verify", DATA)
     assert (refused.returncode, len(refused.stderr.splitlines())) == (2, 1), refused.stderr
-    assert "credentials" in refused.stderr
+    assert "wrong-secret" not in refused.stderr

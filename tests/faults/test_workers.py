@@ -17,7 +17,7 @@ import lofistream
 from lofistream import InputError
 from lofistream.errors import ClusterError
 
-TRAIN = quadratic_rows(6000, 40, dtype=np.float32)
+TRAIN = quadratic_rows(12_000, 40, dtype=np.float32)
 
 
 def test_the_short_form_of_the_kill_harness():
@@ -69,7 +69,8 @@ def test_a_worker_that_cannot_see_the_data_is_named_before_any_pass(tmp_path, cl
 def test_a_host_that_is_cut_off_in_a_pass_changes_no_bit():
     if not shutil.which("ip") or subprocess.run(["unshare", "--net", "true"]).returncode:
         pytest.skip("network namespaces need root and iproute2")
-    impatient = {"DASK_DISTRIBUTED__COMM__TIMEOUTS__" + key: "3s" for key in ("TCP", "CONNECT")}
+    impatient = {
+"DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT": "3s", "DASK_DISTRIBUTED__SCHEDULER__WORKER_TTL": "4s"}
     command = ["unshare", "--net", sys.executable, PROGRAMS / "cut_off.py"]
     finished = subprocess.run(command, capture_output=True, env=os.environ | impatient, timeout=200)
     assert finished.returncode == 0, finished.stderr.decode()
