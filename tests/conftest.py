@@ -1,9 +1,13 @@
+import os
 import shutil
 import sys
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+# Test processes run side by side, where BLAS's spinning threads would slow each other severalfold.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 settings.register_profile(
     "seeded",

@@ -18,6 +18,7 @@ from lofistream.linalg.convergence import Verdict
 from lofistream.linalg.lanczos import Eigenpairs, State
 from lofistream.linalg.operator import BelowRounding, Deflated, SymmetricOperator
 from lofistream.linalg.orthogonal import fix_signs, orthonormalize_in_order
+from lofistream.linalg.tiers import in_tiers
 from lofistream.lofi.routes import Route, first_order, quadratics
 from lofistream.lofi.settings import LayerSettings
 from lofistream.sums.contrasts import Contrasts, StreamedSquares
@@ -151,10 +152,24 @@ def _solve(
                 f"{subject}: {verdict.resolved} of {rank} resolved after pass {stream.passes}"
             )
 
-    lanczos = replace(lanczos, goal=replace(lanczos.goal, rank=rank))
-    with client_threads(route.work), stream.keeping(route.name + "-tf32" * rounded) as keeper:
-        checking = exact if rounded else None
-        pairs = lanczos.solve(operator, state, route.max_steps, report, checking, keeper)
+    def solve(operator: SymmetricOperator, state: State, found: int, steps: int) -> Eigenpairs:
+        """For the directions after the first `found`, with `steps` taken already."""
+        solver = replace(lanczos, goal=replace(lanczos.goal, rank=rank - found))
+        most, checking = max(route.max_steps - steps, 1), exact if rounded else None
+
+        def run() -> Eigenpairs:
+            with client_threads(route.work), stream.keeping("lanczos") as keeper:
+                return solver.solve(operator, state, most, report, checking, keeper)
+
+        return stream.once(f"{route.name}-{found}" + "-tf32" * rounded, run)
+
+    def beyond(strong: np.ndarray, steps: int) -> Eigenpairs:
+        weak = Deflated(operator, to_device(strong, stream.device))
+        return solve(weak, lanczos.start(stream.device), strong.shape[1], steps)
+
+    pairs = solve(operator, state, 0, 0)
+    if contrasts and route.name != "dense" and stream.features.fields["x"].dtype == np.float32:
+        pairs = in_tiers(pairs, beyond)
     pairs = _strengths(pairs) if contrasts else pairs
     return Filter(linear, pairs, route.name, stream.passes, tensor_cores=rounded)
 

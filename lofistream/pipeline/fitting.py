@@ -150,7 +150,7 @@ class Fitting:
                         write_once(
                             features, WRITE_BACK, self.runner, path, "features", step, **facts
                         )
-                features = Features(open_data(path))
+                features = Features(open_data(str(path)))
         return features
 
 

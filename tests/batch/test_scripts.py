@@ -166,8 +166,16 @@ def test_with_no_signal_and_a_run_that_will_not_stop_the_job_still_requeues_in_t
     [
         (("--set", "layers.0.rnk=2"), {}, "Did you mean 'rank'"),
         (("--set", "data.test=absent.zarr"), {}, "does not exist"),
-        (("--set", "layers.0.width=100000"), {}, "but the budget is"),
-        (("--set", "sweep.grid.layers.0.width=[40,100000]"), {}, "At layers.0.width = 100000"),
+        (
+            ("--set", "layers.0.width=100000", "--set", "readout.route=dense"),
+            {},
+            "but the budget is",
+        ),
+        (
+            ("--set", "sweep.grid.layers.0.width=[40,100000]", "--set", "readout.route=dense"),
+            {},
+            "At layers.0.width = 100000",
+        ),
         (("--array", "2"), {}, "nothing to sweep"),
         (("--scratch", "s3://me:hunter2@bucket/x"), {}, "password"),
         (("--set", "data.train=https://me:hunter2@localhost/x"), {}, "password"),

@@ -10,7 +10,7 @@ import pytest
 import twin
 from distributed import Client, LocalCluster, Security
 from samples import python, quadratic_rows
-from threadpoolctl import threadpool_info
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import lofistream
 from lofistream import InputError
@@ -78,11 +78,12 @@ def test_lanes_run_with_one_blas_thread_and_the_limit_is_restored(client):
     def threads(_=None):
         return {info["num_threads"] for info in threadpool_info() if info["user_api"] == "blas"}
 
-    before = threads()
-    for execution in (Execution(), Execution(client=client)):
-        with execution.runner() as runner, four_lanes(runner) as stream:
-            assert stream.sum(probe(threads)) == [{1}] * 4
-    assert threads() == before
+    client.run(lambda: threadpool_limits(2) and None)
+    with threadpool_limits(2):
+        for execution in (Execution(), Execution(client=client)):
+            with execution.runner() as runner, four_lanes(runner) as stream:
+                assert stream.sum(probe(threads)) == [{1}] * 4
+        assert threads() == {2}
 
 
 def test_the_default_opens_no_port_and_imports_no_cluster_or_gpu_code():

@@ -41,7 +41,8 @@ def test_workers_that_retire_one_by_one_are_counted_once_and_the_rest_is_saved(
 
         def retire():
             if "Gram" in caplog.text:
-                own.retire_workers(list(own.nthreads())[:1], close_workers=True)
+                leaving = next(w for w in cluster.workers.values() if w.address in own.nthreads())
+                own.sync(leaving.close_gracefully)  # what --lifetime does
 
         rounds.after = retire
         with pytest.raises(ClusterError, match=r"No worker joined within 0\.5 s"):
@@ -70,7 +71,9 @@ def test_a_host_that_is_cut_off_in_a_pass_changes_no_bit():
     if not shutil.which("ip") or subprocess.run(["unshare", "--net", "true"]).returncode:
         pytest.skip("network namespaces need root and iproute2")
     impatient = {
-"DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT": "3s", "DASK_DISTRIBUTED__SCHEDULER__WORKER_TTL": "4s"}
+        "DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT": "3s",
+        "DASK_DISTRIBUTED__SCHEDULER__WORKER_TTL": "4s",
+    }
     command = ["unshare", "--net", sys.executable, PROGRAMS / "cut_off.py"]
     finished = subprocess.run(command, capture_output=True, env=os.environ | impatient, timeout=200)
     assert finished.returncode == 0, finished.stderr.decode()

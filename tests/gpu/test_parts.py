@@ -16,6 +16,7 @@ from lofistream.data.labels import Labels
 from lofistream.data.trees import content_digest
 from lofistream.engine.passes import Statistic
 from lofistream.engine.snapshots import load_snapshot, save_snapshot
+from lofistream.engine.table_scan import _Summed
 from lofistream.features.activations import ACTIVATIONS
 from lofistream.features.affine import Cast, Project, Standardize
 from lofistream.features.base import FeatureMap
@@ -141,6 +142,7 @@ def test_no_map_statistic_or_generator_is_missing_here():
     for kind in kinds:
         kinds += kind.__subclasses__()
     ours = {k for k in kinds if k.__module__.startswith("lofistream") and not inspect.isabstract(k)}
+    ours.remove(_Summed)  # of a table's text, which never leaves the host
     assert ours == set(map(type, MAPS + STATISTICS))
     assert set(RECIPES) == {recipe["generator"] for recipe in GENERATORS}
 
