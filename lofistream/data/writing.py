@@ -21,7 +21,7 @@ from lofistream.data.places import entries, is_url, place, remove
 from lofistream.data.source import Source, Zip
 from lofistream.data.stores import COMMIT, MARK, finished_mark, layout_of, sealed, zarr_group
 from lofistream.data.zarr_array import ZarrArray
-from lofistream.errors import ClusterError, InputError, some_of
+from lofistream.errors import InputError
 from lofistream.version import FORMAT, VERSION
 
 _ROW_AXES = {1: ["feature"], 2: ["position", "channel"], 3: ["height", "width", "channel"]}
@@ -216,14 +216,9 @@ class Sink:
     def source(self) -> Source:
         return Zip(*self._sources())
 
-    def verify(self) -> None:
-        """Before the commit: every object that the workers wrote must be visible from here."""
-        for source in self._sources():
-            if absent := source.absent_keys():
-                raise ClusterError(
-                    f"The workers' output is missing from {self.location} ({some_of(absent)}). "
-                    "The client and the workers must share that folder; set --out or --scratch."
-                )
+    def absent_keys(self) -> list[str]:
+        """Before the commit, every object that the workers wrote must be visible from here."""
+        return [key for source in self._sources() for key in source.absent_keys()]
 
     def _sources(self) -> list[ZarrArray]:
         return [ZarrArray(n, a, f"{self.location}/{n}", ours=True) for n, a in self.arrays.items()]

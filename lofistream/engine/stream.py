@@ -10,7 +10,7 @@ from typing import Any, Self
 from lofistream.arrays.device import Array, map_arrays, namespace, to_host
 from lofistream.data.places import reaching_stores, remove
 from lofistream.data.trees import content_digest
-from lofistream.data.writing import Sink, new_store
+from lofistream.data.writing import Draft, Sink, new_store
 from lofistream.engine.checkpoints import Checkpoints, Where
 from lofistream.engine.lanes import Lanes
 from lofistream.engine.passes import Features, Pass, Result, Statistic
@@ -19,7 +19,7 @@ from lofistream.engine.planner import plan_passes
 from lofistream.engine.runner import Runner
 from lofistream.engine.snapshots import load_snapshot
 from lofistream.engine.tally import Tally
-from lofistream.errors import ClusterError, InputError
+from lofistream.errors import ClusterError, InputError, some_of
 from lofistream.linalg.keeper import Keeper
 from lofistream.naming import digest
 
@@ -55,6 +55,8 @@ class Stream:
         if not (scope := checkpoints.scope):
             return self._run(work, None, None)
         where = cache(lambda: scope / f"pass-{self._name(work)}")
+        if self.plan.rounds > 1:
+            where()  # now, since it lists the source's store, which may be what fails
         return self._run(work, where, load_snapshot(where()) if checkpoints.resuming else None)
 
     def write(
@@ -71,27 +73,22 @@ class Stream:
 
         `finish` may add to the store's folder before the commit.
         """
-        layout, fields = self.plan.layout, work.written(self.features.fields)
-        assert layout, "the plan has no pass that writes"
         name = digest(self._name(work), compress) if self.plan.rounds > 1 else ""
         with reaching_stores(), new_store(path, kind, name, **facts) as draft:
-            tally = load_snapshot(draft.checkpoints) if name else None
-            # Much larger objects than were planned for would not fit the budget.
-            if tally and tally.layout.object_rows <= 2 * layout.object_rows:
-                layout = tally.layout
-            else:
-                draft.clear()
-                tally = Tally(self.plan.lanes, layout)
-            sink = Sink(draft, fields, self.plan.rows, layout, compress=compress)
             where = (lambda: draft.checkpoints) if name else None
-            results = to_host(self._run(replace(work, sink=sink), where, tally))
-            try:
-                sink.verify()
-            except ClusterError:
-                remove(draft.checkpoints)  # they vouch for rows that are not there
-                raise
-            finish(draft.path)
-        return results
+            for tally in self._beginnings(draft):
+                fields = work.written(self.features.fields)
+                assert tally.layout, "the plan has no pass that writes"
+                sink = Sink(draft, fields, self.plan.rows, tally.layout, compress=compress)
+                results = to_host(self._run(replace(work, sink=sink), where, tally))
+                if not (absent := sink.absent_keys()):
+                    finish(draft.path)
+                    return results
+            remove(draft.checkpoints)  # they vouch for rows that are not there
+            raise ClusterError(
+                f"The workers' output is missing from {draft.path} ({some_of(absent)}). "
+                "The client and the workers must share that folder; set --out or --scratch."
+            )
 
     @contextmanager
     def keeping(self, name: str) -> Iterator[Keeper]:
@@ -115,6 +112,15 @@ class Stream:
         seconds = min(estimate.seconds * share, 0.9 * self._unreported)
         self._unreported -= seconds
         self._runner.progress.skip(seconds)
+
+    def _beginnings(self, draft: Draft) -> Iterator[Tally]:
+        """Where an earlier run left off; and the start, in case some of its rows have been lost."""
+        layout, kept = self.plan.layout, draft.taken_up and load_snapshot(draft.checkpoints)
+        # Much larger objects than were planned for would not fit the budget.
+        if kept and layout and kept.layout.object_rows <= 2 * layout.object_rows:
+            yield kept
+        draft.clear()
+        yield Tally(self.plan.lanes, layout)
 
     def _run(self, work: Pass, where: Where | None, tally: Tally | None) -> list[Any]:
         runner, plan, shared = self._runner, self.plan, []  # type: ignore[var-annotated]

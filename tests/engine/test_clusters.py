@@ -78,7 +78,6 @@ def test_lanes_run_with_one_blas_thread_and_the_limit_is_restored(client):
     def threads(_=None):
         return {info["num_threads"] for info in threadpool_info() if info["user_api"] == "blas"}
 
-    client.run(lambda: threadpool_limits(2) and None)
     with threadpool_limits(2):
         for execution in (Execution(), Execution(client=client)):
             with execution.runner() as runner, four_lanes(runner) as stream:

@@ -10,7 +10,7 @@ from samples import python
 
 import lofistream
 from lofistream import InputError
-from lofistream.data.places import entries, place
+from lofistream.data.places import place
 from lofistream.errors import StoreError
 from lofistream.pipeline.lease import Lease
 from lofistream.pipeline.status import status
@@ -59,13 +59,14 @@ def test_a_whole_run_on_workers_with_everything_in_the_store(gate, tmp_path, cap
     assert any("/features/layer0" in name for name in written)
     assert not any(SECRET.encode() in content for content in written.values())
     assert SECRET not in caplog.text
-    chunk = next(name for name in written if "projected.zarr/x/c/" in name)
+    chunk = next(name for name in written if name.endswith("projected.zarr/x/c/0/0"))
     s3fs.S3FileSystem().pipe(chunk, written[chunk][:-1])
     assert "damaged chunk" in verify(out).faults[0]
     mended = lofistream.run(job(readout={"penalty": model.readout.penalty}), out)
     assert "is damaged; making it again" in caplog.text
     np.testing.assert_allclose(mended.predict(X), local.predict(X), atol=1e-3)
-    assert [entry.name for entry in entries(place(out))] == ["model", "result.json", "run.json"]
+    left = s3fs.S3FileSystem().find("bucket/runs/a b")
+    assert {name.split("/")[3] for name in left} == {"model", "result.json", "run.json"}
 
 
 def test_an_outage_in_a_pass_is_waited_out_or_keeps_the_finished_work(
