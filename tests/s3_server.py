@@ -13,9 +13,10 @@ KEY, SECRET = "test-key", "test-secret-7f3a"
 
 
 class Gate(socketserver.ThreadingTCPServer):
-    """Forwards connections to `target` while it is open, and drops them while it is not."""
+    """Forwards to `target` while it is open, and otherwise sends `refusal` and drops them."""
 
     daemon_threads, is_open, request_queue_size = True, True, 128
+    refusal = b""
 
     def __init__(self, target):
         super().__init__(("127.0.0.1", 0), None)
@@ -28,7 +29,7 @@ class Gate(socketserver.ThreadingTCPServer):
             while True:
                 for end in select.select([near, far], [], [])[0]:
                     if not (data := end.recv(2**20)) or not self.is_open:
-                        return
+                        return near.sendall(self.refusal if data else b"")
                     (far if end is near else near).sendall(data)
 
 

@@ -1,5 +1,6 @@
 """Paths on a file system or in any fsspec store, and the few things that differ between them."""
 
+import hashlib
 import os
 import re
 import shutil
@@ -10,7 +11,9 @@ from typing import Any, cast
 
 from lofistream.errors import InputError, StoreError
 
-_SECRET = re.compile(r"://[^/:@]*:(?!\d+/)[^@]*@|\?.*=")
+# A password, a token in the place of a web user's name, or a signature.
+SECRET_URL = re.compile(r"://[^/:@\s]*:(?!\d+/)[^@\s]*@|https?://[^/@\s]*@|://[^?\n]*\?\S*=")
+_GLIMPSE_BYTES = 2**16
 _NETWORK_LIBRARIES = ("botocore", "aiobotocore", "aiohttp")
 
 
@@ -22,7 +25,7 @@ def absolute(location: str | os.PathLike[str], folder: Path = Path()) -> str:
     """A location that means the same on every worker."""
     if not is_url(location):
         return os.path.abspath(folder / Path(location).expanduser())
-    if _SECRET.search(str(location)):
+    if SECRET_URL.search(str(location)):
         raise InputError(
             "A URL holds a password or a signature, which would reach logs and run folders. "
             "Put it in the environment, or in fsspec's configuration."
@@ -59,6 +62,11 @@ def make_folder(path: Path) -> None:
         path.mkdir(parents=True, exist_ok=True)
 
 
+def root_of(url: Path) -> Path:
+    """The bucket."""
+    return list(url.parents)[-1] if url.parents else url
+
+
 def entries(folder: Path) -> list[Path]:
     """What is in a folder, if there is one."""
     try:
@@ -78,6 +86,43 @@ def remove(path: Path) -> None:
             path.unlink()
 
 
+def remove_if_empty(folder: Path) -> None:
+    if not is_url(folder):
+        with suppress(OSError):
+            folder.rmdir()
+
+
+def listing(location: str) -> dict[str, dict[str, Any]]:
+    """The size and time stamps of every file under a folder. Links are followed."""
+    if is_url(location):
+        from fsspec.core import url_to_fs
+
+        system, folder = url_to_fs(location, use_listings_cache=False)
+        found = system.find(folder, detail=True)
+        return {path.removeprefix(folder).lstrip("/"): info for path, info in found.items()}
+    files = {}
+    for folder, _, names in os.walk(location, followlinks=True):
+        for name in names:
+            with suppress(FileNotFoundError):
+                status = os.stat(file := f"{folder}/{name}")
+                key = file.removeprefix(location).lstrip("/")
+                files[key] = {"size": status.st_size, "mtime": status.st_mtime}
+    return files
+
+
+def glimpse(file: Path) -> str:
+    """A hash of a file's ends, to tell apart files of one size and time, as an archive leaves."""
+    with file.open("rb", buffering=0) as stream:
+        head = stream.read(_GLIMPSE_BYTES)
+        stream.seek(max(stream.seek(0, os.SEEK_END) - _GLIMPSE_BYTES, 0))
+        return hashlib.sha256(head + stream.read()).hexdigest()
+
+
+def get(path: Path) -> bytes:
+    """In one request, so that a file that is replaced meanwhile is still read whole."""
+    return cast(Any, path).fs.cat_file(cast(Any, path).path) if is_url(path) else path.read_bytes()
+
+
 def put(path: Path, text: str) -> None:
     """Write a file that is never seen in part."""
     make_folder(path.parent)
@@ -93,7 +138,9 @@ def reaching_stores() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if type(error).__module__.partition(".")[0] not in _NETWORK_LIBRARIES:
+        # s3fs turns a server's error into a plain OSError, and its verdicts into subclasses.
+        origin = error.__cause__ if type(error) is OSError else error
+        if type(origin).__module__.partition(".")[0] not in _NETWORK_LIBRARIES:
             raise
         raise StoreError(
             f"The object store failed ({error}). Check its address and your credentials, and "

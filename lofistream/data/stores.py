@@ -47,6 +47,8 @@ def zarr_group(location: str | Path, mode: Any = "r", **options: Any) -> zarr.Gr
     """The one way to Zarr's groups, so that no listing of a remote store is remembered."""
     if is_url(location):
         options["storage_options"] = {"use_listings_cache": False}
+        if str(location).startswith("file:"):
+            options["storage_options"]["auto_mkdir"] = True
     store: Any = str(location)
     if mode == "r" and (root := zarr_root(store)) is not None:
         store, options["path"] = zarr.storage.ZipStore(store, mode="r"), root
@@ -161,7 +163,7 @@ def open_arrays(location: str, names: dict[str, str]) -> list[Source]:
 
 def zarr_arrays(location: str, *, fill: bool = False) -> Container:
     """Those of a group; or, as Dask writes them, a lone array or a plain folder of arrays."""
-    if loose := _loose_arrays(location):
+    if loose := loose_arrays(location):
         return Container.of(location, {n: _stored(a, at, fill) for n, (at, a) in loose.items()})
     group = open_group(location)
     listed, mark = committed_arrays(group, location), mark_of(group)
@@ -175,7 +177,7 @@ def zarr_arrays(location: str, *, fill: bool = False) -> Container:
     return Container(location, lambda: sorted(group.array_keys()), get, schema)
 
 
-def _loose_arrays(location: str) -> dict[str, tuple[str, zarr.Array]]:
+def loose_arrays(location: str) -> dict[str, tuple[str, zarr.Array]]:
     if is_url(location) or not (path := Path(location)).is_dir():
         return {}
     if (node := _node_type(path)) not in (None, "array"):

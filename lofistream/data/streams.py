@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
-from lofistream.data.places import is_url, place
+from lofistream.data.places import glimpse, is_url, place
 from lofistream.data.reading import option, optional_library
 from lofistream.errors import InputError
 
@@ -32,7 +32,8 @@ def file_path(location: str) -> Path:
 def stamp(location: str) -> list[Any]:
     """Changes when the file does."""
     status = file_path(location).stat()
-    return [status.st_size, str(status.st_mtime)]
+    seen = "" if is_url(location) else glimpse(Path(location))
+    return [os.path.basename(location), status.st_size, str(status.st_mtime), seen]
 
 
 def plain_name(location: str) -> str:

@@ -17,7 +17,7 @@ from zarr.codecs import Crc32cCodec, ZstdCodec
 
 from lofistream.arrays.tile import Field, Fields
 from lofistream.data.chunks import PlainChunks
-from lofistream.data.places import entries, is_url, place, remove
+from lofistream.data.places import entries, is_url, place, remove, root_of
 from lofistream.data.source import Source, Zip
 from lofistream.data.stores import COMMIT, MARK, finished_mark, layout_of, sealed, zarr_group
 from lofistream.data.zarr_array import ZarrArray
@@ -65,7 +65,7 @@ def new_store(path: Path, kind: str, resumes: str = "", **facts: Any) -> Iterato
     """
     mark = {"format": FORMAT, "version": VERSION, "kind": kind, **facts}
     # An object store cannot rename, so there the mark alone is the commit.
-    where, stale = path, [path]
+    where, stale, held = path, [path], _held(path)
     if not is_url(path):
         where = _aside(path)
         stale = list(path.parent.glob(f"{escape(path.name)}.{'[0-9a-f]' * 8}.partial"))
@@ -92,10 +92,19 @@ def new_store(path: Path, kind: str, resumes: str = "", **facts: Any) -> Iterato
     if where != path:
         for torn in where.rglob("*.partial"):  # left by a writer that was killed
             torn.unlink()
+        if _held(path) != held:
+            raise InputError(
+                f"Something was put at {path} meanwhile, and will not be overwritten. "
+                f"The new store is whole: rename {where} to use it."
+            )
         replaced = path.rename(_aside(path)) if path.exists() else None
         where.rename(path)
         if replaced:
             remove(replaced)
+
+
+def _held(path: Path) -> list[Path]:
+    return [] if is_url(path) else [path] if path.is_file() else entries(path)
 
 
 def _aside(path: Path) -> Path:
@@ -124,8 +133,9 @@ def _retire(store: Path) -> None:
 def output_path(location: str | Path) -> Path:
     path = place(location)
     if is_url(path):
-        root = list(path.parents)[-1] if path.parents else path
-        if not root.exists():
+        if set("*?[") & set(str(path)):  # deleting would take them for a pattern
+            raise InputError(f"Cannot write to {path}: choose a URL without *, ? or [.")
+        if not (root := root_of(path)).exists():
             raise InputError(f"Cannot write to {path}: {root} does not exist. Create it first.")
         return path
     blocker = next(parent for parent in path.parents if parent.exists())
@@ -141,6 +151,8 @@ def is_vacant(path: Path) -> bool:
 def claim_output(location: str | Path, replaces: str | None = None) -> Path:
     """A path for a new store: vacant, or holding just our earlier store of the kind `replaces`."""
     path = output_path(location)
+    if is_url(path) and path == root_of(path):
+        raise InputError(f"A store needs a name inside the bucket, such as {path / 'data.zarr'}.")
     if is_vacant(path):
         return path
     if is_url(path) and _resumes(path) is not None:  # our own draft

@@ -6,6 +6,7 @@ import uuid
 import zipfile
 import zlib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from lofistream.arrays.kernels import aligned_empty
 from lofistream.arrays.tile import Field, aligned_ranges
 from lofistream.data.chunks import AbsentChunk, PlainChunks, codec_names, strict
 from lofistream.data.memory import native
-from lofistream.data.places import is_url
+from lofistream.data.places import glimpse, is_url, listing
 from lofistream.data.source import ReadCost, Reader, Source
 from lofistream.errors import Damaged, some_of
 from lofistream.naming import digest
@@ -96,14 +97,16 @@ class ZarrArray(Source):
         )
 
     def fingerprint(self) -> str:
-        """From the metadata, and each object's size and time of writing. No chunk is read."""
+        """From the metadata, each object's size and time of writing, and the ends of a few."""
         stamps = ("size", "mtime", "ETag", "etag", "LastModified", "updated", "last_modified")
-        listing = {
-            key: [str(info.get(stamp)) for stamp in stamps] for key, info in self._listing().items()
-        }
-        # A store that cannot be listed is never taken to be unchanged.
-        facts = str(self._array.metadata.to_dict()), listing or uuid.uuid4().hex, self._fill
-        return digest(*facts, self._axis) if self._axis else digest(*facts)
+        objects = {key: [str(info.get(s)) for s in stamps] for key, info in self._listing().items()}
+        if not objects:  # a store that cannot be listed is never taken to be unchanged
+            return uuid.uuid4().hex
+        keys, folder = sorted(objects), Path(self._location)
+        some = keys[:: math.ceil(len(keys) / 4)] if folder.is_dir() else []
+        seen = [glimpse(folder / key) for key in some]
+        metadata = str(self._array.metadata.to_dict())
+        return digest(folder.name, metadata, objects, seen, self._fill, self._axis)
 
     def locate(self, name: str, row: int) -> str:
         return f"{self._location}, row {row}"
@@ -172,11 +175,7 @@ class ZarrArray(Source):
                     for entry in archive.infolist()
                     if entry.filename.startswith(prefix)
                 }
-        from fsspec.core import url_to_fs
-
-        system, folder = url_to_fs(self._location, use_listings_cache=False)
-        found = system.find(folder, detail=True)
-        return {path.removeprefix(folder).lstrip("/"): info for path, info in found.items()}
+        return listing(self._location)
 
     def _absent(self, key: str) -> Damaged:
         names = some_of(self.absent_keys() or [key])

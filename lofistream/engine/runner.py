@@ -7,6 +7,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from pathlib import Path
 from typing import Any, TypeAlias
 
 from dask.local import get_sync
@@ -15,6 +17,7 @@ from dask.threaded import get as get_threaded
 
 from lofistream.arrays.blas_threads import blas_threads, shared_blas_threads
 from lofistream.arrays.device import Device
+from lofistream.data.lease import Lease
 from lofistream.engine.checkpoints import Checkpoints
 from lofistream.engine.progress import Progress, Silent
 from lofistream.engine.resources import Resources
@@ -40,6 +43,11 @@ class Runner(ABC):
     def drive(self, job: "WholeJob") -> Any:
         """Run a job whose solvers are heavy in a process that has a GPU, if the workers do."""
         return job(self)
+
+    def leasing(self, folder: Path) -> AbstractContextManager[Lease]:
+        """Hold a folder's lease, and stop at the end of a round if it is lost."""
+        on_loss = partial(setattr, self.checkpoints, "lost")
+        return Lease(folder, self.progress.report).held(self.progress.note, on_loss)
 
     @property
     def crowding(self) -> int:

@@ -1,14 +1,14 @@
 """Streams: a series of passes over the same features, under one plan."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Self
 
 from lofistream.arrays.device import Array, map_arrays, namespace, to_host
-from lofistream.data.places import reaching_stores, remove
+from lofistream.data.places import is_url, reaching_stores, remove
 from lofistream.data.trees import content_digest
 from lofistream.data.writing import Draft, Sink, new_store
 from lofistream.engine.checkpoints import Checkpoints, Where
@@ -74,7 +74,7 @@ class Stream:
         `finish` may add to the store's folder before the commit.
         """
         name = digest(self._name(work), compress) if self.plan.rounds > 1 else ""
-        with reaching_stores(), new_store(path, kind, name, **facts) as draft:
+        with reaching_stores(), self._alone_at(path), new_store(path, kind, name, **facts) as draft:
             where = (lambda: draft.checkpoints) if name else None
             for tally in self._beginnings(draft):
                 fields = work.written(self.features.fields)
@@ -112,6 +112,12 @@ class Stream:
         seconds = min(estimate.seconds * share, 0.9 * self._unreported)
         self._unreported -= seconds
         self._runner.progress.skip(seconds)
+
+    def _alone_at(self, path: Path) -> AbstractContextManager[Any]:
+        """On a disk each writer has a draft of its own; in an object store they would mix."""
+        if not is_url(path):
+            return nullcontext()
+        return self._runner.leasing(path.with_name(f"{path.name}.writer"))
 
     def _beginnings(self, draft: Draft) -> Iterator[Tally]:
         """Where an earlier run left off; and the start, in case some of its rows have been lost."""

@@ -16,7 +16,7 @@ from lofistream.engine.inputs import open_data
 from lofistream.engine.passes import Features, Pass
 from lofistream.engine.runner import Runner
 from lofistream.engine.stream import run_once, write_once
-from lofistream.errors import Damaged
+from lofistream.errors import Damaged, InputError, some_of
 from lofistream.features.affine import Cast
 from lofistream.features.base import FeatureMap
 from lofistream.lofi.filter import Filter
@@ -93,12 +93,33 @@ class Fitting:
                 with self.runner.checkpoints.stage(
                     saved := self.folder.checkpoints / f"{stage}-{follows}"
                 ):
-                    save_record(record, fit(*arguments), follows)
+                    fitted = fit(*arguments)
+                self._refuse_changed_data(saved)
+                save_record(record, fitted, follows)
+                del fitted
                 remove(saved)
             elif step in self.forecast.steps:
                 self.runner.progress.note(f"{step}: kept from the last run")
                 self.runner.progress.skip(self.forecast.steps[step][1].estimate.seconds)
         return load_record(record, allow_code=True, code_folder=self.job.folder)
+
+    def _refuse_changed_data(self, checkpoints: Path) -> None:
+        """What was made from it goes, or it would pass for sound once the data is put back."""
+        train, began = self.job.train(), self.inputs["intake"]["the training data"]
+        # A store that cannot be listed has a new fingerprint every time.
+        if (
+            train.locations()
+            and began != (now := train.fingerprint())
+            and now == train.fingerprint()
+        ):
+            remove(checkpoints)
+            for store in entries(self.folder.features):
+                if store.name.startswith(tuple(self.stages)):
+                    discard(store)
+            raise InputError(
+                f"The training data, {some_of(train.locations())}, changed during the run. "
+                "Run the command again once nothing writes to it."
+            )
 
     def _content(self, stage: str) -> str | None:
         return finished_mark(self.folder.record(stage)).get("content")

@@ -2,19 +2,30 @@
 
 import json
 import re
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
+from itertools import product
 from pathlib import Path
 from typing import Any
 
-from lofistream.data.places import entries, is_url, make_folder, put, reaching_stores, remove
+from lofistream.data.lease import LEASES, is_alive, last_report
+from lofistream.data.places import (
+    entries,
+    get,
+    is_url,
+    make_folder,
+    place,
+    put,
+    reaching_stores,
+    remove,
+    remove_if_empty,
+    root_of,
+)
 from lofistream.data.stores import finished_mark, require_path
 from lofistream.data.writing import discard, is_vacant, output_path
 from lofistream.engine.runner import Runner
 from lofistream.errors import Damaged, InputError
 from lofistream.lofi.model import Model
 from lofistream.naming import digest
-from lofistream.pipeline.lease import LEASES, Lease
 from lofistream.pipeline.records import load_record
 from lofistream.version import FORMAT, VERSION
 
@@ -36,8 +47,9 @@ class RunFolder:
         self.path = output_path(location)
         self.models, self.features = self.path / "model", self.path / "features"
         self.checkpoints = self.path / CHECKPOINTS
+        self._scratch_name = f"lofistream-{digest(str(self.path))}"
         if scratch:
-            self.features = output_path(scratch) / f"lofistream-{digest(str(self.path))}"
+            self.features = output_path(scratch) / self._scratch_name
         if kind == "sweep" and (is_url(self.path) or is_url(self.features)):
             raise InputError(
                 "A sweep's points share their work through file locks, so its --out and --scratch "
@@ -48,13 +60,6 @@ class RunFolder:
                 f"{self.path} already holds something else, which will not be overwritten. "
                 "Choose a new or empty folder for --out."
             )
-
-    @contextmanager
-    def locked(self, runner: Runner) -> Iterator[Lease]:
-        """`runner` stops if the lease is lost."""
-        lease, checkpoints = Lease(self.path, runner.progress.report), runner.checkpoints
-        with lease.held(runner.progress.note, lambda why: setattr(checkpoints, "lost", why)):
-            yield lease
 
     def claim(self, path: Path) -> AbstractContextManager[Any]:
         """To be held while making `path`. A run has its folder to itself."""
@@ -69,7 +74,7 @@ class RunFolder:
     def read(self, name: str) -> dict[str, Any]:
         """One of our JSON files; empty if it is absent, damaged, or not ours."""
         try:
-            content = json.loads((self.path / name).read_bytes())
+            content = json.loads(get(self.path / name))
             header = dict(content["lofistream"])
             seal = header.pop("seal", None)
             if seal and seal != digest({**content, "lofistream": header}):
@@ -98,23 +103,38 @@ class RunFolder:
 
     def require_shared(self, runner: Runner) -> None:
         """Name any worker that could not write features here."""
-        # An object store has no folder to see until something is in it.
         make_folder(self.features)
-        seen = self.path if is_url(self.features) else self.features
-        runner.require_visible([str(seen)] * (not is_url(self.features) or is_url(self.path)))
+        # An object store has no folder to see until something is in it.
+        runner.require_visible(
+            [str(root_of(self.features) if is_url(self.features) else self.features)]
+        )
+
+    def refuse_as_input(self, locations: list[str]) -> None:
+        for location, folder in product(locations, (self.features, self.path / "features")):
+            if f"{place(location)}/".startswith(
+                f"{folder if is_url(folder) else folder.resolve()}/"
+            ):
+                raise InputError(
+                    f"{location} is among the features of {self.path}, which a run there would "
+                    "delete. Choose another --out, or move the store."
+                )
+
+    def scratches(self) -> list[str]:
+        """Every folder outside this one where its runs may have left features."""
+        known = {*self.read("run.json").get("scratch", ()), str(self.features)}
+        return sorted(each for each in known if each.endswith(self._scratch_name))
 
     def prune(self, stages: list[str], *, keep_features: bool) -> None:
         """Delete checkpoints, the stages of earlier settings, and features that are not kept."""
         kept = set(stages if keep_features else ())
-        places = {self.models: set(stages), self.path / "features": kept, self.features: kept}
-        for place, names in places.items():
-            for entry in entries(place):
+        folders = dict.fromkeys([self.path / "features", *map(place, self.scratches())], kept)
+        for folder, names in {**folders, self.models: set(stages)}.items():
+            for entry in entries(folder):
                 if (ours := _OURS.fullmatch(entry.name)) and (
                     entry.suffix == ".partial" or ours["stage"] not in names
                 ):
                     discard(entry)
-            if not entries(place):
-                remove(place)
+            remove_if_empty(folder)
         remove(self.checkpoints)
 
     def model(self, stages: list[str], **code: Any) -> Model:
@@ -136,6 +156,10 @@ class RunFolder:
             or any(self.read(f"{name}.json") for name in (kind, "result", "job"))
             or any(_OURS.fullmatch(entry.name) for entry in entries(self.models))
         )
+
+
+def running_points(sweep: RunFolder) -> list[Path]:
+    return [point for point in entries(sweep.path / "points") if is_alive(last_report(point))]
 
 
 def is_run_folder(path: Path) -> bool:

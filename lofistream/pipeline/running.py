@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from lofistream.data.generators.gaussian import Truth
+from lofistream.data.lease import refuse_if_held
 from lofistream.data.places import reaching_stores, remove
 from lofistream.engine.execution import Execution
 from lofistream.engine.runner import Runner
-from lofistream.errors import InputError, LofiWarning, format_bytes, some_of
+from lofistream.errors import LofiWarning, format_bytes, some_of
 from lofistream.lofi.labelling import target_variance
 from lofistream.lofi.model import Model
 from lofistream.pipeline.files import read_pipeline
@@ -60,6 +61,7 @@ def run(
     settings = draft.settings(set or {})
     sources = open_sources(settings, draft.folder, execution)
     folder = RunFolder(out, None if settings.keep_features else execution.scratch)
+    refuse_if_held(folder.path)
     with execution.runner() as runner:
         with runner.checkpoints.stage(folder.checkpoints / "rows"):
             job = make_job(settings, draft.folder, sources, runner)
@@ -92,7 +94,8 @@ def run_job(
     runner: Runner,
     started: float,
 ) -> Model:
-    with folder.locked(runner) as lease:
+    folder.refuse_as_input([at for source in job.sources.values() for at in source.locations()])
+    with runner.leasing(folder.path) as lease:
         rows = job.train().rows
         _begin(folder, job, rows, inputs, planned, runner)
         model = runner.drive(lambda driver: Fitting(job, planned, inputs, folder, driver).model())
@@ -105,7 +108,6 @@ def run_job(
             runner.progress.step("comparing with the truth")
             for index, facts in overlaps(model, truth, job.sources.get("test"), runner).items():
                 result["layers"][index] |= facts
-        _refuse_changed_data(job, inputs)
         lease.check()
         if folder.shared:
             result["in_sweep"] = True
@@ -114,16 +116,6 @@ def run_job(
         result |= {"stages": stages, "seconds": round(time.monotonic() - started, 3)}
         model.result.update(folder.write("result.json", result))
     return model
-
-
-def _refuse_changed_data(job: Job, inputs: dict[str, dict[str, Any]]) -> None:
-    train, began = job.train(), inputs["intake"]["the training data"]
-    # A store that cannot be listed has a new fingerprint every time.
-    if train.locations() and began != (now := train.fingerprint()) and now == train.fingerprint():
-        raise InputError(
-            f"The training data, {some_of(train.locations())}, changed during the run. "
-            "Run the command again once nothing writes to it."
-        )
 
 
 def _begin(
@@ -150,7 +142,7 @@ def _begin(
     plans = {
         name: {"route": route, **asdict(plan)} for name, (route, plan) in planned.steps.items()
     }
-    folder.write("run.json", {"inputs": inputs, "plan": plans})
+    folder.write("run.json", {"inputs": inputs, "plan": plans, "scratch": folder.scratches()})
     folder.require_shared(runner)
     runner.resources = planned.resources
     progress.expect(planned.total.seconds)

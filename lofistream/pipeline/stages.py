@@ -15,7 +15,7 @@ _SPECTRAL = ("linear", "weights", "center", "deflate", "order", "null_draws")
 def stage_inputs(job: Job, fingerprint: str) -> dict[str, dict[str, Any]]:
     """For each stage in order, what it depends on besides the stage before it."""
     pipeline = job.pipeline
-    data = pipeline.data.model_dump(include={"x", "rows", "task", "positive", "standardize"})
+    data = pipeline.data.model_dump(include={"x", "y", "rows", "task", "positive", "standardize"})
     stages = {
         "intake": {
             "the training data": fingerprint,

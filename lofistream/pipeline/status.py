@@ -4,12 +4,12 @@ import time
 from pathlib import Path
 from typing import Any
 
+from lofistream.data.lease import is_alive, last_report
 from lofistream.data.places import entries
 from lofistream.data.stores import finished_mark
 from lofistream.engine.progress import format_seconds
 from lofistream.pipeline.batch import job_state
-from lofistream.pipeline.folder import RunFolder, existing_folder
-from lofistream.pipeline.lease import EXPIRY_SECONDS, is_over, last_report
+from lofistream.pipeline.folder import RunFolder, existing_folder, running_points
 from lofistream.pipeline.stages import stage_names
 
 _RESUME = "Run the same command again to resume."
@@ -27,7 +27,10 @@ def status(location: str | Path) -> dict[str, str]:
         done = [s.partition("-")[0] for s in stages if finished_mark(folder.record(s))]
         facts["stages"] = f"{len(done)} of {len(stages)} done" + f": {', '.join(done)}" * bool(done)
     if sweep:
-        facts["points"] = _points(folder, set(sweep["points"].values()))
+        running = len(running_points(folder))
+        facts["points"] = _points(folder, set(sweep["points"].values())) + f", {running} running"
+        if running and not is_alive(report):
+            facts["state"] = "running in parts"
     if step := ", ".join(filter(None, (report.get("step"), report.get("position")))):
         facts["step"] = step
     if facts["state"].startswith("running") and report.get("left") is not None:
@@ -40,8 +43,8 @@ def _state(report: dict[str, Any], finished: bool, begun: bool) -> str:
         return "finished" if finished else f"unfinished. {_RESUME}" if begun else "not started"
     if "ended" in report:
         return f"stopped: {report['ended']}"
-    silence = time.time() - report["time"]
-    if is_over(report) or silence > EXPIRY_SECONDS:
+    if not is_alive(report):
+        silence = time.time() - report["time"]
         ago = f"on {report['host']}, last heard {format_seconds(silence)} ago"
         return "finished" if finished else f"killed or cut off {ago}. {_RESUME}"
     return f"running on {report['host']}"

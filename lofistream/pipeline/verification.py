@@ -10,7 +10,14 @@ import zarr
 
 from lofistream.data.chunks import codec_names
 from lofistream.data.places import entries, place, reaching_stores
-from lofistream.data.stores import committed_arrays, mark_of, open_array, open_group
+from lofistream.data.stores import (
+    COMMIT,
+    committed_arrays,
+    loose_arrays,
+    mark_of,
+    open_array,
+    open_group,
+)
 from lofistream.data.zarr_array import RESTORE, ZarrArray
 from lofistream.engine.execution import Execution
 from lofistream.engine.passes import Features, Pass
@@ -56,6 +63,10 @@ def verify(location: str | Path) -> Findings:
     with Execution().runner() as runner:
         if is_run_folder(path):
             _verify_folder(existing_folder(path), findings, runner)
+        elif loose := loose_arrays(str(path)):
+            for where, array in loose.values():
+                with findings.noting():
+                    _verify_array(array, where, False, findings, runner)
         else:
             _verify_store(path, findings, runner, RESTORE)
     return findings
@@ -91,13 +102,14 @@ def _verify_store(path: Path, findings: Findings, runner: Runner, fix: str) -> N
         group = open_group(location := str(path))
         listed = committed_arrays(group, location)
         # By the folder, since Zarr gives up on a listing at the first damaged entry.
-        for name in sorted({*listed, *(e.name for e in entries(path) if e.is_dir())}):
+        folders = {entry.name for entry in entries(path) if entry.is_dir()}
+        for name in sorted({*listed, *(folders or group.array_keys())} - {COMMIT}):
             with findings.noting(fix):
                 array = open_array(group, location, name, listed.get(name))
                 if array is not None:
                     ours = bool(mark_of(group)) and name in listed
                     _verify_array(array, f"{location}/{name}", ours, findings, runner)
-                elif name.endswith(".zarr"):
+                elif any((path / name / file).exists() for file in ("zarr.json", ".zgroup")):
                     _verify_store(path / name, findings, runner, fix)
 
 

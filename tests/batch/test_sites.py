@@ -46,7 +46,19 @@ def test_a_secret_is_refused_without_being_repeated(site):
     with pytest.raises(InputError, match="AWS_SECRET_ACCESS_KEY would be copied") as refusal:
         read_site(site(setup=["export AWS_SECRET_ACCESS_KEY='hunter2'"]))
     assert "hunter2" not in str(refusal.value)
-    fine = ['export AWS_SECRET_ACCESS_KEY="$(cat ~/key)"', "export TOKEN_FILE=/home/me/token"]
+    for key, line in (
+        ("directives", "--export=ALL,AWS_SECRET_ACCESS_KEY=hunter2"),
+        ("python", "AZURE_STORAGE_ACCOUNT_KEY=hunter2"),
+        ("setup", "export https_proxy=http://me:hunter2@proxy"),
+    ):
+        with pytest.raises(InputError, match="would be copied") as refusal:
+            read_site(site(**{key: [line]}))
+        assert "hunter2" not in str(refusal.value)
+    fine = [
+        "export TOKENIZERS_PARALLELISM=false",
+        'export AWS_SECRET_ACCESS_KEY="$(cat ~/key)"',
+        "export TOKEN_FILE=/home/me/token",
+    ]
     assert read_site(site(setup=fine)).setup == fine
 
 

@@ -9,20 +9,21 @@ import threading
 import kills
 import pytest
 from click.testing import CliRunner
-from samples import fit, quadratic_rows
+from samples import fit, quadratic_rows, write_store
 
 from lofistream import InputError
 from lofistream.cli.main import main
+from lofistream.data.lease import LEASES, Lease
 from lofistream.errors import Stopped
-from lofistream.pipeline.lease import LEASES, Lease
+from lofistream.pipeline.sweeps.running import sweep, sweep_part
 
 TRAIN = quadratic_rows(3000, 40)
 
 
 @pytest.fixture(autouse=True)
 def _quick_leases(monkeypatch):
-    monkeypatch.setattr("lofistream.pipeline.lease.RENEW_SECONDS", 0.05)
-    monkeypatch.setattr("lofistream.pipeline.lease.EXPIRY_SECONDS", 1.0)
+    monkeypatch.setattr("lofistream.data.lease.RENEW_SECONDS", 0.05)
+    monkeypatch.setattr("lofistream.data.lease.EXPIRY_SECONDS", 1.0)
 
 
 def status(folder):
@@ -76,6 +77,18 @@ def test_a_run_whose_lease_was_taken_over_stops_without_a_result(tmp_path, round
         fit(tmp_path, TRAIN)
     assert taken.exists()
     assert not (tmp_path / "out/result.json").exists()
+
+
+def test_a_sweep_that_runs_in_parts_shows_it_and_is_not_started_again(tmp_path):
+    write_store(tmp_path / "train.zarr", *TRAIN)
+    (tmp_path / "p.toml").write_text(
+        'data.train = "train.zarr"\n[[layers]]\nrank = 1\n[sweep.grid]\n"layers.0.rank" = [1, 2]'
+    )
+    sweep_part(tmp_path / "p.toml", out := tmp_path / "out", "1/2")
+    with Lease(out / "points" / ("0" * 16), dict).held(print, print):
+        assert re.search(r"running in parts\n.*1 of 2 done, 1 running", status(out))
+        with pytest.raises(InputError, match="Another run"):
+            sweep(tmp_path / "p.toml", out)
 
 
 def test_status_of_a_run_that_is_going_warned_killed_and_finished(tmp_path):

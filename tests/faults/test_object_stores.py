@@ -10,9 +10,9 @@ from samples import python
 
 import lofistream
 from lofistream import InputError
+from lofistream.data.lease import Lease
 from lofistream.data.places import place
 from lofistream.errors import StoreError
-from lofistream.pipeline.lease import Lease
 from lofistream.pipeline.status import status
 from lofistream.pipeline.verification import verify
 
@@ -76,11 +76,15 @@ def test_an_outage_in_a_pass_is_waited_out_or_keeps_the_finished_work(
     needed, rounds.count, rounds.rows = rounds.rows, 0, 0
     monkeypatch.setattr("lofistream.engine.lanes.OUTAGE_SECONDS", (0.125,))
     monkeypatch.setattr("s3fs.S3FileSystem.retries", 1)
+    gate.refusal = (
+        b"HTTP/1.1 503 Service Unavailable\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
+    )
     rounds.after = lambda: setattr(gate, "is_open", rounds.count not in (1, 2))
 
     class Reopen(logging.Handler):
         def emit(self, record):
-            gate.is_open |= rounds.count == 1 and "trying again" in record.getMessage()
+            if rounds.count == 1 and "trying again" in record.getMessage():
+                gate.is_open, gate.refusal = True, b""  # the next outage drops connections
 
     monkeypatch.setattr(logging.getLogger("lofistream"), "handlers", [Reopen()])
     try:
@@ -97,9 +101,11 @@ def test_an_outage_in_a_pass_is_waited_out_or_keeps_the_finished_work(
 def test_a_write_to_the_store_resumes(gate, rounds):
     def interrupt():
         if rounds.count == 2:
+            with pytest.raises(InputError, match="Another run"):
+                lofistream.generate(recipe, store, seed=1)
             raise KeyboardInterrupt
 
-    rounds.after, recipe = interrupt, {**RECIPE, "dimension": 300}
+    rounds.after, recipe = interrupt, {**RECIPE, "dimension": 100}
     with pytest.raises(KeyboardInterrupt):
         lofistream.generate(recipe, store := "s3://bucket/wide.zarr")
     with pytest.raises(InputError, match="never finished"):
@@ -111,12 +117,12 @@ def test_a_write_to_the_store_resumes(gate, rounds):
 
 
 def test_two_runs_cannot_write_one_prefix(gate, monkeypatch):
-    monkeypatch.setattr("lofistream.pipeline.lease.RENEW_SECONDS", 0.1)
+    monkeypatch.setattr("lofistream.data.lease.RENEW_SECONDS", 0.1)
     with Lease(place("s3://bucket/held"), dict).held(print, print):
         with pytest.raises(InputError, match="Another run"):
             lofistream.run(job(), "s3://bucket/held")
         # As if it had looked just before the first one wrote.
-        monkeypatch.setattr("lofistream.pipeline.lease._latest", lambda _: (0, b""))
+        monkeypatch.setattr("lofistream.data.lease._latest", lambda _: (0, b""))
         with pytest.raises(InputError, match="Another run"):
             lofistream.run(job(), "s3://bucket/held")
 
@@ -124,6 +130,9 @@ def test_two_runs_cannot_write_one_prefix(gate, monkeypatch):
 def test_mistakes_get_one_line_that_holds_no_secret(gate, monkeypatch, tmp_path):
     with pytest.raises(InputError, match=r"s3://no-bucket/? does not exist"):
         lofistream.run(job(), "s3://no-bucket/out")
+    for store, message in (("s3://bucket/train*", "without"), ("s3://bucket", "inside the bucket")):
+        with pytest.raises(InputError, match=message):
+            lofistream.generate(RECIPE, store)
     with pytest.raises(InputError, match="holds a password") as raised:
         lofistream.run(job(f"s3://{KEY}:{SECRET}@bucket/train.zarr"), tmp_path)
     assert SECRET not in str(raised.value)

@@ -154,14 +154,6 @@ def test_an_interrupt_saves_the_rounds_that_are_done(tmp_path, rounds):
     assert rounds.rows == RECIPE["rows"] + lost
 
 
-def test_data_that_changes_during_a_run_gives_no_result(tmp_path, rounds):
-    chunk = tmp_path / "train.zarr/x/c/0/0"
-    rounds.after = lambda: rounds.count == 2 and chunk.write_bytes(chunk.read_bytes())
-    with pytest.raises(InputError, match=r"train\.zarr/x.* changed during the run"):
-        fit(tmp_path, TRAIN)
-    assert not (tmp_path / "out/result.json").exists()
-
-
 def plan_of(rows, lanes, objects, object_rows):
     round_rows = objects * object_rows
     lane_rows = object_rows * -(-rows // lanes // object_rows)

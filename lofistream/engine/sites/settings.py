@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal, Self
 from dask.utils import parse_timedelta
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from lofistream.data.places import SECRET_URL
 from lofistream.data.toml_file import read_toml
 from lofistream.engine.resources import parse_size
 from lofistream.errors import InputError
@@ -27,7 +28,9 @@ _CALLED = {
 }
 _CLOCK = re.compile(r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d)")
 _SECRET = re.compile(
-    r"""(\w*(?:SECRET|PASSWORD|TOKEN|ACCESS_KEY)\w*)(?<!_FILE)=["']?[^\s"'$`]""", re.IGNORECASE
+    r"""(\w*(?:SECRET|PASSWORD|TOKEN(?![A-Z])|(?:ACCESS|ACCOUNT|API)_KEY|CONNECTION_STRING)\w*)"""
+    r"""(?<!_FILE)=["']?[^\s"'$`]""",
+    re.IGNORECASE,
 )
 
 
@@ -69,18 +72,23 @@ def _listed(value: Any) -> Any:
 
 
 def _one_line(text: str) -> str:
-    if not (text.strip() and text.isprintable()):
+    if not (_without_secret(text).strip() and text.isprintable()):
         raise ValueError(f"needs one line of text, not {text!r}.")
     return text.strip()
 
 
-def _shell_lines(text: str) -> str:
-    if secret := _SECRET.search(text):
+def _without_secret(text: str) -> str:
+    if (named := _SECRET.search(text)) or SECRET_URL.search(text):
+        secret = f"the value of {named[1]}" if named else "a URL's password"
         raise ValueError(
-            f"the value of {secret[1]} would be copied into the batch script. Keep it in a file "
-            'that only you can read, and use "source FILE".'
+            f"{secret} would be copied into the batch script. Keep it in a file that only you "
+            'can read, and put "source FILE" in setup.'
         )
-    return "\n".join(text.strip().splitlines())
+    return text
+
+
+def _shell_lines(text: str) -> str:
+    return "\n".join(_without_secret(text).strip().splitlines())
 
 
 _Seconds = Annotated[int, BeforeValidator(_seconds)]
@@ -108,7 +116,9 @@ class Site(Settings):
     directives: _Lines = Field(default=[])
     omit: _Lines = Field(default=[])
     setup: _Shell = Field(default=[])
-    python: Annotated[list[str], BeforeValidator(_listed)] = Field(default=[])
+    python: Annotated[
+        list[Annotated[str, AfterValidator(_without_secret)]], BeforeValidator(_listed)
+    ] = Field(default=[])
     interface: _Name | None = None
     node_scratch: str | None = None
     shared_folder: str = Field(default="~/.cache/lofistream", min_length=1)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from lofistream.data.lease import Lease
 from lofistream.data.places import absolute, is_url
 from lofistream.engine.progress import logger
 from lofistream.engine.sites.meeting import Meeting
@@ -21,7 +22,6 @@ from lofistream.pipeline.batch.script import REQUEUES, SCRIPT, batch_script, log
 from lofistream.pipeline.batch.state import current_id, job_states
 from lofistream.pipeline.files import read_pipeline
 from lofistream.pipeline.folder import RunFolder
-from lofistream.pipeline.lease import Lease
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ class Submission:
             pass
 
 
-def _leased(folder: Path) -> AbstractContextManager[None]:
+def _leased(folder: Path) -> AbstractContextManager[object]:
     return Lease(folder, dict).held(logger.info, lambda why: None)
 
 

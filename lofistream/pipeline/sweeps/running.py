@@ -12,13 +12,14 @@ from typing import Any
 
 import xarray
 
+from lofistream.data.lease import refuse_if_held
 from lofistream.data.places import entries, remove
 from lofistream.engine.execution import Execution
 from lofistream.engine.progress import Part, format_seconds
 from lofistream.engine.runner import Runner
 from lofistream.errors import BudgetError, InputError, LofiWarning
 from lofistream.pipeline.files import read_pipeline
-from lofistream.pipeline.folder import RunFolder
+from lofistream.pipeline.folder import RunFolder, running_points
 from lofistream.pipeline.forecast import Forecast, forecast
 from lofistream.pipeline.sweeps.grid import Grid, read_grid
 from lofistream.pipeline.sweeps.parts import Share
@@ -41,7 +42,9 @@ def sweep(
     with _opened(pipeline, out, set or {}, where) as (grid, points, folder, runner):
         distinct = _distinct(points)
         small, large = _divide([p for p in distinct if not _result(p, folder)], runner)
-        with folder.locked(runner):
+        with runner.leasing(folder.path):
+            for point in running_points(folder):  # of a job array
+                refuse_if_held(point)
             _begin(points, folder)
             failures = _run_all(small, large, len(distinct), folder, runner)
             results = _finish(grid, points, folder, plot=not failures)
@@ -63,13 +66,13 @@ def sweep_part(
         distinct = _distinct(points)
         mine = {point.name: point for point in share.of(distinct)}
         small, large = _divide([p for p in mine.values() if not _result(p, folder)], runner)
-        with taking_turns(folder), folder.locked(runner):
+        with taking_turns(folder), runner.leasing(folder.path):
             _begin(points, folder)
         theirs = {stage for p in distinct if p.name not in mine for stage in p.stages}
         failures = _run_all(small, large, len(mine), folder, runner, needed=theirs)
         with taking_turns(folder):
             if all(_result(point, folder) for point in distinct):
-                with folder.locked(runner):
+                with runner.leasing(folder.path):
                     results = _finish(grid, points, folder, plot=True)
                     stages = {stage for point in distinct for stage in point.stages}
                     _drop_features(stages - _kept_stages(folder), folder)

@@ -18,7 +18,7 @@ from typing import Any
 
 import psutil
 
-from lofistream.data.places import entries, make_folder, put, remove
+from lofistream.data.places import entries, get, make_folder, put, remove
 from lofistream.errors import InputError, Stopped
 from lofistream.naming import digest
 
@@ -33,12 +33,14 @@ class Lease:
         self._token = uuid.uuid4().hex
 
     @contextmanager
-    def held(self, note: Callable[[str], None], on_loss: Callable[[str], None]) -> Iterator[None]:
+    def held(
+        self, note: Callable[[str], None], on_loss: Callable[[str], None]
+    ) -> Iterator["Lease"]:
         _HELD_HERE.add(self._token)
         try:
             self._acquire(note)
             with self._renewed(on_loss):
-                yield
+                yield self
         finally:
             _HELD_HERE.remove(self._token)
 
@@ -75,25 +77,15 @@ class Lease:
                     remove(self._folder / LEASES)
 
     def check(self) -> None:
-        if _highest(self._folder) != self._number:
+        number, content = _latest(self._folder)
+        if number != self._number or _parsed(content).get("token", self._token) != self._token:
             raise Stopped(
                 f"This run lost its lease on {self._folder}: another run took over, or the "
                 "folder was removed."
             )
 
     def _acquire(self, note: Callable[[str], None]) -> None:
-        busy = InputError(
-            f"Another run is writing to {self._folder}. Wait for it, or choose another folder."
-        )
-        number, seen = _latest(self._folder)
-        if number and not is_over(facts := _parsed(seen)):
-            host = facts.get("host", "another host")
-            note(f"Waiting up to {EXPIRY_SECONDS:.0f} s to see whether the run on {host} is alive.")
-            deadline = time.monotonic() + EXPIRY_SECONDS
-            while time.monotonic() < deadline and not is_over(facts):
-                time.sleep(RENEW_SECONDS / 8)
-                if _latest(self._folder) != (number, seen):
-                    raise busy
+        busy, number = _busy(self._folder), _watch(self._folder, EXPIRY_SECONDS, note)
         self._number = number + 1
         make_folder(self._folder / LEASES)
         try:
@@ -117,6 +109,34 @@ class Lease:
     def _facts(self, **more: Any) -> str:
         own = {"token": self._token, "time": time.time()}
         return json.dumps({**_process(), **own, **self._report(), **more})
+
+
+def refuse_if_held(folder: Path) -> None:
+    """A quick look before a long preparation. Only `Lease.held` is sure."""
+    _watch(folder, 2.5 * RENEW_SECONDS, lambda _: None)
+
+
+def _watch(folder: Path, seconds: float, note: Callable[[str], None]) -> int:
+    """The number of the latest lease, unless it is renewed within `seconds`."""
+    number, seen = _latest(folder)
+    if number and not is_over(facts := _parsed(seen)):
+        host = facts.get("host", "another host")
+        note(f"Waiting up to {seconds:.0f} s to see whether the run on {host} is alive.")
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline and not is_over(facts):
+            time.sleep(RENEW_SECONDS / 8)
+            if _latest(folder) != (number, seen):
+                raise _busy(folder)
+    return number
+
+
+def _busy(folder: Path) -> InputError:
+    return InputError(f"Another run is writing to {folder}. Wait for it, or choose another folder.")
+
+
+def is_alive(facts: dict[str, Any]) -> bool:
+    """By the holder's clock, so only for telling users."""
+    return bool(facts) and not is_over(facts) and time.time() - facts["time"] <= EXPIRY_SECONDS
 
 
 def last_report(folder: Path) -> dict[str, Any]:
@@ -156,7 +176,7 @@ def _highest(folder: Path) -> int:
 def _latest(folder: Path) -> tuple[int, bytes]:
     number = _highest(folder)
     try:
-        return number, (folder / LEASES / str(number)).read_bytes() if number else b""
+        return number, get(folder / LEASES / str(number)) if number else b""
     except FileNotFoundError:
         return number, b""
 
