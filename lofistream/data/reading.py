@@ -123,6 +123,7 @@ class Request:
     shape: tuple[int, ...] = ()  # of a training row, likewise
     identifier: str | None = None  # a column to hand on as "id"; "" for an image's file name
     role: str = "train"
+    split: tuple[float, int] | None = None  # the fraction and seed of rows that will be held out
 
     @property
     def part(self) -> str:

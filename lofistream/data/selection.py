@@ -128,6 +128,11 @@ class Subset(Selection):
         )
         return chosen[start - self._span_starts[first] : stop - self._span_starts[first]]
 
+    def holds(self, start: int, stop: int) -> np.ndarray:
+        """Whether each of these rows of the base is in the subset."""
+        keys = random_bits(self._seed, np.arange(start, stop, dtype=np.uint64))
+        return (keys <= self._last_key) != self._rest
+
     def fingerprint(self) -> str:
         return digest(self._base.fingerprint(), self.rows, self._seed, *["rest"] * self._rest)
 
@@ -136,7 +141,7 @@ class Subset(Selection):
         return random_bits(self._seed, np.arange(span * _SPAN, stop, dtype=np.uint64))
 
 
-def split_rows(source: Source, test_fraction: float, seed: int) -> dict[str, Source]:
+def split_rows(source: Source, test_fraction: float, seed: int) -> dict[str, Subset]:
     """Test rows are drawn from all over, so the order of the rows does not matter."""
     held = round(test_fraction * source.rows)
     if not 0 < held < source.rows:

@@ -63,10 +63,11 @@ def ingest(
     for role in stores.keys() - kept.keys():
         claim_output(stores[role])
     with execution.runner() as runner:
-        opened, rows = _open(files, labelled, like, runner)
-        parts = {"train": rows}
-        if test_fraction is not None:
-            parts = split_rows(rows, test_fraction, split_seed(seed, "rows", "test fraction"))
+        split = (
+            (test_fraction, split_seed(seed, "rows", "test fraction")) if test_fraction else None
+        )
+        opened, rows = _open(files, labelled, like, split, runner)
+        parts: Mapping[str, Source] = split_rows(rows, *split) if split else {"train": rows}
         for role, part in parts.items():
             facts = {"split": part.fingerprint()} if len(parts) > 1 else {}
             if role not in kept or kept[role] != facts.get("split"):
@@ -93,7 +94,11 @@ def _stores(store: str | Path, fraction: float | None, test: str | Path | None) 
 
 
 def _open(
-    files: Files, labelled: bool | None, like: str | Path | None, runner: Runner
+    files: Files,
+    labelled: bool | None,
+    like: str | Path | None,
+    split: tuple[float, int] | None,
+    runner: Runner,
 ) -> tuple[Source, Source]:
     """The rows as they were opened, and without those that are to be dropped."""
     if like:
@@ -103,7 +108,7 @@ def _open(
         check_like(opened, model.schema, shape, files.source)
         opened.schema = replace(opened.schema, task=model.schema.task)
     else:
-        opened = open_path(files, runner, labelled=labelled)
+        opened = open_path(files, runner, labelled=labelled, split=split)
     rows = opened
     for name in opened.fields if files.missing == "drop" else ():
         rows = drop_bad_rows(rows, name, runner)

@@ -126,7 +126,7 @@ def open_sources(
             sources[role] = generated = recipe_source(pipeline, location, folder, test_rows)
             origins.append(generated.origin())
         elif location:
-            like: dict[str, Any] = {}
+            like: dict[str, Any] = {"split": _split(pipeline)}
             if train := sources.get("train"):
                 like = {"like": train.schema, "shape": train.fields["x"].shape}
             sources[role] = open_path(data.files(location), runner, role=role, **like)
@@ -137,6 +137,11 @@ def open_sources(
         if all(origins):
             check_apart(*origins)
     return sources
+
+
+def _split(pipeline: Pipeline) -> tuple[float, int] | None:
+    fraction = pipeline.data.test_fraction
+    return (fraction, pipeline.stream_seed("rows", "test fraction")) if fraction else None
 
 
 def _origin(location: Any) -> dict[str, Any]:
@@ -182,9 +187,8 @@ def make_job(
     if scan and "test" in sources and not (generated and data.test is None):
         check_test_labels(sources["test"], labels, runner)
     notes += tuple(lookalikes(labels.classes, "The label"))
-    if data.test_fraction:  # only now, so that a class with no training row is still known
-        seed = pipeline.stream_seed("rows", "test fraction")
-        sources = split_rows(sources["train"], data.test_fraction, seed)
+    if split := _split(pipeline):  # only now, so that a class with no training row is still known
+        sources = {**split_rows(sources["train"], *split)}
         held = sources["test"].rows
         stored_rows = {"train": stored_rows["train"] - held, "test": held}
     job = Job(pipeline, folder, sources, stored_rows, labels, schema=schema, notes=notes)

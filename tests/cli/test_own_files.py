@@ -13,6 +13,7 @@ from user_files import cifar_archive
 import lofistream
 from lofistream import InputError
 from lofistream.cli.main import main
+from lofistream.pipeline.job import open_sources
 
 LAYERS = [{"rank": 1, "width": 20}]
 
@@ -178,3 +179,16 @@ def test_a_recipe_brings_its_test_part_and_images_are_predicted_by_name(tmp_path
     written = pandas.read_csv("p.csv", index_col="file")
     assert written.index.tolist() == [f"{index}.png" for index in range(6)]
     np.testing.assert_allclose(written[:5], model.transform(x[:5]), atol=1e-5)
+
+
+def test_test_rows_have_no_part_in_the_imputed_means(tmp_path, monkeypatch):
+    monkeypatch.setattr("lofistream.data.tables.delimited.BLOCK_BYTES", 64)
+    monkeypatch.setattr("lofistream.data.tables.delimited._COLUMN_BYTES", 1)
+    rows = [f"{index**2},{'ab'[index % 2]}\n" for index in range(1, 30)]
+    (tmp_path / "t.csv").write_text("".join(["n,y\n", "7,\n", *rows, ",a\n"]))
+    options = {"missing": "impute", "test_fraction": 0.4}
+    (column,) = lofistream.ingest(tmp_path / "t.csv", tmp_path / "a.zarr", **options).schema.columns
+    trained_on = xarray.open_zarr(tmp_path / "a.zarr", consolidated=False, chunks=None).x.values
+    assert column.mean == pytest.approx(trained_on[trained_on != column.mean].mean())
+    pipeline = lofistream.Pipeline(data={"train": tmp_path / "t.csv", **options})
+    assert open_sources(pipeline, tmp_path)["train"].schema.columns == (column,)

@@ -1,13 +1,14 @@
 """A table's rows as a source: numbers as they are, and text one-hot."""
 
 import copy
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import numpy as np
 
 from lofistream.arrays.tile import Field, row_bytes
 from lofistream.data.reading import Request, option
 from lofistream.data.schema import Column, Schema, lookalikes
+from lofistream.data.selection import split_rows
 from lofistream.data.source import ReadCost, Reader, Source
 from lofistream.data.tables.choice import Block, Choice, choose_columns
 from lofistream.data.tables.summary import BlockSummaries, Summary
@@ -45,6 +46,15 @@ class TableRows(Source):
             raise InputError(
                 f"{table.where} has {cause}. Check the file, and --drop empty columns."
             )
+        self.fields = {}  # until the schema is known; a split needs only the count of rows
+        if (
+            summary
+            and request.split
+            and choice.missing == "impute"
+            and choice.numbers
+            and not fixed
+        ):
+            summary = replace(summary, sums=self._training_sums(request, *request.split))
         self.schema = Schema(
             fixed or _columns(choice, summary),
             tuple(table.names[column] for column in choice.labels),
@@ -122,6 +132,13 @@ class TableRows(Source):
         origins = self._choice.block(index, check=False).origins
         return self._choice.table.place(index, int(origins[row - self._starts[index]]))
 
+    def _training_sums(self, request: Request, fraction: float, seed: int) -> np.ndarray:
+        """A second scan, as which rows are held out depends on how many there are."""
+        train, starts = split_rows(self, fraction, seed)["train"], self._starts
+        choice = self._choice.narrowed(self._choice.numbers)
+        blocks = BlockSummaries(choice, {}, 0, lambda at: train.holds(*starts[at : at + 2]))
+        return _scan(blocks, choice.table, request).sums
+
     def _block_of(self, row: int) -> int:
         return int(np.searchsorted(self._starts, row, side="right")) - 1
 
@@ -193,10 +210,13 @@ def _summarize(choice: Choice, fixed: tuple[Column, ...], request: Request) -> S
     if not (needed and table.counts):
         return None
     known = {at: frozenset(c.values) for at, c in zip(choice.features, fixed, strict=False)}
-    summaries = BlockSummaries(choice, known, request.files.most_values)
+    return _scan(BlockSummaries(choice, known, request.files.most_values), table, request)
+
+
+def _scan(blocks: BlockSummaries, table: Table, request: Request) -> Summary:
     if len(table.counts) == 1:
-        return summaries.summary(0)
-    return request.scan(summaries, f"scanning {table.where}")
+        return blocks.summary(0)
+    return request.scan(blocks, f"scanning {table.where}")
 
 
 def _columns(choice: Choice, summary: Summary | None) -> tuple[Column, ...]:
@@ -210,7 +230,7 @@ def _columns(choice: Choice, summary: Summary | None) -> tuple[Column, ...]:
             empty += [column] * (not count)
     if empty:
         raise InputError(
-            f"{choice.table.where}: the column {names[empty[0]]!r} has no values. Leave it out "
+            f"{choice.table.where}: the column {names[empty[0]]!r} has no values to train on. Leave it out "
             f"with {option('drop', names[empty[0]])}."
         )
     return tuple(

@@ -1,6 +1,7 @@
 """What must be known of a whole table before its rows can be numbered and encoded."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -39,13 +40,22 @@ class Summary:
 
 
 class BlockSummaries(Source):
-    """`known` has the values of text columns whose encoding is fixed. Others may have `most`."""
+    """`known` has the values of text columns whose encoding is fixed. Others may have `most`.
 
-    def __init__(self, choice: Choice, known: dict[int, frozenset[str]], most: int) -> None:
+    `among` gives the usable rows of a block that its sums are to cover, if not all.
+    """
+
+    def __init__(
+        self,
+        choice: Choice,
+        known: dict[int, frozenset[str]],
+        most: int,
+        among: Callable[[int], np.ndarray] | None = None,
+    ) -> None:
         # Unless missing values are to be counted, the numbers can wait until the rows are read.
         self._whole = choice.missing != "error"
         self._choice = choice.narrowed(choice.features if self._whole else choice.texts)
-        self._known, self._most = known, most
+        self._known, self._most, self._among = known, most, among
         self.rows, self.chunk_rows = SPAN * len(choice.table.counts), SPAN
         self.fields = {"summary": Field((), np.dtype(object))}
 
@@ -76,8 +86,9 @@ class BlockSummaries(Source):
     def summary(self, index: int) -> Summary:
         block = self._choice.block(index, check=self._whole)
         present = np.isfinite(block.numbers)
-        sums = np.stack([block.numbers.sum(axis=1, where=present), present.sum(axis=1)])
-        imputed, unseen, values = int(present.size - sums[1].sum()), 0, {}
+        summed = present & self._among(index) if self._among else present
+        sums = np.stack([block.numbers.sum(axis=1, where=summed), summed.sum(axis=1)])
+        imputed, unseen, values = int(present.size - present.sum()), 0, {}
         for column, text in zip(self._choice.texts, block.texts, strict=True):
             gaps, *uses = np.bincount(text.codes + 1, minlength=len(text.values) + 1).tolist()
             used = {value: count for value, count in zip(text.values, uses, strict=True) if count}
