@@ -1,6 +1,7 @@
 """Finding x, y and the sample axis among named arrays, whatever format holds them."""
 
 import copy
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -15,6 +16,7 @@ from lofistream.errors import InputError, suggest
 
 ARRAY_OPTIONS = ("sample_axis", "labels")
 PACKING = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
+_PART = re.compile(r"train|test|val(id(ation)?)?(?![a-z])")
 _TEXT = np.dtypes.StringDType()
 
 
@@ -86,6 +88,7 @@ class Decoded(Converted):
 def open_named(container: Container, request: Request, labels: Source | None = None) -> Source:
     """`labels` are from another file."""
     files, notes = request.files, []
+    whole, container = container, _without_grid(container)
     x_name = files.x if files.x != "x" else _usual(container, ("x",), request, matrix=True)
     x = container.need(x_name, "x")
     if request.part not in x_name.lower():
@@ -111,7 +114,7 @@ def open_named(container: Container, request: Request, labels: Source | None = N
         notes.append(f"Took axis {dimension or axis} of {x.where} as the one that counts rows.")
     opened = Zip(*sources)
     schema = container.schema if x_name == "x" else Schema()
-    names = _feature_names(container, x, axis) or schema.features
+    names = _feature_names(whole, x, axis) or schema.features
     if len(names) != opened.fields["x"].width:  # a subset of our store keeps its attributes
         names = []
     if names != schema.features:
@@ -121,6 +124,19 @@ def open_named(container: Container, request: Request, labels: Source | None = N
     opened.schema = replace(schema, dimension=dimension if axis else None)
     opened.notes = tuple(notes)
     return opened
+
+
+def _without_grid(container: Container) -> Container:
+    """Images and maps have coordinates called x and y, which are neither rows nor labels."""
+
+    def get(name: str) -> Stored | None:
+        array = container.get(name)
+        return None if name in ("x", "y") and array and array.dimensions == (name,) else array
+
+    def names() -> list[str]:
+        return [name for name in container.names() if name not in ("x", "y") or get(name)]
+
+    return replace(container, get=get, names=names)
 
 
 def _label_name(container: Container, request: Request, x_name: str) -> str:
@@ -138,10 +154,15 @@ def _label_name(container: Container, request: Request, x_name: str) -> str:
 def _usual(
     container: Container, names: tuple[str, ...], request: Request, *, matrix: bool, taken: str = ""
 ) -> str:
-    """The array with one of the usual names, or else the only one that could be meant."""
-    if container.get(names[0]):
-        return names[0]
-    held, part = [name for name in container.names() if name != taken], request.part
+    """The array with one of the usual names, or else the only one that could be meant. Labels are
+    of the same part as the rows that were `taken`."""
+    named_part = _PART.search(taken.lower())
+    first, part = names[0], named_part[0] if named_part else request.part
+    beside = named_part or (matrix and part != "train")  # as x_test lies beside x
+    spellings = [f"{first}_{part}", f"{first.upper()}_{part}", f"{part}_{first}"] if beside else []
+    if usual := next(filter(container.get, [*spellings, first]), None):
+        return usual
+    held = [name for name in container.names() if name != taken]
     keys = {key for name in names for key in (name, name + part, part + name)}
     found = [name for name in held if name_key(name.replace("/", "")) in keys]
     if not found:

@@ -18,6 +18,11 @@ from lofistream.settings import Count, Natural, Settings
 MISSING_VALUES = ["NA", "N/A", "#N/A", "<NA>", "NaN", "null", "?"]
 LABEL_NAMES = ("y", "label", "labels", "target", "class")
 PARTS = ("train", "validation", "test")
+PART_WORDS = {
+    "train": "train(ing)?",
+    "validation": "val(id(ation)?)?",
+    "test": "test(ing)?|t10k",
+}
 _DELIMITERS = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
 _EVERYWHERE = ("x", "y", "task", "absent", "class_names")
 

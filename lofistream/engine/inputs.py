@@ -154,11 +154,10 @@ def _checked(source: Source, names: dict[str, str], where: str) -> Source:
 def _arrays_in(data: Any, names: dict[str, str]) -> dict[str, Any]:
     xarray = sys.modules.get("xarray")
     if xarray and isinstance(data, xarray.Dataset):
+        held = [name for name in data.variables if name not in {"x", "y"} & set(data.dims)]
         for stored in names.values():
-            if stored not in data.variables:
-                raise InputError(
-                    f"The Dataset has no {stored!r}. {suggest(stored, data.variables)}"
-                )
+            if stored not in held:
+                raise InputError(f"The Dataset has no {stored!r}. {suggest(stored, held)}")
         variables = {name: data.variables[stored] for name, stored in names.items()}
         fallback = variables.get("y", variables["x"]).dims[:1]
         first = ("sample",) if "sample" in variables["x"].dims else fallback

@@ -4,14 +4,17 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pandas
 import pytest
 import xarray
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 from user_files import cifar_archive, read, write_idx
 
 from lofistream import InputError
 from lofistream.data.streams import Bytes
+from lofistream.engine.inputs import open_data
 
 X = np.arange(11 * 4 * 3).reshape(11, 4, 3).astype(np.uint8)
 Y = np.arange(11, dtype=np.uint8) % 3
@@ -148,3 +151,37 @@ def test_netcdf_is_decoded_and_keeps_its_names(tmp_path, form):
     source, found_x, found_y = read(tmp_path / "d.nc")
     np.testing.assert_array_equal(found_x, x)
     assert (found_y.tolist(), source.schema.features) == (WORDS.tolist(), names)
+
+
+def test_each_part_of_an_archive_gets_its_own_rows_and_labels(tmp_path):
+    parts = {"": 0, "_test": 1, "_val": 2}
+    arrays = {f"x{part}": np.full((3, 2), number) for part, number in parts.items()}
+    np.savez(
+        path := tmp_path / "a.npz", **arrays, **{f"y{n[1:]}": a[:, 0] for n, a in arrays.items()}
+    )
+    for options, number in (({}, 0), ({"part": "test"}, 1), ({"x": "x_val"}, 2)):
+        _, x, y = read(path, **options)
+        assert (x == number).all()
+        assert (y == number).all()
+
+
+def test_a_grids_coordinates_are_not_taken_for_rows_and_labels(tmp_path):
+    images = np.arange(20.0).reshape(5, 2, 2)
+    variables = {"image": (("time", "y", "x"), images), "label": ("time", np.arange(5))}
+    grid = xarray.Dataset(variables, {"x": [0.5, 1.5], "y": [0.5, 1.5]})
+    grid.to_netcdf(tmp_path / "grid.nc")
+    _, x, y = read(tmp_path / "grid.nc")
+    assert (x.tolist(), y.tolist()) == (images.tolist(), list(range(5)))
+    with pytest.raises(InputError, match=r"has no 'x'.*'image'"):
+        open_data(grid)
+
+
+def test_parts_in_a_folder_are_neither_mixed_nor_taken_for_classes(tmp_path):
+    for rows, part in enumerate(("testing", "training"), 2):
+        pandas.DataFrame({"a": range(rows), "y": 1.0}).to_parquet(tmp_path / f"{part}.parquet")
+    assert read(tmp_path)[0].rows == 3
+    for part in ("train", "test"):
+        (tmp_path / "photos" / part).mkdir(parents=True)
+        Image.new("L", (2, 2)).save(tmp_path / "photos" / part / "cat.png")
+    with pytest.raises(InputError, match=r"\(test, train\) are parts of a data set"):
+        read(tmp_path / "photos")

@@ -11,7 +11,7 @@ from lofistream.data.files.downloads import ensure_copy
 from lofistream.data.files.image_folders import IMAGE_OPTIONS, SUFFIXES, open_images
 from lofistream.data.named_arrays import ARRAY_OPTIONS, Container, open_named
 from lofistream.data.places import absolute, is_url
-from lofistream.data.reading import Files, Request, option
+from lofistream.data.reading import PART_WORDS, Files, Request, option
 from lofistream.data.source import Named, Source
 from lofistream.data.stores import require_path, zarr_arrays, zarr_root
 from lofistream.data.streams import Bytes, damaged, file_path, plain_name
@@ -246,10 +246,9 @@ def _folder(folder: str, request: Request) -> Source:
 
 def _of_part(folder: str, files: list[str], request: Request) -> list[str]:
     """Where names tell training files from test files, only those of the part asked for."""
-    words = {"train": "train", "validation": "val(id(ation)?)?", "test": "test|t10k"}
     parts = {
         part: [f for f in files if re.search(rf"(?<![a-z])({word})(?![a-z])", f.lower())]
-        for part, word in words.items()
+        for part, word in PART_WORDS.items()
     }
     asked = request.files.part != "auto" or request.files.has_test
     if sum(map(bool, parts.values())) < 2 and not asked:

@@ -1,6 +1,7 @@
 """A folder of images, labelled by its subfolders or by a table."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,7 +10,7 @@ from typing import TypeAlias
 import numpy as np
 
 from lofistream.data.memory import MemoryArray
-from lofistream.data.reading import PARTS, Request, option
+from lofistream.data.reading import PART_WORDS, PARTS, Request, option
 from lofistream.data.source import Source, Zip
 from lofistream.errors import InputError, some_of
 
@@ -78,11 +79,17 @@ def _in_class_folders(folder: str, images: list[str], request: Request) -> list[
             f"{folder} has no subfolder with images. Put each class's images in a subfolder named "
             f"after it, or give a table of labels with {option('labels')}, or --no-label."
         )
+    parts = sorted({file.partition("/")[0] for file in files})
     if all(file.count("/") > 1 for file in files):
-        parts = sorted({file.partition("/")[0] for file in files})
         raise InputError(
             f"The subfolders of {folder} ({some_of(parts)}) hold more folders, not images. "
             f"Give the folder whose subfolders are the classes, such as {folder}/{parts[-1]}."
+        )
+    if all(re.fullmatch("|".join(PART_WORDS.values()), part.lower()) for part in parts):
+        raise InputError(
+            f"The subfolders of {folder} ({some_of(parts)}) are parts of a data set, not classes. "
+            "Give one of them, with a subfolder for each class, or with a table of labels in "
+            f"{option('labels')}."
         )
     return files
 
