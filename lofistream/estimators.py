@@ -23,7 +23,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from lofistream.data.source import Source
 from lofistream.engine.execution import Execution
-from lofistream.engine.inputs import open_data
+from lofistream.engine.inputs import check_names, named_columns, open_data
 from lofistream.engine.runner import Runner
 from lofistream.errors import InputError, LofiWarning, suggest
 from lofistream.features.base import trace_maps
@@ -131,12 +131,14 @@ class _LoFi(BaseEstimator):
             self.__dict__.pop("feature_names_in_", None)
         else:
             X, y = _as_array(X), _as_array(y)
+            schema = named_columns(X)
             if _stays_put(X) or _stays_put(y):
                 validate_data(self, _named(X), y, skip_check_array=True)
                 y = y if _stays_put(y) or checks.get("multi_output") else column_or_1d(y, warn=True)
             else:
                 X, y = validate_data(self, X, y, allow_nd=True, ensure_min_samples=2, **checks)
             source = open_data((_unframed(X), _unframed(y)))
+            source.schema = schema
         self.n_features_in_ = (source.fields["x"].shape or (1,))[0]
         return source, y
 
@@ -144,11 +146,18 @@ class _LoFi(BaseEstimator):
         check_is_fitted(self)
         if _holds_labels(X):
             return X
-        X = _as_array(X)
-        if not _stays_put(X):
-            return validate_data(self, X, reset=False, allow_nd=True)
-        validate_data(self, _named(X), reset=False, skip_check_array=True)
-        return _unframed(X)
+        schema, X = self.model_.intake.schema, _as_array(X)
+        # scikit-learn has seen no names in a file or an xarray; the model matches those itself.
+        unseen = schema.columns and not hasattr(self, "feature_names_in_")
+        if unseen and _library(X) == "pandas" and X.ndim == 2:
+            return X
+        if _stays_put(X):
+            validate_data(self, _named(X), reset=False, skip_check_array=True)
+            rows = _unframed(X)
+        else:
+            rows = validate_data(self, X, reset=False, allow_nd=True)
+        check_names(named_columns(X), schema, "X")
+        return rows
 
 
 class LoFiClassifier(ClassifierMixin, _LoFi):

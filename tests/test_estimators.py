@@ -4,6 +4,7 @@ import tempfile
 import dask.array as da
 import numpy as np
 import pandas as pd
+import pyarrow
 import pytest
 import xarray
 from samples import fit, quadratic_rows, write_store
@@ -177,3 +178,19 @@ def test_a_model_shows_its_steps_and_scores_and_users_text_stays_text(tmp_path):
     assert "<script>" in repr(model)
     assert "<script>" not in model._repr_html_()
     assert "a &amp; b" in model._repr_html_()
+
+
+def test_reordered_columns_are_matched_or_refused_but_never_misread(tmp_path):
+    frame = pd.DataFrame(X[:99, :2].astype(float), columns=["a", "b"])
+    turned, y = frame[["b", "a"]], Y[:99]
+    frame.assign(y=y).to_csv(tmp_path / "t.csv", index=False)
+    small = LoFiTransformer(rank=1, width=None)
+    on_frame, on_file = clone(small).fit(frame, y), clone(small).fit(tmp_path / "t.csv")
+    assert on_frame.model_.result["features"] == ["a", "b"]
+    np.testing.assert_allclose(on_frame.model_.transform(turned), on_frame.transform(frame))
+    np.testing.assert_allclose(on_file.transform(turned), on_file.transform(frame.to_numpy()))
+    on_xarray = clone(small).fit(xarray.DataArray(frame), y)
+    with pytest.raises(InputError, match="has 'b' where"):
+        on_xarray.transform(xarray.DataArray(turned))
+    with pytest.raises(InputError, match="has 'b' where"):
+        on_frame.model_.transform(pyarrow.table(turned))

@@ -36,8 +36,7 @@ def open_data(data: Any, x: str = "x", y: str | None = "y", *, absent: str = "er
         return open_path(files, labelled=y is not None)
     arrays = _arrays_in(data, names)
     source = Zip(*(_array_source(name, array) for name, array in arrays.items()))
-    if features := _feature_names(data, arrays["x"]):
-        source.schema = Schema(tuple(map(Column, features)))
+    source.schema = named_columns(arrays["x"], data)
     return _checked(source, names, "")
 
 
@@ -68,20 +67,26 @@ def open_like(
 
 def check_like(source: Source, schema: Schema, expected: tuple[int, ...], subject: str) -> None:
     """Rows may be flattened, but not laid out or named in another way."""
-    names, shape = source.schema.features, source.fields["x"].shape
-    if names and schema.columns and source.schema.columns is not schema.columns:
-        pairs = zip([*names, "nothing"], [*schema.features, "nothing"], strict=False)
-        if odd := next((pair for pair in pairs if name_key(pair[0]) != name_key(pair[1])), None):
-            raise InputError(
-                f"{subject} has {odd[0]!r} where the training data has the feature {odd[1]!r}. "
-                "Give the table itself, or ingest it with --like and the training store."
-            )
+    check_names(source.schema, schema, subject)
+    shape = source.fields["x"].shape
     width, expected_width = prod(shape), prod(expected)
     if width != expected_width or (len(shape) > 1 and shape not in (expected, expected[:-1])):
         raise InputError(
             f"{subject} has {width} features a row (shape {shape}), but the training data has "
             f"{expected_width} (shape {expected}). Give rows of the same shape."
         )
+
+
+def check_names(found: Schema, schema: Schema, subject: str) -> None:
+    """Where both have names for their features."""
+    if found.columns and schema.columns and found.columns is not schema.columns:
+        pairs = zip([*found.features, "nothing"], [*schema.features, "nothing"], strict=False)
+        if odd := next((pair for pair in pairs if name_key(pair[0]) != name_key(pair[1])), None):
+            raise InputError(
+                f"{subject} has {odd[0]!r} where the training data has the feature {odd[1]!r}. "
+                "Put its features in that order, give the table's file or a pandas frame, or "
+                "ingest it with --like and the training store."
+            )
 
 
 def _as_files(data: Any, defaults: dict[str, str]) -> Files | None:
@@ -172,11 +177,13 @@ def _arrays_in(data: Any, names: dict[str, str]) -> dict[str, Any]:
     return dict(zip(names, data, strict=True))
 
 
-def _feature_names(data: Any, x: Any) -> list[str]:
-    """From an xarray object's coordinate of text."""
-    axes: Any = getattr(x, "dims", ())
-    coordinate: Any = getattr(data, "indexes", {}).get(axes[1]) if len(axes) == 2 else None
-    return list(coordinate) if getattr(coordinate, "inferred_type", "") == "string" else []
+def named_columns(x: Any, holder: Any = None) -> Schema:
+    """The names of a data frame's columns, or a coordinate of text in an xarray or its `holder`."""
+    names: Any = getattr(x, "column_names" if hasattr(type(x), "column_names") else "columns", ())
+    if len(axes := getattr(x, "dims", ()) if hasattr(type(x), "dims") else ()) == 2:
+        names = getattr(x, "indexes", getattr(holder, "indexes", {})).get(axes[1], ())
+    named = all(isinstance(name, str) for name in names)
+    return Schema(tuple(map(Column, names)) if named else ())
 
 
 def _array_source(name: str, array: Any) -> Source:
