@@ -14,6 +14,7 @@ _SHOWN_EIGENVALUES, _NAMED_DIRECTIONS = 6, 3
 
 def summarize_result(result: dict[str, Any], out: str) -> str:
     lines = [note for note in result["notes"] if "Dropped" not in note]
+    lines += [f"Label: {some_of(result['labels'])}"] * bool(result["labels"])
     if classes := result["classes"]:
         lines.append(f"Classes: {some_of(map(str, classes), 12)}")
     lines += [f"Layer {index}: {_layer(layer)}" for index, layer in enumerate(result["layers"])]

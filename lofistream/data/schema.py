@@ -6,6 +6,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from lofistream.errors import some_of
+
+_IDENTIFIER = re.compile(r"[a-z]I[dD]$|(?i:(^|[\W_])id$|^(index|idx|#|row[\W_]?(no|num(ber)?)?)$)")
+
 
 @dataclass(frozen=True)
 class Column:
@@ -55,6 +59,16 @@ def lookalikes(values: Iterable[object], subject: str) -> list[str]:
         if (other := first.setdefault(name_key(value).rstrip("."), value)) != value:
             return [f"{subject} has both {other!r} and {value!r}, which count as different values."]
     return []
+
+
+def row_numbers(schema: Schema) -> list[str]:
+    """A warning of features that are named like identifiers. In sorted rows they tell the label."""
+    names = [c.name for c in schema.columns if not c.values and _IDENTIFIER.search(c.name)]
+    text = (
+        f"The column(s) {some_of(map(repr, names))} are used as features. If they only number the "
+        "rows, they can give the label away: leave them out with --drop (data.drop in a pipeline)."
+    )
+    return [text] * bool(names)
 
 
 def _frozen(values: dict[str, Any]) -> dict[str, Any]:

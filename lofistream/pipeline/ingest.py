@@ -10,7 +10,7 @@ import numpy as np
 from lofistream.arrays.tile import Fields
 from lofistream.data.labels import Label
 from lofistream.data.reading import Files
-from lofistream.data.schema import Schema, lookalikes
+from lofistream.data.schema import Schema, lookalikes, row_numbers
 from lofistream.data.selection import split_rows
 from lofistream.data.source import Source
 from lofistream.data.stores import finished_mark, open_arrays, zarr_group
@@ -24,7 +24,7 @@ from lofistream.errors import InputError
 from lofistream.lofi.labelling import MOST_CLASSES, distinct_labels
 from lofistream.naming import split_seed
 from lofistream.pipeline.files import load_files
-from lofistream.pipeline.job import drop_bad_rows
+from lofistream.pipeline.job import drop_bad_rows, held_out_whole
 
 
 @dataclass(frozen=True)
@@ -73,8 +73,15 @@ def ingest(
             if role not in kept or kept[role] != facts.get("split"):
                 _write(part, opened.schema, claim_output(stores[role]), runner, facts)
         classes = _classes(stores["train"], rows.fields, opened.schema, runner)
+        tested = _classes(stores["test"], rows.fields, opened.schema, runner) if split else []
+        doubts = row_numbers(opened.schema) + held_out_whole(tested * bool(classes), classes)
     lost = [f"Dropped {opened.rows - rows.rows:,} row(s) with NaN or infinity."]
-    notes = (*opened.notes, *lost * (rows is not opened), *lookalikes(classes, "The label"))
+    notes = (
+        *opened.notes,
+        *lost * (rows is not opened),
+        *lookalikes(classes, "The label"),
+        *doubts,
+    )
     counts = {str(stores[role]): part.rows for role, part in parts.items()}
     return Ingested(counts, rows.fields, opened.schema, classes, notes)
 

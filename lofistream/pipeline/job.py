@@ -1,13 +1,14 @@
 """A job: a pipeline joined to its data, and checked as far as the labels allow."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from lofistream.data.generators.base import Generated, Recipe
-from lofistream.data.labels import Encoded, Labels
+from lofistream.data.labels import Encoded, Label, Labels
 from lofistream.data.reading import Files
-from lofistream.data.schema import Schema, lookalikes
+from lofistream.data.schema import Schema, lookalikes, row_numbers
 from lofistream.data.selection import Subset, Without, split_rows
 from lofistream.data.source import Source
 from lofistream.data.stores import origin_of
@@ -17,9 +18,9 @@ from lofistream.engine.inputs import check_like, open_path
 from lofistream.engine.passes import Features, Pass
 from lofistream.engine.runner import Runner
 from lofistream.engine.stream import run_once
-from lofistream.errors import InputError
+from lofistream.errors import InputError, some_of
 from lofistream.features.affine import working_dtype
-from lofistream.lofi.labelling import check_test_labels, read_labels
+from lofistream.lofi.labelling import check_test_labels, distinct_labels, read_labels
 from lofistream.lofi.layer_task import LayerTask
 from lofistream.lofi.readout import ReadoutTask
 from lofistream.lofi.tensor_cores import Precision, tensor_core_rule
@@ -43,6 +44,7 @@ class Job:
     asked_precision: Precision = "auto"  # before it was resolved
     schema: Schema = field(default_factory=Schema)
     notes: tuple[str, ...] = ()  # on how the files were read
+    doubts: tuple[str, ...] = ()  # about the data, to be given as warnings
 
     def with_settings(self, pipeline: Pipeline) -> "Job":
         """The job of a pipeline that has this one's data."""
@@ -187,9 +189,32 @@ def make_job(
     if scan and "test" in sources and not (generated and data.test is None):
         check_test_labels(sources["test"], labels, runner)
     notes += tuple(lookalikes(labels.classes, "The label"))
+    doubts = row_numbers(schema)
+    if not sketch and "test" in sources and _same_rows(sources["train"], sources["test"]):
+        doubts.append(
+            "The test rows are the training rows, so the test scores are too good. Give other "
+            "rows as data.test, or use data.test_fraction."
+        )
     if split := _split(pipeline):  # only now, so that a class with no training row is still known
         sources = {**split_rows(sources["train"], *split)}
         held = sources["test"].rows
         stored_rows = {"train": stored_rows["train"] - held, "test": held}
+        if labels.classes and not labels.binary:
+            doubts += held_out_whole(labels.classes, distinct_labels(sources["train"], runner))
     job = Job(pipeline, folder, sources, stored_rows, labels, schema=schema, notes=notes)
-    return job.with_settings(pipeline)
+    return replace(job, doubts=tuple(doubts)).with_settings(pipeline)
+
+
+def held_out_whole(classes: Sequence[Label], trained_on: Sequence[Label]) -> list[str]:
+    """A warning, if a split has left classes without a training row."""
+    lost = [repr(name) for name in classes if name not in trained_on]
+    text = (
+        f"Every row of the class(es) {some_of(lost)} was held out, so they cannot be learnt. "
+        "Merge or remove rare classes, or choose another seed."
+    )
+    return [text] * bool(lost)
+
+
+def _same_rows(train: Source, test: Source) -> bool:
+    in_one_place = train.locations() and train.locations() == test.locations()
+    return bool(in_one_place) and train.only("x").fingerprint() == test.only("x").fingerprint()

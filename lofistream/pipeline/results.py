@@ -49,7 +49,7 @@ def describe_model(job: Job, rows: int, model: Model) -> dict[str, Any]:
         result["train"]["mse"] = readout.train_mse
         result["readout"] = {key: getattr(readout, key) for key in _READOUT_FACTS}
         doubts.append(readout.doubt())
-    return {**result, "warnings": list(filter(None, doubts))}
+    return {**result, "warnings": [*job.doubts, *filter(None, doubts)]}
 
 
 def _top_features(directions: np.ndarray, names: list[str]) -> list[dict[str, float]]:

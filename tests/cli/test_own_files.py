@@ -11,7 +11,7 @@ from PIL import Image
 from user_files import cifar_archive
 
 import lofistream
-from lofistream import InputError
+from lofistream import InputError, LofiWarning
 from lofistream.cli.main import main
 from lofistream.pipeline.job import open_sources
 
@@ -61,7 +61,7 @@ def test_a_table_sorted_by_class_is_split_fitted_and_named(trained):
     assert result["features"] == ["age", "colour=blue", "colour=green", "colour=red", "mass"]
     assert next(iter(result["top_features"]["linear"][0])) == "mass"
     assert "linear 1: mass" in printed
-    assert "Classes: =big(), small" in printed
+    assert "Label: kind\nClasses: =big(), small" in printed
 
 
 def test_a_file_gives_the_model_of_its_store(trained, tmp_path):
@@ -153,7 +153,10 @@ def test_dropped_rows_and_a_class_held_out_whole_do_not_stop_a_split(tmp_path):
     rows = [f"{index},{'ab'[index % 2] if index > 9 else f'rare{index}'}\n" for index in range(40)]
     (tmp_path / "t.csv").write_text("".join(["n,y\n", ",a\n", *rows]))
     data = {"train": tmp_path / "t.csv", "test_fraction": 0.5}
-    result = fit(tmp_path / "out", [], missing="drop", **data).result
+    with pytest.warns(LofiWarning, match="Every row of the class.*'rare.*was held out") as warned:
+        result = fit(tmp_path / "out", [], missing="drop", **data).result
+    split = lofistream.ingest(data["train"], tmp_path / "a.zarr", missing="drop", test_fraction=0.5)
+    assert str(warned[0].message) in split.notes
     assert (len(result["classes"]), result["dropped_rows"]) == (12, {"train": 1, "test": 0})
     with pytest.raises(ValueError, match="test or test_fraction"):
         fit(tmp_path / "out", test=tmp_path / "t.csv", **data)
@@ -192,3 +195,13 @@ def test_test_rows_have_no_part_in_the_imputed_means(tmp_path, monkeypatch):
     assert column.mean == pytest.approx(trained_on[trained_on != column.mean].mean())
     pipeline = lofistream.Pipeline(data={"train": tmp_path / "t.csv", **options})
     assert open_sources(pipeline, tmp_path)["train"].schema.columns == (column,)
+
+
+def test_row_numbers_as_features_and_testing_on_the_training_rows_are_warned_of(tmp_path):
+    rows = [f"{i},{i},{i % 3},{'ab'[i > 4]}" for i in range(9)]
+    (path := tmp_path / "t.csv").write_text("\n".join(["Unnamed: 0,PassengerId,Paid,y", *rows]))
+    with pytest.warns(LofiWarning) as warned:
+        model = fit(tmp_path / "out", [], train=path, test=path)
+    assert model.result["features"] == ["PassengerId", "Paid"]
+    assert "column(s) 'PassengerId' are used as features" in str(warned[0].message)
+    assert "The test rows are the training rows" in str(warned[1].message)

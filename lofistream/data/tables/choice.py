@@ -1,5 +1,6 @@
 """Which of a table's columns are features and labels, and which rows can be used."""
 
+import re
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
@@ -12,6 +13,7 @@ from lofistream.data.tables.table import NUMERIC, Table, Text
 from lofistream.errors import InputError, some_of, suggest
 
 _IMAGE_COLUMNS = ("filename", "file", "filepath", "path", "image", "image_id", "image_name")
+_UNNAMED = re.compile(r"|Unnamed: 0(\.\d+)*")  # the latter is an index that pandas saved twice
 
 
 @dataclass(frozen=True)
@@ -145,15 +147,10 @@ def _features(
 ) -> tuple[list[int], set[int]]:
     table, taken = names.table, taken.union(names.expand(reading.drop, "drop"))
     others = [column for column in range(len(table.names)) if column not in taken]
-    features = [names.find(table.names[c], "") for c in others if table.names[c]]
-    if unnamed := [str(column + 1) for column in others if not table.names[column]]:
-        notes.append(f"Left out column(s) {some_of(unnamed)}, without a name in the header.")
-    notes += [
-        f"The column {name!r} is used as a feature. If it only numbers the rows, leave it out "
-        f"with {option('drop', name)}."
-        for name in (table.names[column] for column in features)
-        if name_key(name) in ("id", "index", "row", "unnamed:0")
-    ]
+    unnamed = [column for column in others if _UNNAMED.fullmatch(table.names[column])]
+    features = [names.find(table.names[c], "") for c in sorted({*others} - {*unnamed})]
+    if numbers := some_of(str(column + 1) for column in unnamed):
+        notes.append(f"Left out column(s) {numbers}, without a name in the header.")
     forced = set(names.expand(reading.text, "text"))
     return features, {c for c in features if c in forced or _holds_text(table, c, ("text",))}
 
