@@ -115,6 +115,7 @@ def ingest(
 @click.argument("folder", metavar="DIR")
 @click.argument("data")
 @click.option("--out", required=True, metavar="PATH", help="A store, or a .csv or .tsv file.")
+@click.option("--probabilities", is_flag=True, help="Add each class's, from a logistic readout.")
 @click.option("--layer", type=int, metavar="N", help="Write this layer's features instead.")
 @click.option("--stage", default="lifted", help="Of that layer: projected, filtered or lifted.")
 @click.option("--id", "identifier", metavar="COLUMN", help="Copy this column of a table.")
@@ -129,6 +130,8 @@ def predict(
 
     model, files = load(folder, allow_code=allow_code), load_files(data, _given(options))
     if layer is not None:
+        if options.pop("probabilities"):
+            raise InputError("--probabilities belong to predictions, not features. Remove --layer.")
         rows = model.write_features(files, out, layer, **options)
     elif options.pop("stage") != "lifted":
         raise InputError("--stage chooses among a layer's features. Give --layer too.")

@@ -2,15 +2,18 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from lofistream.data.csv_output import DELIMITERS, claim_csv, write_csv
-from lofistream.data.places import entries, remove
+from lofistream.data.files.formats import kind_by_name
+from lofistream.data.places import entries, is_url, place, remove
 from lofistream.data.source import Zip
 from lofistream.data.stores import COMMIT, finished_mark, open_arrays
 from lofistream.data.writing import claim_output, output_path
 from lofistream.engine.execution import Execution
 from lofistream.engine.passes import Features, Pass
 from lofistream.engine.stream import write_once
+from lofistream.errors import InputError
 
 
 def export(
@@ -20,17 +23,21 @@ def export(
     identifier: str | None,
     out: str | Path,
     execution: Execution,
+    **facts: Any,
 ) -> int:
-    """`header` names the columns of `work.writes`. A CSV file is made from a store beside it."""
+    """`header` names the columns of `work.writes`. A CSV file is made from a store beside it.
+
+    `facts` go into a store's mark.
+    """
+    _check_output(out, features.source.locations())
     kind = "prediction" if "prediction" in work.writes else "transformed"
     if "id" in features.fields:
         work, header = replace(work, writes=("id", *work.writes)), [identifier or "file", *header]
-    as_csv = Path(str(out)).suffix.lower() in DELIMITERS
-    table = claim_csv(out, header) if as_csv else None
+    table = claim_csv(out, header) if _suffix(out) in DELIMITERS else None
     store = _claim(table.with_name(f".{table.name}.zarr") if table else out, kind, work)
     compress = kind == "prediction" and not table
     with execution.runner(features.source.device) as runner:
-        write_once(features, work, runner, store, kind, "predicting", compress=compress)
+        write_once(features, work, runner, store, kind, "predicting", compress=compress, **facts)
         if table:
             runner.progress.step(f"writing {table}")
             try:
@@ -40,9 +47,21 @@ def export(
     return features.rows
 
 
+def _check_output(out: str | Path, inputs: list[str]) -> None:
+    if kind_by_name(str(out)) not in (None, "zarr") and _suffix(out) not in DELIMITERS:
+        raise InputError(f"Cannot write {out} in that format. End its name in .csv, .tsv or .zarr.")
+    path = output_path(out)
+    if any(f"{at if is_url(at) else place(at)}/".startswith(f"{path}/") for at in inputs):
+        raise InputError(f"{path} is the data that is being read. Choose another path.")
+
+
+def _suffix(out: str | Path) -> str:
+    return Path(str(out)).suffix.lower()
+
+
 def _claim(out: str | Path, kind: str, work: Pass) -> Path:
     """Earlier output of this kind is replaced, unless something has been added to it."""
-    path, ours = output_path(out), {"zarr.json", COMMIT, "id", *work.writes}
+    path, ours = output_path(out), {"zarr.json", COMMIT, "id", "probability", *work.writes}
     if finished_mark(path).get("kind") == kind and {e.name for e in entries(path)} <= ours:
         return path
     return claim_output(out)

@@ -84,11 +84,7 @@ class Model:
         self, data: Any, *, x: str | None = None, absent: str = "error", **where: Any
     ) -> np.ndarray:
         """A logistic readout's probabilities [row, class], in the order of `classes`."""
-        maps = (*self.scoring_maps(), Probabilities())
-        if not (self.readout and self.readout.logistic):
-            raise InputError(
-                'Only a logistic readout gives probabilities. Fit with readout.kind = "logistic".'
-            )
+        maps = (*self.scoring_maps(), self._probabilities())
         return self._collect(self._open(data, x, absent), maps, "probability", Execution(**where))
 
     def scores(
@@ -106,19 +102,26 @@ class Model:
         x: str | None = None,
         absent: str = "error",
         identifier: str | None = None,
+        probabilities: bool = False,
         **where: Any,
     ) -> int:
         """Write the array `prediction` to the store `out`, or a .csv file, out of core.
 
-        `identifier` is a table's column to copy beside it. Returns the row count.
+        `identifier` is a table's column to copy beside it, and `probabilities` adds those of
+        `predict_proba`, as the array `probability`. Returns the row count.
         """
         labels, names = self.intake.labels, self.intake.schema.labels
         header = ["prediction"]
         if (count := labels.predicted.width) > 1:
             header = [f"prediction_{name}" for name in names or range(count)]
-        features = Features(self._open(data, x, absent, identifier or ""), self.scoring_maps())
+        maps, facts = self.scoring_maps(), {}
         work = Pass(maps=(Predictions(labels),), writes=("prediction",))
-        return export(features, work, header, identifier, out, Execution(**where))
+        if probabilities:
+            work = Pass((), (*work.maps, self._probabilities()), (*work.writes, "probability"))
+            facts["classes"] = labels.answers.tolist()
+            header += [f"probability_{name}" for name in facts["classes"]]
+        features = Features(self._open(data, x, absent, identifier or ""), maps)
+        return export(features, work, header, identifier, out, Execution(**where), **facts)
 
     def write_features(
         self,
@@ -189,6 +192,13 @@ class Model:
 
     def maps_before(self, layer: int) -> tuple[FeatureMap, ...]:
         return sum((earlier.maps for earlier in self.layers[:layer]), (self.intake.first_map,))
+
+    def _probabilities(self) -> Probabilities:
+        if not (self.readout and self.readout.logistic):
+            raise InputError(
+                'Only a logistic readout gives probabilities. Fit with readout.kind = "logistic".'
+            )
+        return Probabilities()
 
     def _open(self, data: Any, x: str | None, absent: str, identifier: str | None = None) -> Source:
         intake = self.intake

@@ -122,7 +122,13 @@ def test_predictions_and_features_go_to_csv_or_a_store(trained, tmp_path):
     assert (header, [row[1] for row in rows]) == (["tag", "prediction"], inert)
     assert [row[0] for row in rows] == [f"'{tag}" for tag in animals().tag]
     assert [entry.name for entry in tmp_path.iterdir()] == ["p.csv"]
-    assert "already holds something else" in command(*start, folder / "t.csv").stderr
+    for path, message in {
+        "p.toml": "already holds something else",
+        "t.csv": "is the data that is being read",
+        "p.parquet": "End its name in .csv",
+    }.items():
+        assert message in command(*start, folder / path).stderr
+    assert "Only a logistic" in command(*start, out, "--probabilities").stderr
 
     expected = model.transform(folder / "t.csv", 0, "filtered")
     for name in ("f.tsv", "f.zarr"):
@@ -205,3 +211,30 @@ def test_row_numbers_as_features_and_testing_on_the_training_rows_are_warned_of(
     assert model.result["features"] == ["PassengerId", "Paid"]
     assert "column(s) 'PassengerId' are used as features" in str(warned[0].message)
     assert "The test rows are the training rows" in str(warned[1].message)
+
+
+def test_probabilities_are_written_under_their_classes_and_identifiers_as_they_are(tmp_path):
+    names = ["007", "1234567890123456789", "9"]
+    rows = [f"{names[i % 3]},{i % 7},{'cab'[i % 3]}" for i in range(12)]
+    (path := tmp_path / "t.csv").write_text("\n".join(["code,n,y", *rows]))
+    readout = {"kind": "logistic", "penalty": 0.1}
+    model = lofistream.run(
+        lofistream.Pipeline(data={"train": path}, readout=readout), tmp_path / "o"
+    )
+    for name in ("p.csv", "p.zarr"):
+        command(
+            "predict",
+            tmp_path / "o",
+            path,
+            "--out",
+            tmp_path / name,
+            "--probabilities",
+            "--id=code",
+        )
+    written = pandas.read_csv(tmp_path / "p.csv", dtype={"code": str})
+    assert list(written) == ["code", "prediction", *(f"probability_{name}" for name in "abc")]
+    assert written.code.tolist() == 4 * names
+    np.testing.assert_allclose(written.iloc[:, 2:], expected := model.predict_proba(path))
+    store = xarray.open_zarr(tmp_path / "p.zarr", consolidated=False, chunks=None)
+    np.testing.assert_allclose(store.probability, expected)
+    assert store.attrs["lofistream"]["classes"] == list("abc")

@@ -243,10 +243,9 @@ def test_missing_values_are_handled_as_pandas_would_and_counted(missing, suffix,
     assert (f"Imputed {gaps} missing value(s)." in source.notes) == (missing == "impute")
 
 
-def test_values_typed_in_two_ways_and_row_numbers_are_pointed_out(saved):
+def test_values_typed_in_two_ways_are_pointed_out(saved):
     notes = " ".join(read(saved("id,c,y\n1,Red,0\n2,red.,1\n"))[0].notes)
     assert "both 'Red' and 'red.'" in notes
-    assert "--drop id" in notes
 
 
 def test_the_fingerprint_follows_the_file_and_the_options(saved):
@@ -299,3 +298,13 @@ def test_parquet_faults_are_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
     with pytest.raises(InputError, match=r'pip install "\.\[parquet\]"'):
         read(path)
+
+
+def test_an_index_that_pandas_saved_is_no_feature(tmp_path):
+    frame = pandas.DataFrame({"patient": [7, 3, 4], "a": [1.0, 2.0, 3.0], "y": 0.5})
+    frame.set_index("patient").to_parquet(tmp_path / "t.parquet")
+    source, x, _ = read(tmp_path / "t.parquet")
+    assert (x.tolist(), source.notes) == (
+        [[1], [2], [3]],
+        ("Left out 'patient', which pandas saved as the index.",),
+    )

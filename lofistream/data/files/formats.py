@@ -68,7 +68,7 @@ def _with(request: Request, **changes: object) -> Request:
     return replace(request, files=request.files.model_copy(update=changes))
 
 
-def _kind_by_name(location: str) -> str | None:
+def kind_by_name(location: str) -> str | None:
     return _BY_SUFFIX.get(os.path.splitext(plain_name(location))[1])
 
 
@@ -91,7 +91,7 @@ def _open(location: str, request: Request) -> Source:
 
 def _format(location: str) -> str:
     name = plain_name(location)
-    kind = "cifar" if cifar.BATCH.fullmatch(name) else _kind_by_name(name)
+    kind = "cifar" if cifar.BATCH.fullmatch(name) else kind_by_name(name)
     if is_url(location):
         kind = kind or ("idx" if name.endswith("ubyte") else "zarr")
         if kind != "zarr" and not file_path(location).exists():
@@ -171,7 +171,7 @@ def _arrays(container: Container, request: Request) -> Source:
 
 def _images(folder: str, listed: list[str], request: Request) -> Source:
     if request.files.label_names and not request.files.labels:
-        tables = [file for file in listed if _kind_by_name(file) in ("text", "parquet")]
+        tables = [file for file in listed if kind_by_name(file) in ("text", "parquet")]
         request = _with(request, labels=f"{folder}/{tables[0]}") if len(tables) == 1 else request
     own = IMAGE_OPTIONS + TEXT_OPTIONS * bool(request.files.labels)
     request.refuse_other_options("a folder of images", own)
@@ -269,7 +269,7 @@ def _parquet_parts(files: list[str]) -> list[str]:
     parts = [
         file
         for file in files
-        if _kind_by_name(file) == "parquet" and not re.search(r"(^|/)[._]", file)
+        if kind_by_name(file) == "parquet" and not re.search(r"(^|/)[._]", file)
     ]
     return sorted(parts, key=lambda file: re.sub(r"\d+", lambda n: n[0].zfill(20), file))
 
@@ -297,7 +297,7 @@ def _only_member(location: str) -> str:
             names = [n for n in archive.namelist() if not re.search(r"^__MACOSX|/$", n)]
     except zipfile.BadZipFile as error:
         raise damaged(location, error) from None
-    if len(names) != 1 or _kind_by_name(names[0]) not in ("text", None):
+    if len(names) != 1 or kind_by_name(names[0]) not in ("text", None):
         raise InputError(
             f"{location} holds neither a Zarr store nor just one text table. Unzip it."
         )

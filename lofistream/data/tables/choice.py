@@ -65,6 +65,9 @@ class Choice:
         values, coded, rows = cells.numbers, cells.texts, cells.numbers.shape[1]
         if self.markers:
             values, coded = self._unmarked(values, coded)
+        coded = coded[: len(texts)] + [
+            self.table.as_written(index, c, cells.texts[-1]) for c in named
+        ]
         absent = [text.codes < 0 for text in coded[: len(texts)]]
         gaps = np.vstack([~np.isfinite(values), *absent])
         origins = np.arange(rows)
@@ -147,6 +150,9 @@ def _features(
 ) -> tuple[list[int], set[int]]:
     table, taken = names.table, taken.union(names.expand(reading.drop, "drop"))
     others = [column for column in range(len(table.names)) if column not in taken]
+    if index := [table.names[column] for column in others if table.names[column] in table.index]:
+        notes.append(f"Left out {some_of(map(repr, index))}, which pandas saved as the index.")
+        others = [column for column in others if table.names[column] not in index]
     unnamed = [column for column in others if _UNNAMED.fullmatch(table.names[column])]
     features = [names.find(table.names[c], "") for c in sorted({*others} - {*unnamed})]
     if numbers := some_of(str(column + 1) for column in unnamed):

@@ -5,6 +5,7 @@ import csv
 import io
 import itertools
 import re
+import unicodedata
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -64,6 +65,11 @@ class DelimitedText(Table):
             raise
         except (ValueError, TypeError):
             return self._cell_by_cell(block, numbers, texts)
+
+    def as_written(self, block: int, column: int, parsed: Text) -> Text:
+        cells = (row[column].strip() for *_, row in self._records(block))
+        values = [unicodedata.normalize("NFC", cell) for cell in cells]
+        return Text(np.arange(len(values)), values)
 
     def place(self, block: int, row: int) -> str:
         line = next(itertools.islice(self._records(block), row, None))[0]

@@ -94,6 +94,8 @@ class ParquetFiles(Table):
         from pyarrow import types
 
         schema = self._metadata(0).schema.to_arrow_schema()
+        listed_index = (schema.pandas_metadata or {}).get("index_columns", ())
+        self.index = tuple(name for name in listed_index if isinstance(name, str))
         for field in schema:
             kind = _kind(field.type)
             if re.fullmatch(r"__(index_level_\d+|null_dask_index)__", field.name):

@@ -49,6 +49,7 @@ class Table(ABC):
     names: list[str]  # "" for a column without one
     counts: list[int | None]  # the rows of each block, where that is known without reading it
     notes: tuple[str, ...] = ()
+    index: tuple[str, ...] = ()  # the columns that name the rows, and so are no features
 
     @abstractmethod
     def kind(self, column: int) -> str:
@@ -57,6 +58,10 @@ class Table(ABC):
     @abstractmethod
     def cells(self, block: int, numbers: list[int], texts: list[int], *, check: bool) -> Cells:
         """With `check`, the other columns' cells must be in order too."""
+
+    def as_written(self, block: int, column: int, parsed: Text) -> Text:
+        """A column of identifiers, in which NA is not missing and 007 is not 7."""
+        return parsed
 
     def for_lane(self) -> "Table":
         """The same table, keeping what it has open apart from other lanes'."""
