@@ -180,7 +180,8 @@ def _arrays_in(data: Any, names: dict[str, str]) -> dict[str, Any]:
 def named_columns(x: Any, holder: Any = None) -> Schema:
     """The names of a data frame's columns, or a coordinate of text in an xarray or its `holder`."""
     names: Any = getattr(x, "column_names" if hasattr(type(x), "column_names") else "columns", ())
-    if len(axes := getattr(x, "dims", ()) if hasattr(type(x), "dims") else ()) == 2:
+    axes: Any = x.dims if hasattr(type(x), "dims") else ()
+    if len(axes) == 2:
         names = getattr(x, "indexes", getattr(holder, "indexes", {})).get(axes[1], ())
     named = all(isinstance(name, str) for name in names)
     return Schema(tuple(map(Column, names)) if named else ())

@@ -10,7 +10,34 @@ from lofistream.features.lift import RandomLift
 from lofistream.lofi.layer import Layer
 from lofistream.lofi.readout import Readout
 
-_SHOWN_EIGENVALUES = 4
+_SHOWN_EIGENVALUES, _SHOWN_NAMES, _SHOWN_DIRECTIONS = 4, 8, 2
+
+
+class Result(dict[str, Any]):
+    """The contents of result.json: a dict that prints as a summary."""
+
+    def __repr__(self) -> str:
+        return _result_display(self).text()
+
+    def _repr_html_(self) -> str:
+        return _result_display(self).html()
+
+
+def _result_display(result: dict[str, Any]) -> Display:
+    """A model of an earlier version, or of an estimator, lacks some of the keys."""
+    lists = (key for key in ("labels", "classes", "features") if result.get(key))
+    rows = [[key, some_of(map(repr, result[key]), _SHOWN_NAMES)] for key in lists]
+    rows += [[f"layers[{i}]", _layer(layer)] for i, layer in enumerate(result.get("layers", ()))]
+    for kind, tops in result.get("top_features", {}).items():
+        for index, top in enumerate(tops[:_SHOWN_DIRECTIONS]):
+            entries = ", ".join(f"{name} {value:+.2f}" for name, value in top.items())
+            rows.append([f"top_features.{kind}[{index}]", entries])
+    if readout := result.get("readout"):
+        rows.append(["readout", f"penalty {readout['penalty']:.3g}"])
+    rows += [[role, _scores(result[role])] for role in ("train", "test") if role in result]
+    notes = [*result.get("notes", ()), *_warnings(result), f"Keys: {', '.join(result)}."]
+    title = f"Result: {result.get('task', 'none yet')}"
+    return Display(title, [["key", "holds"], *rows], notes, left=2)
 
 
 def model_display(
@@ -35,27 +62,40 @@ def model_display(
     if labels.classes:
         names = some_of(map(repr, labels.positive or labels.classes))
         title += f" of {names}" + " against the rest" * bool(labels.positive)
-    notes = [_scores(role, result[role]) for role in ("train", "test") if role in result]
-    notes += [f"Warning: {text}" for text in result.get("warnings", ())]
-    return Display(title, table, notes, left=2)
+    notes = [f"{r.capitalize()}: {_scores(result[r])}" for r in ("train", "test") if r in result]
+    return Display(title, table, notes + _warnings(result), left=2)
 
 
 def _filter(layer: Layer) -> str:
     assert layer.filter
-    values, linear = layer.filter.pairs.values, layer.filter.linear.shape[1]
-    text = f"rank {len(values)}" + f" + {linear} linear" * bool(linear)
-    text += ", refined" * bool(layer.refined)
+    values, linear = layer.filter.pairs.values.tolist(), layer.filter.linear.shape[1]
+    return _spectrum(values, linear, refined=bool(layer.refined))
+
+
+def _layer(facts: dict[str, Any]) -> str:
+    parts = [f"lifted to {facts['width']:,}"] if facts["width"] else []
+    if "rank" in facts:
+        refined = facts.get("refinement", {}).get("kept", False)
+        parts.insert(0, _spectrum(facts["eigenvalues"], facts["linear"], refined=refined))
+    return "; ".join(parts)
+
+
+def _spectrum(values: list[float], linear: int, *, refined: bool) -> str:
+    text = f"rank {len(values)}" + f" + {linear} linear" * bool(linear) + ", refined" * refined
     shown = " ".join(f"{value:+.3g}" for value in values[:_SHOWN_EIGENVALUES])
     more = " ..." * (len(values) > _SHOWN_EIGENVALUES)
     return f"{text}; eigenvalues {shown}{more}" if shown else text
 
 
-def _scores(role: str, scores: dict[str, Any]) -> str:
+def _warnings(result: dict[str, Any]) -> list[str]:
+    return [f"Warning: {text}" for text in result.get("warnings", ())]
+
+
+def _scores(scores: dict[str, Any]) -> str:
     forms = {
         "rows": "{:,} rows",
         "error": "error {:.2%}",
         "log_loss": "log loss {:.3g}",
         "mse": "MSE {:.3g} of the label's variance",
     }
-    known = [form.format(scores[key]) for key, form in forms.items() if key in scores]
-    return f"{role.capitalize()}: {', '.join(known)}"
+    return ", ".join(form.format(scores[key]) for key, form in forms.items() if key in scores)

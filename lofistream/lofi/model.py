@@ -22,7 +22,7 @@ from lofistream.engine.runner import Runner
 from lofistream.engine.stream import run_once
 from lofistream.errors import InputError, suggest
 from lofistream.features.base import FeatureMap, apply_maps, trace_maps
-from lofistream.lofi.describing import model_display
+from lofistream.lofi.describing import Result, model_display
 from lofistream.lofi.exporting import export
 from lofistream.lofi.layer import Layer
 from lofistream.lofi.outputs import Predictions, Probabilities, scoring
@@ -55,7 +55,7 @@ class Model:
     intake: Intake
     layers: tuple[Layer, ...]
     readout: Readout | None
-    result: dict[str, Any] = field(default_factory=dict)  # the contents of result.json
+    result: dict[str, Any] = field(default_factory=Result)
 
     def __repr__(self) -> str:
         return self._display().text()

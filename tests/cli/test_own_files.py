@@ -1,6 +1,8 @@
 """run and predict on the user's files, with no ingest."""
 
+import copy
 import csv
+import json
 
 import numpy as np
 import pandas
@@ -62,6 +64,19 @@ def test_a_table_sorted_by_class_is_split_fitted_and_named(trained):
     assert next(iter(result["top_features"]["linear"][0])) == "mass"
     assert "linear 1: mass" in printed
     assert "Label: kind\nClasses: =big(), small" in printed
+
+
+def test_a_result_is_a_dict_that_prints_as_a_summary(trained):
+    folder, model, _ = trained
+    assert json.loads(json.dumps(model.result)) == json.loads(
+        (folder / "out/result.json").read_text()
+    )
+    result = copy.deepcopy(model.result)
+    result["features"][0] = "<b>"
+    for part in ("60 rows, error", "rank 1 + 1 linear", "colour=red", "One-hot encoded"):
+        assert part in repr(result)
+        assert part in result._repr_html_()
+    assert "&lt;b&gt;" in result._repr_html_()
 
 
 def test_a_file_gives_the_model_of_its_store(trained, tmp_path):
