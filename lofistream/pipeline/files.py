@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from lofistream.data.files.formats import kind_by_name
 from lofistream.data.generators.base import Recipe
 from lofistream.data.generators.hierarchy import HierarchyRecipe
 from lofistream.data.generators.recipes import parse_recipe
@@ -42,6 +43,11 @@ def parse_assignment(text: str) -> tuple[str, Any]:
 def read_pipeline(pipeline: str | Path | Pipeline) -> "Draft":
     if isinstance(pipeline, Pipeline):
         return Draft(pipeline.model_dump(exclude_unset=True), Path(), "Pipeline")
+    if kind_by_name(str(pipeline)) not in (None, "zarr") and not str(pipeline).endswith(".txt"):
+        raise InputError(
+            f"{pipeline} is data, not a pipeline. Give a TOML file whose data.train names it; "
+            "see docs/pipelines.md."
+        )
     return Draft(read_toml(Path(pipeline)), Path(pipeline).parent, str(pipeline))
 
 

@@ -29,7 +29,7 @@ from lofistream.pipeline.settings import Pipeline
 from lofistream.sums.rows import BadRows
 from lofistream.user_code import named_function
 
-_LONGEST_SKETCH_SCAN = 10**7
+_LONGEST_SKETCH_SCAN, _FEW_CLASSES = 10**7, 10
 
 
 @dataclass(frozen=True)
@@ -183,13 +183,14 @@ def make_job(
         sources = {role: drop_bad_rows(source, "y", runner) for role, source in sources.items()}
     labels = Labels(y.shape, data.train.classes if generated else ())
     declared = generated and data.task in ("auto", labels.task) and not data.positive
+    doubts = row_numbers(schema)
     if scan and not declared:
         task = schema.task if data.task == "auto" and not data.positive else data.task
         labels = read_labels(sources["train"], task, data.positive, runner)
+        doubts += _amounts_as_classes(labels) if task == "auto" and not data.positive else []
     if scan and "test" in sources and not (generated and data.test is None):
         check_test_labels(sources["test"], labels, runner)
     notes += tuple(lookalikes(labels.classes, "The label"))
-    doubts = row_numbers(schema)
     if not sketch and "test" in sources and _same_rows(sources["train"], sources["test"]):
         doubts.append(
             "The test rows are the training rows, so the test scores are too good. Give other "
@@ -213,6 +214,17 @@ def held_out_whole(classes: Sequence[Label], trained_on: Sequence[Label]) -> lis
         "Merge or remove rare classes, or choose another seed."
     )
     return [text] * bool(lost)
+
+
+def _amounts_as_classes(labels: Labels) -> list[str]:
+    """Classes that are numbered run from 0 or 1 without a gap; ages and prices do not."""
+    values, count = labels.classes, len(labels.classes)
+    if count <= _FEW_CLASSES or isinstance(values[0], str) or values[-1] in (count - 1, count):
+        return []
+    return [
+        f"The labels are whole numbers from {values[0]} to {values[-1]}, and were taken as {count} "
+        'classes. Set data.task to "regression" if they are amounts, or to "classification".'
+    ]
 
 
 def _same_rows(train: Source, test: Source) -> bool:

@@ -218,14 +218,16 @@ def test_test_rows_have_no_part_in_the_imputed_means(tmp_path, monkeypatch):
     assert open_sources(pipeline, tmp_path)["train"].schema.columns == (column,)
 
 
-def test_row_numbers_as_features_and_testing_on_the_training_rows_are_warned_of(tmp_path):
-    rows = [f"{i},{i},{i % 3},{'ab'[i > 4]}" for i in range(9)]
+def test_a_newcomers_mistakes_are_pointed_out(tmp_path):
+    rows = [f"{i},{i},{i % 3},{50 + i}" for i in range(11)]
     (path := tmp_path / "t.csv").write_text("\n".join(["Unnamed: 0,PassengerId,Paid,y", *rows]))
     with pytest.warns(LofiWarning) as warned:
         model = fit(tmp_path / "out", [], train=path, test=path)
     assert model.result["features"] == ["PassengerId", "Paid"]
     assert "column(s) 'PassengerId' are used as features" in str(warned[0].message)
-    assert "The test rows are the training rows" in str(warned[1].message)
+    assert "from 50 to 60, and were taken as 11 classes" in str(warned[1].message)
+    assert "The test rows are the training rows" in str(warned[2].message)
+    assert "is data, not a pipeline" in command("run", path, "--out", tmp_path / "o").stderr
 
 
 def test_probabilities_are_written_under_their_classes_and_identifiers_as_they_are(tmp_path):

@@ -185,3 +185,10 @@ def test_parts_in_a_folder_are_neither_mixed_nor_taken_for_classes(tmp_path):
         Image.new("L", (2, 2)).save(tmp_path / "photos" / part / "cat.png")
     with pytest.raises(InputError, match=r"\(test, train\) are parts of a data set"):
         read(tmp_path / "photos")
+
+
+def test_a_table_finds_images_whose_names_have_loose_accents_or_two_spaces(tmp_path):
+    for name in ("a  b.png", "e\u0301.png"):
+        Image.new("L", (2, 2)).save(tmp_path / name)
+    (tmp_path / "t.csv").write_text("file,kind\n\u00e9.png,u\na  b.png,v\n", "utf-8")
+    assert read(tmp_path, y="kind")[2].tolist() == ["v", "u"]

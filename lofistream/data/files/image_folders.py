@@ -2,6 +2,7 @@
 
 import os
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
@@ -100,7 +101,7 @@ def _joined(
     """The files that the table has a row for, and their labels."""
     rows, where = table.reader()(0, table.rows), table.locations()[0]
     named = [name.replace("\\", "/").removeprefix("./") for name in rows["id"].tolist()]
-    keys: list[Callable[[str], str]] = [str, os.path.basename, _stem]
+    keys: list[Callable[[str], str]] = [_composed, _name, _stem]
     key = max(keys, key=lambda key: len(set(map(key, named)).intersection(map(key, files))))
     places = {key(name): row for row, name in enumerate(named)}
     if not (matched := [file for file in files if key(file) in places]):
@@ -121,6 +122,15 @@ def _joined(
     return matched, rows["y"][[places[key(file)] for file in matched]]
 
 
+def _composed(path: str) -> str:
+    """As a table's text is; macOS keeps a name's accents apart from their letters."""
+    return unicodedata.normalize("NFC", path)
+
+
+def _name(path: str) -> str:
+    return _composed(os.path.basename(path))
+
+
 def _stem(path: str) -> str:
-    name = os.path.basename(path)
+    name = _name(path)
     return os.path.splitext(name)[0] if name.lower().endswith(SUFFIXES) else name

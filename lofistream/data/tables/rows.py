@@ -230,8 +230,8 @@ def _columns(choice: Choice, summary: Summary | None) -> tuple[Column, ...]:
             empty += [column] * (not count)
     if empty:
         raise InputError(
-            f"{choice.table.where}: the column {names[empty[0]]!r} has no values to train on. Leave "
-            f"it out with {option('drop', names[empty[0]])}."
+            f"{choice.table.where}: the column {names[empty[0]]!r} has no values to train on. "
+            f"Leave it out with {option('drop', names[empty[0]])}."
         )
     return tuple(
         Column(names[c], tuple(sorted(values.get(c, ()))), means.get(c)) for c in choice.features
