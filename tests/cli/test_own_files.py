@@ -1,6 +1,8 @@
 """run and predict on the user's files, with no ingest."""
 
+import copy
 import csv
+import json
 
 import numpy as np
 import pandas
@@ -11,8 +13,9 @@ from PIL import Image
 from user_files import cifar_archive
 
 import lofistream
-from lofistream import InputError
+from lofistream import InputError, LofiWarning
 from lofistream.cli.main import main
+from lofistream.pipeline.job import open_sources
 
 LAYERS = [{"rank": 1, "width": 20}]
 
@@ -60,7 +63,20 @@ def test_a_table_sorted_by_class_is_split_fitted_and_named(trained):
     assert result["features"] == ["age", "colour=blue", "colour=green", "colour=red", "mass"]
     assert next(iter(result["top_features"]["linear"][0])) == "mass"
     assert "linear 1: mass" in printed
-    assert "Classes: =big(), small" in printed
+    assert "Label: kind\nClasses: =big(), small" in printed
+
+
+def test_a_result_is_a_dict_that_prints_as_a_summary(trained):
+    folder, model, _ = trained
+    assert json.loads(json.dumps(model.result)) == json.loads(
+        (folder / "out/result.json").read_text()
+    )
+    result = copy.deepcopy(model.result)
+    result["features"][0] = "<b>"
+    for part in ("60 rows, error", "rank 1 + 1 linear", "colour=red", "One-hot encoded"):
+        assert part in repr(result)
+        assert part in result._repr_html_()
+    assert "&lt;b&gt;" in result._repr_html_()
 
 
 def test_a_file_gives_the_model_of_its_store(trained, tmp_path):
@@ -121,7 +137,13 @@ def test_predictions_and_features_go_to_csv_or_a_store(trained, tmp_path):
     assert (header, [row[1] for row in rows]) == (["tag", "prediction"], inert)
     assert [row[0] for row in rows] == [f"'{tag}" for tag in animals().tag]
     assert [entry.name for entry in tmp_path.iterdir()] == ["p.csv"]
-    assert "already holds something else" in command(*start, folder / "t.csv").stderr
+    for path, message in {
+        "p.toml": "already holds something else",
+        "t.csv": "is the data that is being read",
+        "p.parquet": "End its name in .csv",
+    }.items():
+        assert message in command(*start, folder / path).stderr
+    assert "Only a logistic" in command(*start, out, "--probabilities").stderr
 
     expected = model.transform(folder / "t.csv", 0, "filtered")
     for name in ("f.tsv", "f.zarr"):
@@ -152,7 +174,10 @@ def test_dropped_rows_and_a_class_held_out_whole_do_not_stop_a_split(tmp_path):
     rows = [f"{index},{'ab'[index % 2] if index > 9 else f'rare{index}'}\n" for index in range(40)]
     (tmp_path / "t.csv").write_text("".join(["n,y\n", ",a\n", *rows]))
     data = {"train": tmp_path / "t.csv", "test_fraction": 0.5}
-    result = fit(tmp_path / "out", [], missing="drop", **data).result
+    with pytest.warns(LofiWarning, match="Every row of the class.*'rare.*was held out") as warned:
+        result = fit(tmp_path / "out", [], missing="drop", **data).result
+    split = lofistream.ingest(data["train"], tmp_path / "a.zarr", missing="drop", test_fraction=0.5)
+    assert str(warned[0].message) in split.notes
     assert (len(result["classes"]), result["dropped_rows"]) == (12, {"train": 1, "test": 0})
     with pytest.raises(ValueError, match="test or test_fraction"):
         fit(tmp_path / "out", test=tmp_path / "t.csv", **data)
@@ -178,3 +203,55 @@ def test_a_recipe_brings_its_test_part_and_images_are_predicted_by_name(tmp_path
     written = pandas.read_csv("p.csv", index_col="file")
     assert written.index.tolist() == [f"{index}.png" for index in range(6)]
     np.testing.assert_allclose(written[:5], model.transform(x[:5]), atol=1e-5)
+
+
+def test_test_rows_have_no_part_in_the_imputed_means(tmp_path, monkeypatch):
+    monkeypatch.setattr("lofistream.data.tables.delimited.BLOCK_BYTES", 64)
+    monkeypatch.setattr("lofistream.data.tables.delimited._COLUMN_BYTES", 1)
+    rows = [f"{index**2},{'ab'[index % 2]}\n" for index in range(1, 30)]
+    (tmp_path / "t.csv").write_text("".join(["n,y\n", "7,\n", *rows, ",a\n"]))
+    options = {"missing": "impute", "test_fraction": 0.4}
+    (column,) = lofistream.ingest(tmp_path / "t.csv", tmp_path / "a.zarr", **options).schema.columns
+    trained_on = xarray.open_zarr(tmp_path / "a.zarr", consolidated=False, chunks=None).x.values
+    assert column.mean == pytest.approx(trained_on[trained_on != column.mean].mean())
+    pipeline = lofistream.Pipeline(data={"train": tmp_path / "t.csv", **options})
+    assert open_sources(pipeline, tmp_path)["train"].schema.columns == (column,)
+
+
+def test_a_newcomers_mistakes_are_pointed_out(tmp_path):
+    rows = [f"{i},{i},{i % 3},{50 + i}" for i in range(11)]
+    (path := tmp_path / "t.csv").write_text("\n".join(["Unnamed: 0,PassengerId,Paid,y", *rows]))
+    with pytest.warns(LofiWarning) as warned:
+        model = fit(tmp_path / "out", [], train=path, test=path)
+    assert model.result["features"] == ["PassengerId", "Paid"]
+    assert "column(s) 'PassengerId' are used as features" in str(warned[0].message)
+    assert "from 50 to 60, and were taken as 11 classes" in str(warned[1].message)
+    assert "The test rows are the training rows" in str(warned[2].message)
+    assert "is data, not a pipeline" in command("run", path, "--out", tmp_path / "o").stderr
+
+
+def test_probabilities_are_written_under_their_classes_and_identifiers_as_they_are(tmp_path):
+    names = ["007", "1234567890123456789", "9"]
+    rows = [f"{names[i % 3]},{i % 7},{'cab'[i % 3]}" for i in range(12)]
+    (path := tmp_path / "t.csv").write_text("\n".join(["code,n,y", *rows]))
+    readout = {"kind": "logistic", "penalty": 0.1}
+    model = lofistream.run(
+        lofistream.Pipeline(data={"train": path}, readout=readout), tmp_path / "o"
+    )
+    for name in ("p.csv", "p.zarr"):
+        command(
+            "predict",
+            tmp_path / "o",
+            path,
+            "--out",
+            tmp_path / name,
+            "--probabilities",
+            "--id=code",
+        )
+    written = pandas.read_csv(tmp_path / "p.csv", dtype={"code": str})
+    assert list(written) == ["code", "prediction", *(f"probability_{name}" for name in "abc")]
+    assert written.code.tolist() == 4 * names
+    np.testing.assert_allclose(written.iloc[:, 2:], expected := model.predict_proba(path))
+    store = xarray.open_zarr(tmp_path / "p.zarr", consolidated=False, chunks=None)
+    np.testing.assert_allclose(store.probability, expected)
+    assert store.attrs["lofistream"]["classes"] == list("abc")
