@@ -63,17 +63,16 @@ def traffic(options):
         stores = {count: many_chunks(Path(folder, str(count)), count) for count in (10**3, 10**5)}
         for chunks, workers in [(10**3, 2), (10**3, 16), *((10**5, w) for w in (1, 2, 4, 8, 16))]:
             found = program("traffic", stores[chunks], workers)().output
-            sizes = ", ".join(
-                f"{k} {found[k] / 1e3:,.0f}" for k in ("client", "scheduler", "workers")
-            )
-            times = ", ".join(
-                f"{k} {1e3 * found[f'{k}_seconds']:.0f}" for k in ("client", "scheduler")
-            )
+            sizes = {
+                k: f"{found[k] / 1e6:.2f}" for k in ("client", "scheduler", "workers", "busiest")
+            }
             report(
-                f"A round of {chunks:,} chunks on {workers} workers",
-                f"{found['tasks']:.0f} tasks; kB into {sizes}; processor ms of {times}",
+                f"A pass over {chunks:,} chunks on {workers} workers",
+                f"{found['tasks']:.0f} tasks; MB into the client {sizes['client']}, the scheduler "
+                f"{sizes['scheduler']}, all workers {sizes['workers']}; out of the busiest worker "
+                f"{sizes['busiest']}; the scheduler's processor {1e3 * found['seconds']:.0f} ms",
                 "two sums into the client",
-                found["client"] < 2.2 * 8 * 0.75 * WIDTH**2,  # a sum is a float64 triangle
+                found["client"] < 2.1 * found["sum"],
             )
 
 

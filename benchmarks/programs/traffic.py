@@ -1,4 +1,4 @@
-"""What one round costs a cluster: tasks, bytes and processor time.  Arguments: STORE WORKERS"""
+"""A Lanczos pass on a cluster: its tasks, bytes and processor time.  Arguments: STORE WORKERS"""
 
 import json
 import subprocess
@@ -8,6 +8,7 @@ import time
 from contextlib import ExitStack
 from dataclasses import replace
 
+import numpy as np
 from distributed import Client
 
 from lofistream.engine.execution import Execution
@@ -16,38 +17,34 @@ from lofistream.engine.passes import Features, Pass
 from lofistream.engine.planner import plan_passes
 from lofistream.engine.stream import Stream
 from lofistream.features.weights import Weigh
-from lofistream.sums.moments import Quadratic
+from lofistream.sums.moments import Product
 
-PASSES = 3
+PASSES = 2
 
 
 def meter():
-    """This process's bytes received and processor time so far."""
+    """This process's bytes received and sent, and its processor time, so far."""
     from distributed.comm import tcp
 
-    if not hasattr(tcp, "received"):
-        decode, tcp.received = tcp.from_frames, 0
+    if not hasattr(tcp, "counted"):
+        decode, encode, tcp.counted = tcp.from_frames, tcp.to_frames, [0, 0]
 
-        def counting(frames, *arguments, **options):
-            tcp.received += sum(memoryview(frame).nbytes for frame in frames)
-            return decode(frames, *arguments, **options)
+        def count(way, frames):
+            tcp.counted[way] += sum(memoryview(frame).nbytes for frame in frames)
+            return frames
 
-        tcp.from_frames = counting
-    return tcp.received, time.process_time()
+        async def encoding(*arguments, **options):
+            return count(1, await encode(*arguments, **options))
+
+        tcp.from_frames = lambda frames, **options: decode(count(0, frames), **options)
+        tcp.to_frames = encoding
+    return np.array([*tcp.counted, time.process_time()])
 
 
 def readings(client):
-    workers = client.run(meter).values()
     tasks = client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.n_tasks)
-    (scheduler, scheduler_time), (own, own_time) = client.run_on_scheduler(meter), meter()
-    return {
-        "tasks": tasks,
-        "client": own,
-        "scheduler": scheduler,
-        "workers": sum(received for received, _ in workers),
-        "client_seconds": own_time,
-        "scheduler_seconds": scheduler_time,
-    }
+    workers = np.array([found for _, found in sorted(client.run(meter).items())])
+    return tasks, meter(), client.run_on_scheduler(meter), workers
 
 
 def dask(stack, program, *options):
@@ -59,6 +56,8 @@ def dask(stack, program, *options):
 
 if __name__ == "__main__":
     features, count = Features(open_data(sys.argv[1]), (Weigh(),)), int(sys.argv[2])
+    block = np.ones((features.fields["x"].width, 512), np.float32)
+    work = Pass((Product(block),))
     with ExitStack() as stack:
         file = f"{stack.enter_context(tempfile.TemporaryDirectory())}/scheduler.json"
         dask(stack, "dask_scheduler", "--port=0", f"--scheduler-file={file}")
@@ -74,7 +73,7 @@ if __name__ == "__main__":
         client = stack.enter_context(Client(scheduler_file=file, direct_to_workers=True))
         client.wait_for_workers(count, timeout=300)
         runner = stack.enter_context(Execution(client=client).runner())
-        plan = plan_passes(features, [(work := Pass((Quadratic(),)), PASSES + 1)], runner.resources)
+        plan = plan_passes(features, [(work, PASSES + 1)], runner.resources)
         rows = -(-features.rows // count)  # every worker, even where the planner would use fewer
         with Stream(features, replace(plan, lane_rows=rows, round_rows=rows), runner) as stream:
             stream.run(work)
@@ -82,4 +81,9 @@ if __name__ == "__main__":
             for _ in range(PASSES):
                 stream.run(work)
             after = readings(client)
-        print(json.dumps({key: (after[key] - before[key]) / PASSES for key in after}), flush=True)
+        tasks, own, scheduler, workers = (
+            (a - b) / PASSES for a, b in zip(after, before, strict=True)
+        )
+        found = {"tasks": tasks, "client": own[0], "scheduler": scheduler[0]}
+        found |= {"workers": workers[:, 0].sum(), "busiest": workers[:, 1].max()}
+        print(json.dumps(found | {"seconds": scheduler[2], "sum": 2 * block.nbytes}), flush=True)

@@ -18,6 +18,7 @@ from distributed import Client, KilledWorker, get_worker, worker_client
 from distributed.utils import sync
 
 from lofistream.arrays.cuda.card import trim_pool
+from lofistream.arrays.device import array_bytes
 from lofistream.engine.checkpoints import Checkpoints
 from lofistream.engine.progress import Progress
 from lofistream.engine.relay import Relay, receive
@@ -37,6 +38,7 @@ from lofistream.engine.survey import check_visible, gpu_workers
 from lofistream.errors import ClusterError
 
 WAIT_SECONDS = 120
+_RELAYED_BYTES = 2**19
 _DRIVEN: WeakValueDictionary[str, Checkpoints] = WeakValueDictionary()  # on a worker
 
 
@@ -69,7 +71,7 @@ class ClusterRunner(Runner):
         try:
             for _ in range(ATTEMPTS):
                 with suppress(WorkerLost), self._noticing_losses():
-                    sent, first = self.share(job), self._addresses[:1]
+                    (sent,), first = self.share(job, 1), self._addresses[:1]
                     future = self._client.submit(driver, sent, workers=first, pure=False)
                     stop = partial(self._client.run, partial(_stop_driver, topic), workers=first)
                     return self._gather([future], first, stop)[0]
@@ -100,9 +102,15 @@ class ClusterRunner(Runner):
         with self._noticing_losses(), ThreadPoolExecutor(1) as outside:
             return list(outside.map(self._scatter, values, map(self._address, count())))
 
-    def share(self, value: Any) -> Any:
+    def share(self, value: Any, lanes: int) -> list[Any]:
+        """A large value goes down a tree, or every worker would fetch it from the first."""
         with self._noticing_losses():
-            return self._scatter(value, self._address(0))
+            copies = [self._scatter(value, self._address(0))]
+        if len(holders := self._addresses[:lanes]) > 3 and array_bytes(value) >= _RELAYED_BYTES:
+            for index, address in enumerate(holders[1:]):
+                where = {"workers": [address], "allow_other_workers": True, "pure": False}
+                copies.append(self._client.submit(_relay, copies[index // 2], **where))
+        return [copies[lane % len(copies)] for lane in range(lanes)]
 
     def compute(
         self, graph: Graph, roots: list[Any], lanes: Mapping[Any, int], stop: Stop
@@ -214,6 +222,10 @@ def _drive(resources: Resources, only_marked: bool, topic: str, job: WholeJob) -
         runner = ClusterRunner(client, resources, progress, only_marked=only_marked, home=home)
         runner.checkpoints.warned, _DRIVEN[topic] = threading.Event(), runner.checkpoints
         return job(runner)
+
+
+def _relay(value: Any) -> Any:
+    return value
 
 
 def _stop_driver(topic: str, lost: str) -> None:

@@ -31,7 +31,7 @@ class Lanes:
     def __init__(self, features: Features, plan: Plan, runner: Runner, bounds: Ranges) -> None:
         self._features, self._plan, self._runner, self._bounds = features, plan, runner, bounds
         self._placed: list[Any] = []
-        self._maps: Any = None
+        self._maps: list[Any] = []
 
     def round(
         self, work: Pass, shared: list[Any], ranges: Ranges, on_rows: Callable[[int], None]
@@ -70,8 +70,9 @@ class Lanes:
         runner, token, over = self._runner, uuid.uuid4().hex, threading.Event()
         if not self._placed:
             self._place()
-        if not shared:
-            shared.append(runner.share(work))
+        if len(shared) < len(ranges):
+            shared.clear()
+            shared.extend(runner.share(work, len(self._bounds)))
 
         def on_tile(rows: int) -> None:
             if over.is_set():  # another lane failed, or the user interrupted
@@ -83,17 +84,19 @@ class Lanes:
         lanes = {key: index for index, key in enumerate(level)}
         graph = {
             key: Task(
-                key, Lane.sum, lane, self._maps, shared[0], rows, watch,
+                key, Lane.sum, lane, maps, its_work, rows, watch,
                 witness and partial(witness, lanes[key]),
             )
-            for key, lane, rows in zip(level, self._placed, ranges, strict=False)
+            for key, lane, maps, its_work, rows in zip(
+                level, self._placed, self._maps, shared, ranges, strict=False
+            )
         }  # fmt: skip
         while len(level) > 2:
             merged = []
             for pair in zip(level[::2], level[1::2], strict=False):
                 key = (f"merge-{token}", len(graph))
-                graph[key] = Task(key, _merge, shared[0], self._plan.device, *map(TaskRef, pair))
-                lanes[key] = lanes[pair[0]]
+                lanes[key] = lane = lanes[pair[0]]
+                graph[key] = Task(key, _merge, shared[lane], self._plan.device, *map(TaskRef, pair))
                 merged.append(key)
             level = merged + level[2 * len(merged) :]
         with blas_threads(self._plan.blas_threads):
@@ -108,7 +111,8 @@ class Lanes:
         # The lanes of lost workers move in with the others, and share their memory.
         plan = plan.with_caches(1 / runner.crowding)
         lanes = [Lane(source.part(*rows), plan) for rows in self._bounds]
-        self._placed, self._maps = runner.place(lanes), runner.share(self._features.maps)
+        self._maps = runner.share(self._features.maps, len(lanes))
+        self._placed = runner.place(lanes)
 
     def _culprit(self, work: Pass, ranges: Ranges) -> str:
         """Try once more, a chunk at a time, with each lane saying where it is."""

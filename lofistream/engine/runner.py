@@ -66,9 +66,9 @@ class Runner(ABC):
     def place(self, values: Sequence[Any]) -> list[Any]:
         """References to `values`, the i-th held by the worker of lane i for as long as it lives."""
 
-    def share(self, value: Any) -> Any:
-        """A reference to a value that any worker may fetch."""
-        return self.place([value])[0]
+    def share(self, value: Any, lanes: int) -> list[Any]:
+        """For each of `lanes`, a reference to the same value."""
+        return self.place([value]) * lanes
 
     @abstractmethod
     def compute(

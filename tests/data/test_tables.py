@@ -308,3 +308,20 @@ def test_an_index_that_pandas_saved_is_no_feature(tmp_path):
         [[1], [2], [3]],
         ("Left out 'patient', which pandas saved as the index.",),
     )
+
+
+def test_totals_and_stray_quotes_are_named_rather_than_read_as_data(saved):
+    cases = {
+        "line 6 looks like a row of totals": text([*ROWS, [1252.4, 1196, "Total", "all"]]),
+        "quote on line 2 joins the rows down to line 5": text()
+        .replace("red", '"red', 1)
+        .replace("red,emu", 'red",emu'),
+        "'5kg' is not a number": text([[f"{n}kg", *row[1:]] for n, row in enumerate(ROWS, 5)]),
+    }
+    for message, content in cases.items():
+        with pytest.raises(InputError, match=message):
+            read(saved(content), y="Species")
+    kept = [[*row[:2], "total", row[3]] for row in ROWS[:2]] + [
+        [0, 1, "two\nlines, no less", "cat"]
+    ]
+    assert read(saved(text([kept[2], *kept[:2]])), y="Species")[0].rows == 3

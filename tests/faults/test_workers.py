@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import kills
 import numpy as np
@@ -14,10 +15,33 @@ from measure import PROGRAMS
 from samples import fit, quadratic_rows
 
 import lofistream
-from lofistream import InputError
+from lofistream import Execution, InputError
+from lofistream.engine.inputs import open_data
+from lofistream.engine.passes import Features, Pass
+from lofistream.engine.planner import plan_passes
+from lofistream.engine.stream import Stream
 from lofistream.errors import ClusterError
+from lofistream.features.weights import Weigh
+from lofistream.sums.moments import Product
 
 TRAIN = quadratic_rows(12_000, 40, dtype=np.float32)
+
+
+def test_parameters_that_are_relayed_reach_every_lane_and_outlive_a_holder(rounds):
+    x, y = quadratic_rows(200, 300)
+    features, block = Features(open_data((x, y)), (Weigh(),)), np.ones((300, 256))
+    options = {"host": "127.0.0.1", "protocol": "tcp://", "dashboard_address": "127.0.0.1:0"}
+    with (
+        LocalCluster(n_workers=5, threads_per_worker=1, processes=False, **options) as cluster,
+        Client(cluster, set_as_default=False) as own,
+        Execution(client=own).runner() as runner,
+    ):
+        plan = plan_passes(features, [(work := Pass((Product(block),)), 1)], runner.resources)
+        second = sorted(cluster.workers.values(), key=lambda worker: worker.address)[1]
+        rounds.after = lambda: rounds.count == 1 and own.sync(second.close)
+        with Stream(features, replace(plan, lane_rows=40, round_rows=20), runner) as stream:
+            np.testing.assert_allclose(stream.run(work)[0], (x.T * y) @ x @ block / 200, atol=1e-10)
+        assert any("relay" in name for name in cluster.scheduler.task_prefixes)
 
 
 def test_the_short_form_of_the_kill_harness():

@@ -21,6 +21,7 @@ from lofistream.errors import InputError
 
 BLOCK_BYTES, HEAD_BYTES, LONGEST_LINE = 2**21, 2**20, 2**24
 _COLUMN_BYTES = 2**13  # pandas pays for each column of a block, so wide tables get larger ones
+_TOTAL = re.compile(r"((grand|sub) ?)?(totals?|sum|average|summe|gesamt|somme|totale):?", re.I)
 
 
 class DelimitedText(Table):
@@ -54,6 +55,7 @@ class DelimitedText(Table):
         for block in self._blocks(header):
             self._index(block)
             waiting(f"indexing {self.where}")
+        self._refuse_totals()
 
     def kind(self, column: int) -> str:
         return self._kinds[column]
@@ -145,6 +147,21 @@ class DelimitedText(Table):
                 f"it, or if the file is UTF-16, give {option('encoding', 'utf-16')}."
             )
 
+    def _refuse_totals(self) -> None:
+        """A spreadsheet's last row may sum up the others. A word that others have is a value."""
+        block = len(self.counts) - 1
+        last_line = self._data(block).rstrip(b'\n\t ,;|"').rpartition(b"\n")[2]
+        if not _TOTAL.search(last_line.decode(errors="replace")):
+            return
+        *others, (line, _, cells) = self._records(block)
+        for column, cell in enumerate(cells):
+            alone = all(row[column : column + 1] != [cell] for *_, row in others)
+            if _TOTAL.fullmatch(cell.strip()) and alone and others:
+                raise InputError(
+                    f"{self.where}, line {line} looks like a row of totals ({cell.strip()!r}). "
+                    "Remove it, or if it is data, move it up."
+                )
+
     def _parsed(self, block: int, numbers: list[int], texts: list[int], check: bool) -> Cells:
         data, width, delimiter = self._data(block), len(self.names), self._delimiter
         # pandas takes the width from the first row, so it is given one that is right.
@@ -167,7 +184,10 @@ class DelimitedText(Table):
                 low_memory=False,
             )
         last = max(column for column, name in enumerate(self.names) if name)
-        if check and frame[last].isna().any():  # pandas pads a short row with missing values
+        # pandas pads a short row with missing values, and lets a stray quote swallow rows.
+        if check and (
+            frame[last].isna().any() or (b'"' in data and len(frame) < data.count(b"\n"))
+        ):
             for _ in self._records(block):
                 pass
         coded = [self._text(frame[column].to_numpy()[1:]) for column in texts]
@@ -204,6 +224,12 @@ class DelimitedText(Table):
                         f"{self.where}, line {line} has {len(cells):,} cell(s), but the header has "
                         f"{width:,}. Correct or remove that row; a cell that holds "
                         f"{self._delimiter!r} needs quotes around it."
+                    )
+                spanned = lines[line - first : last - first + 1]
+                if last > line and {s.count(self._delimiter) for s in spanned} == {len(cells) - 1}:
+                    raise InputError(
+                        f"{self.where}: a quote on line {line} joins the rows down to line {last} "
+                        "into one. Close or remove it."
                     )
                 yield line, last, cells
         except csv.Error:

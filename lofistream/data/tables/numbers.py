@@ -18,7 +18,8 @@ _GROUPED = {
 _EITHER = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 # Also amounts, shares and measures, which are refused: as categories they would lose their order.
 _AMOUNT = re.compile(
-    rf"[-+−(<>~$€£¥'\s]*[.,]?\d[\d.,{_GAPS}]*(?:e[+-]?\d+)?(?:[-%$€£)\s]*|\s\w{{1,3}})", re.I
+    rf"[-+−(<>~$€£¥'\s]*[.,]?\d[\d.,{_GAPS}]*(?:e[+-]?\d+)?(?:[-%$€£)\s]*|\s\w{{1,3}}|[kmc]?[gm]|lbs?|ms)",
+    re.I,
 )
 _DATE = re.compile(
     r"(?:\d{4}([-/.])\d\d?\1\d\d?|\d\d?([-/. ])(?:\d\d?|[a-z]{3,9})\2\d{2,4}"
