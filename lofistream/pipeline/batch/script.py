@@ -22,6 +22,7 @@ nodes=$!
 """
 _LEAVE = """\
 for _ in {1..25}; do if kill -0 "$nodes" 2>/dev/null; then sleep 0.2; fi; done  # they leave too
+rm -rf "$meeting"  # now, since a requeue ends this script
 """
 _WATCH = """\
 run=$!
