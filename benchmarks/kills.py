@@ -69,9 +69,9 @@ def broken_run(out, options, rng, span, kills, most):
     return outcome(process, out)
 
 
-def trial(place, count, seed):
+def trial(place, count, seed, *settings):
     """The kills by victim, and whether each broken run gave the bits of the unbroken one."""
-    rng, kills, same, options = random.Random(seed), Counter(), [], PLACES[place]
+    rng, kills, same, options = random.Random(seed), Counter(), [], [*PLACES[place], *settings]
     with tempfile.TemporaryDirectory() as folder:
         process, started = start(out := Path(folder, "unbroken"), options), time.monotonic()
         unbroken, span = outcome(process, out), (time.monotonic() - started) / 3

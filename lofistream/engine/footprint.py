@@ -1,13 +1,18 @@
 """The memory that a series of passes needs, in each place that has a budget."""
 
 import math
+import sys
 from dataclasses import dataclass
+
+import zarr  # noqa: F401
 
 from lofistream.arrays.cost import Cost
 from lofistream.engine.feed import READS_AHEAD
 from lofistream.engine.resources import Resources
 
-PROCESS_BYTES = 130 * 10**6  # Python, the libraries, and the client's BLAS buffers
+# Zarr loads CuPy wherever it is installed, even for a run on the CPU.
+CUPY_BYTES = 200 * 10**6 * ("cupy_backends" in sys.modules)
+PROCESS_BYTES = 130 * 10**6 + CUPY_BYTES  # Python, the libraries, and the client's BLAS buffers
 CUDA_BYTES = 10**9  # of host memory, for a context and the libraries' code
 LANE_BYTES = 12 * 10**6  # a thread's stack, heap and BLAS buffers
 

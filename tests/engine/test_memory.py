@@ -15,10 +15,14 @@ from lofistream.engine.resources import _cgroup_limits, allocated_cores, default
 # VmHWM, unlike ru_maxrss, does not start from the parent's peak.
 PEAK = """
 import json, re, sys, lofistream
-pipeline, out, memory = lofistream.Pipeline(**json.loads(sys.argv[1])), sys.argv[2], sys.argv[3]
+from dask.utils import parse_bytes
+from lofistream.engine.footprint import CUPY_BYTES
+pipeline, out = lofistream.Pipeline(**json.loads(sys.argv[1])), sys.argv[2]
+memory = parse_bytes(sys.argv[3]) + CUPY_BYTES
 lofistream.run(pipeline, out, memory=memory)
 peak = int(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1]) * 1024
-print(json.dumps([peak, lofistream.plan(pipeline, memory=memory).total.memory]))
+planned = lofistream.plan(pipeline, memory=memory).total.memory
+print(json.dumps([peak - CUPY_BYTES, planned - CUPY_BYTES]))
 """
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 

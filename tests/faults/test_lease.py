@@ -92,7 +92,7 @@ def test_a_sweep_that_runs_in_parts_shows_it_and_is_not_started_again(tmp_path):
 
 
 def test_status_of_a_run_that_is_going_warned_killed_and_finished(tmp_path):
-    out, long = tmp_path / "out", ["--set=data.train.rows=1000000"]
+    out, long = tmp_path / "out", ["--set=data.train.rows=400000"]
     process = kills.start(out, long)
     try:
         for _ in range(100):

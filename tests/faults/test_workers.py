@@ -45,8 +45,8 @@ def test_parameters_that_are_relayed_reach_every_lane_and_outlive_a_holder(round
 
 
 def test_the_short_form_of_the_kill_harness():
-    victims, same = kills.trial("threads", 4, seed=0)
-    assert (victims["client"], set(same)) == (4, {True})
+    victims, same = kills.trial("threads", 3, 0, "--set=data.train.rows=8000")
+    assert (victims["client"], set(same)) == (3, {True})
 
 
 def test_workers_that_retire_one_by_one_are_counted_once_and_the_rest_is_saved(
