@@ -11,7 +11,7 @@ from lofistream.engine.feed import READS_AHEAD
 from lofistream.engine.resources import Resources
 
 # Zarr loads CuPy wherever it is installed, even for a run on the CPU.
-CUPY_BYTES = 200 * 10**6 * ("cupy_backends" in sys.modules)
+CUPY_BYTES = 195 * 10**6 * ("cupy_backends" in sys.modules)
 PROCESS_BYTES = 130 * 10**6 + CUPY_BYTES  # Python, the libraries, and the client's BLAS buffers
 CUDA_BYTES = 10**9  # of host memory, for a context and the libraries' code
 LANE_BYTES = 12 * 10**6  # a thread's stack, heap and BLAS buffers

@@ -22,7 +22,8 @@ memory = parse_bytes(sys.argv[3]) + CUPY_BYTES
 lofistream.run(pipeline, out, memory=memory)
 peak = int(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1]) * 1024
 planned = lofistream.plan(pipeline, memory=memory).total.memory
-print(json.dumps([peak - CUPY_BYTES, planned - CUPY_BYTES]))
+assert planned <= memory
+print(json.dumps([peak, planned]))
 """
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 
@@ -60,7 +61,7 @@ def test_the_peak_is_the_same_for_stores_2_and_20_times_the_budget(tmp_path):
         }
         job = {"layers": [{"rank": 2}], "solver": {"route": "matrix-free", "max_passes": 1}}
         peak, planned = peak_and_plan(tmp_path / f"out{times}", "240MB", data=data, **job)
-        assert peak <= planned <= 240e6
+        assert peak <= planned
         peaks.append(peak)
     assert peaks[1] == pytest.approx(peaks[0], rel=0.1)
 
@@ -100,7 +101,7 @@ JOBS = {
 @pytest.mark.parametrize("name", JOBS)
 def test_measured_memory_is_within_the_plan(name, tmp_path):
     peak, planned = peak_and_plan(tmp_path / "out", "420MB", **JOBS[name])
-    assert planned / 2 < peak <= planned <= 420e6
+    assert planned / 2 < peak <= planned
 
 
 def test_a_job_that_cannot_fit_is_refused_before_x_is_read(tmp_path):
@@ -124,7 +125,7 @@ def test_1000_sorted_classes_fit_a_filter_and_a_readout_within_the_plan(tmp_path
         fit(tmp_path, train, layers=layers, solver={"route": "dense"}, where={"memory": "400MB"})
     job = {"data": {"train": str(tmp_path / "train.zarr")}, "solver": {"max_passes": 4}}
     peak, planned = peak_and_plan(tmp_path / "out", "400MB", layers=layers, **job)
-    assert peak <= planned <= 400e6
+    assert peak <= planned
 
 
 def test_the_route_follows_cost_and_memory():

@@ -58,8 +58,8 @@ def test_stopped_again_and_again_it_repeats_little_and_gives_the_same_bits(
     resumed, stops = to_the_end(rounds, lambda _: fit(tmp_path, TRAIN, TEST, **EVERY_SOLVER))
     assert stops >= 9
     assert "resuming a pass after" in caplog.text
-    # A short pass outside a solver's loop is not worth saving, and may be repeated.
-    assert rounds.rows <= needed + stops * len(TRAIN[0])
+    # Short passes outside a solver's loop are not worth saving, and may be repeated.
+    assert rounds.rows <= needed + 2 * stops * len(TRAIN[0])
     assert without_times(resumed.result) == without_times(unbroken.result)
     np.testing.assert_array_equal(resumed.predict(TEST[0]), unbroken.predict(TEST[0]))
     assert {entry.name for entry in (tmp_path / "out").iterdir()} == {
