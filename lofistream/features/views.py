@@ -1,5 +1,6 @@
 """Views: how a statistic multiplies by the features Z, which need not have been formed."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,8 +13,15 @@ from lofistream.features.affine import Project
 from lofistream.features.base import FeatureMap
 
 
+class Joinable(ABC):
+    """A lift that costs less together with the projection after it."""
+
+    @abstractmethod
+    def projection(self, matrix: Array) -> FeatureMap: ...
+
+
 @dataclass(frozen=True)
-class View:
+class View(Joinable):
     """Z is x itself. A lift that is also a view takes x to be its input instead.
 
     A block is `pack`ed once a pass, and a tile's rows are `prepare`d once for both products.
@@ -79,11 +87,11 @@ class _ViewProject(FeatureMap):
 
 
 def fuse(maps: tuple[FeatureMap, ...]) -> tuple[FeatureMap, ...]:
-    """The same maps, with each lift that is a view joined to the projection after it."""
+    """The same maps, with each `Joinable` lift joined to the projection after it."""
     fused: list[FeatureMap] = []
     for feature_map in maps:
-        if fused and isinstance(view := fused[-1], View) and isinstance(feature_map, Project):
-            fused[-1] = view.projection(feature_map.matrix)
+        if fused and isinstance(lift := fused[-1], Joinable) and isinstance(feature_map, Project):
+            fused[-1] = lift.projection(feature_map.matrix)
         else:
             fused.append(feature_map)
     return tuple(fused)
