@@ -8,8 +8,12 @@ from lofistream.features.affine import Project
 from lofistream.features.base import FeatureMap
 from lofistream.features.hermite import HermiteLift
 from lofistream.features.lift import RandomLift
+from lofistream.features.nystrom import KernelLift
+from lofistream.features.structured import StructuredLift
 from lofistream.lofi.filter import Filter
 from lofistream.lofi.refinement import Refinement
+
+Lift = RandomLift | HermiteLift | StructuredLift | KernelLift
 
 
 @dataclass(frozen=True)
@@ -20,8 +24,9 @@ class Layer:
     projection: Project | None
     whitening: tuple[FeatureMap, ...]
     scale: float  # c, the root mean square norm of what enters the lift
-    lift: RandomLift | HermiteLift | None
+    lift: Lift | None
     refinement: Refinement | None = None
+    mean_squares: np.ndarray | None = None  # Ê[φ²] of each eigenvector's feature, after a kernel
 
     @property
     def refined(self) -> Refinement | None:
@@ -45,6 +50,19 @@ class Layer:
     def eigenvalues(self) -> np.ndarray | None:
         """C's own, whether or not the filter was refined; for vector labels, the roots of M's."""
         return self.filter.pairs.values if self.filter else None
+
+    @property
+    def complexity(self) -> np.ndarray | None:
+        """‖φ‖²/Ê[φ²] in the kernel's norm, which is 1 for every feature that a filter selects."""
+        if (squares := self.mean_squares) is None:
+            return None
+        return 1 / squares.clip(np.finfo(np.float32).tiny)
+
+    @property
+    def relevance(self) -> np.ndarray | None:
+        """|Ê[w φ²]|/Ê[φ²]."""
+        values, complexity = self.eigenvalues, self.complexity
+        return None if values is None or complexity is None else np.abs(values) * complexity
 
     @property
     def linear(self) -> np.ndarray | None:

@@ -22,11 +22,13 @@ from lofistream.errors import InputError
 from lofistream.features.affine import Project
 from lofistream.features.hermite import HermiteLift
 from lofistream.features.lift import RandomLift
+from lofistream.features.structured import planned_structured, structured_lift
 from lofistream.features.views import View
 from lofistream.features.weights import Weigh
 from lofistream.lofi.filter import Filter, filter_basis, find_filter
+from lofistream.lofi.infinite import InfiniteWidth
 from lofistream.lofi.labelling import fit_contrasts, label_spread, planned_contrasts
-from lofistream.lofi.layer import Layer
+from lofistream.lofi.layer import Layer, Lift
 from lofistream.lofi.noise import NoiseTask
 from lofistream.lofi.refinement import LEAST_ROWS, Refinement, RefinementTask
 from lofistream.lofi.routes import Route, Sequel, check_rank, choose_route
@@ -56,6 +58,7 @@ class LayerTask:
     held_seed: int = 0  # the same for every layer, so that all hold out the same rows
     tensor_cores: Rule = "never"
     labels: Labels = Labels(())
+    after_kernel: bool = False  # whether its input is a kernel lift
 
     def __post_init__(self) -> None:
         """Refuses what has no meaning for vector labels."""
@@ -82,6 +85,11 @@ class LayerTask:
         settings = self.settings
         return (settings.rank, settings.whiten, settings.lift) != (None, "none", "hermite")
 
+    @property
+    def infinite(self) -> InfiniteWidth:
+        how = (self.activation, self.lift_seed, self.after_kernel)
+        return InfiniteWidth(self.index, self.settings, *how)
+
     def plan(self, features: Features, resources: Resources) -> tuple[Route | None, Plan]:
         settings, x, key = self.settings, features.fields["x"], f"layers.{self.index}"
         if settings.rank is None:
@@ -95,14 +103,18 @@ class LayerTask:
         route = choose_route(features, settings, self.solver, *how)
         return route, route.plan
 
-    def planned(self, x: Field) -> Layer:
+    def planned(self, x: Field, rows: int) -> Layer:
         """A layer with this one's costs and shapes, and no parameters."""
         settings, projection = self.settings, None
         if settings.rank is not None:
             projection = Project(self._planned_basis(x.width, x.dtype))
             x = projection.fields({"x": x})["x"]
-        lift: RandomLift | HermiteLift | None = self._hermite(x.width)
-        if settings.width:
+        lift: Lift | None = self._hermite(x.width)
+        if settings.lift == "kernel":
+            lift = self.infinite.planned(x, rows)
+        elif settings.lift == "sorf" and settings.width:
+            lift = planned_structured(x, settings.width, self.activation)
+        elif settings.width:
             matrix = placeholder(x.width, settings.width, dtype=x.dtype)
             lift = RandomLift(matrix, None, self.activation, 1.0)
         return Layer(None, projection, planned_whitening(settings.whiten, x), 1.0, lift)
@@ -117,7 +129,7 @@ class LayerTask:
         """Fit the layer. The last pass of a filter writes Vᵀz and y to any `projected_store`."""
         settings, x = self.settings, features.fields["x"]
         if not self.reads_rows:
-            return self.planned(x)
+            return self.planned(x, features.rows)
         route, plan = self.plan(features, runner.resources)
         found, refinement, projection = None, None, None
         if route is None:
@@ -152,7 +164,8 @@ class LayerTask:
         with client_threads(20 * len(summary.mean) ** 3 * (settings.whiten == "full")):
             whitening, scale = fit_whitening(settings.whiten, summary, x.dtype)
         lift = self._lift(len(summary.mean), scale, x.dtype)
-        return Layer(found, projection, whitening, scale, lift, refinement)
+        layer = Layer(found, projection, whitening, scale, lift, refinement)
+        return self.infinite.completed(layer, features, projected_store, runner)
 
     def _solve(self, stream: Stream, route: Route, weigh: Weigh, runner: Runner) -> Filter:
         settings = self.settings
@@ -180,10 +193,13 @@ class LayerTask:
         fit = partial(task.fit, moment, labels, lambda text: self._say(runner, f"refining; {text}"))
         return stream.once("refinement", fit)
 
-    def _lift(self, inputs: int, scale: float, dtype: np.dtype) -> RandomLift | HermiteLift | None:
+    def _lift(self, inputs: int, scale: float, dtype: np.dtype) -> Lift | None:
         settings = self.settings
-        if not settings.width:
+        if not settings.width or settings.lift == "kernel":
             return self._hermite(inputs)
+        if settings.lift == "sorf":
+            how = (scale, self.activation, settings.bias, self.lift_seed)
+            return structured_lift(Field((inputs,), dtype), settings.width, *how)
         return RandomLift.draw(
             inputs,
             settings.width,

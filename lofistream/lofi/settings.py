@@ -9,6 +9,7 @@ from lofistream.features.weights import TRANSFORMS
 from lofistream.settings import Count, Natural, Settings, choose, name_or_function
 
 MOST_LIFT_WIDTH, MOST_HERMITE_WIDTH = 2**22, 2**28
+MOST_LANDMARKS = 2**17
 LEAST_REFINE = 10
 
 
@@ -30,7 +31,7 @@ class LayerSettings(Settings):
     null_draws: Annotated[Natural, Field(le=999)] = 0
     refine: Annotated[Natural, Field(le=10**5)] = 0
     whiten: Literal["none", "std", "rms", "centred", "full"] = "none"
-    lift: Literal["random", "hermite"] = "random"
+    lift: Literal["random", "hermite", "sorf", "kernel"] = "random"
     degree: Annotated[Count, Field(ge=2, le=3)] = 2
     width: Annotated[Count, Field(le=MOST_LIFT_WIDTH)] | None = None
     activation: ActivationName = "relu"
@@ -52,6 +53,10 @@ class LayerSettings(Settings):
             raise ValueError("a layer needs a rank (to filter), a width (to lift), or both.")
         if self.lift == "hermite" and self.width:
             raise ValueError("a Hermite lift has every product of its degree. Remove width.")
+        if self.lift == "sorf" and not self.width:
+            raise ValueError("a structured lift needs a width. Give one, or remove lift.")
+        if self.lift in ("sorf", "kernel") and self.rows != "gaussian":
+            raise ValueError(f'rows belongs to a random lift, not to "{self.lift}". Remove it.')
         if self.lift != "hermite" and self.degree != 2:
             raise ValueError(
                 'degree belongs to a Hermite lift. Set lift = "hermite", or remove it.'
@@ -70,7 +75,7 @@ class LayerSettings(Settings):
 
     @property
     def lifts(self) -> bool:
-        return bool(self.width) or self.lift == "hermite"
+        return bool(self.width) or self.lift in ("hermite", "kernel")
 
 
 class SolverSettings(Settings):

@@ -55,7 +55,7 @@ def forecast(job: Job, resources: Resources) -> Forecast:
     layers = []
     maps: tuple[FeatureMap, ...] = (first,)
     for task in job.layers:
-        layers.append(task.planned(trace_maps(maps, train.fields)[0]["x"]))
+        layers.append(task.planned(trace_maps(maps, train.fields)[0]["x"], train.rows))
         maps += layers[-1].maps
     # The client holds every map, and each filter's float64 eigenvectors beside its basis.
     copies = [2 + 2 * bool(task.settings.refine) for task in job.layers]
@@ -86,6 +86,8 @@ def forecast(job: Job, resources: Resources) -> Forecast:
             steps[name] = route.name if route else "", plan
         if layer.projection:
             features = _stored(features.then(layer.projection), plan)
+        with _naming(name):
+            steps |= task.infinite.steps(layer, features, resources)
         features = features.then(*layer.whitening, *layer.stages()["lifted"])
         lifted.append(_stores_lifted(job, task.index, features, resources))
         if lifted[-1]:

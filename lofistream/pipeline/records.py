@@ -12,7 +12,9 @@ from lofistream.errors import InputError
 from lofistream.features.affine import Cast, Project, Standardize
 from lofistream.features.hermite import HermiteLift
 from lofistream.features.lift import RandomLift
+from lofistream.features.nystrom import KernelLift, Landmarks
 from lofistream.features.polynomial import Polynomial
+from lofistream.features.structured import StructuredLift
 from lofistream.linalg.lanczos import Eigenpairs
 from lofistream.lofi.filter import Filter
 from lofistream.lofi.layer import Layer
@@ -34,7 +36,9 @@ _TYPES = {
         Grammar,
         HermiteLift,
         Intake,
+        KernelLift,
         Labels,
+        Landmarks,
         Layer,
         Level,
         Polynomial,
@@ -45,6 +49,7 @@ _TYPES = {
         Schema,
         Scores,
         Standardize,
+        StructuredLift,
         Truth,
     )
 }

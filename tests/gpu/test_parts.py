@@ -24,7 +24,9 @@ from lofistream.features.hermite import HermiteLift
 from lofistream.features.lift import RandomLift
 from lofistream.features.link import Link
 from lofistream.features.logistic import CurvatureWeights
+from lofistream.features.nystrom import KernelLift, Landmarks
 from lofistream.features.polynomial import Polynomial
+from lofistream.features.structured import StructuredLift
 from lofistream.features.views import View
 from lofistream.features.weights import ClassWeights, Weigh
 from lofistream.lofi.outputs import Losses, Predictions, Probabilities, Scores, Targets
@@ -60,6 +62,7 @@ TILE = Tile(
 )
 LABELS = Labels((), tuple("abcdefg"))
 VIEWS = {View(): WIDTH, HermiteLift(WIDTH, 2): 28, HermiteLift(WIDTH, 3): 84}
+KERNELS = [KernelLift(Landmarks.of(normal(5, WIDTH), a, 3.0, 0.5)).extended() for a in ACTIVATIONS]
 MAPS = [
     Cast("float64"),
     Standardize(normal(WIDTH).astype(float), normal(WIDTH).astype(float), "float32"),
@@ -68,6 +71,9 @@ MAPS = [
     RandomLift(normal(WIDTH, 9), None, UserFunction("numpy:cos"), 0.5),
     HermiteLift(WIDTH, 2),
     HermiteLift(WIDTH, 3),
+    *KERNELS,
+    KERNELS[0].projection(normal(5, 2)),
+    StructuredLift(normal(3, 2, 128) / 12, WIDTH, 200, normal(200), "tanh", 0.5),
     Polynomial(3),
     Weigh("tanh", 1.0, 2.0, 0.1),
     Weigh(UserFunction("numpy:sinc")),
