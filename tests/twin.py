@@ -144,3 +144,37 @@ def hermite(x, degree):
 def canonical_overlap(found, true):
     found, true = (np.linalg.qr(a - a.mean(0))[0] for a in (found.astype(float), true))
     return overlap(found, true)
+
+
+def kernel(g, other, activation):
+    """E σ(rᵀg) σ(rᵀg′) in the textbook's forms, or else by quadrature in two dimensions."""
+    q, q2, s = (g**2).sum(1)[:, None], (other**2).sum(1), g @ other.T
+    cos = (s / np.sqrt(q * q2).clip(1e-300)).clip(-1, 1)
+    angle = np.arccos(cos)
+    if activation == "relu":
+        return np.sqrt(q * q2) * (np.sin(angle) + (np.pi - angle) * cos) / (2 * np.pi)
+    if activation == "sine":
+        return np.exp(2 * s - q - q2)
+    nodes, weights = special.roots_hermitenorm(60)
+    first, second = np.meshgrid(nodes, nodes)
+    mixed = cos[..., None, None] * first + np.sin(angle)[..., None, None] * second
+    activate = ACTIVATIONS[activation]
+    values = activate(np.sqrt(q)[..., None, None] * first)
+    values = values * activate(np.sqrt(q2)[:, None, None] * mixed)
+    return values @ weights @ weights / (2 * np.pi)
+
+
+def dual_filter(gram, w, rank):
+    """The eigenvalues of G^½ diag(w) G^½/n, and the coefficients α of their features."""
+    values, vectors = np.linalg.eigh(gram)
+    root = (vectors * np.sqrt(values.clip(0))) @ vectors.T
+    values, betas = top_pairs((root * w) @ root / len(w), rank)
+    return values, w[:, None] * (root @ betas) / (len(w) * values)
+
+
+def kernel_ridge(gram, y, penalty):
+    """Coefficients, and an intercept that is not penalised."""
+    ones = np.ones((len(y), 1))
+    system = np.block([[gram + penalty * np.eye(len(y)), ones], [ones.T, 0]])
+    solution = np.linalg.solve(system, np.append(y, 0))
+    return solution[:-1], solution[-1]

@@ -6,7 +6,8 @@ from typing import Any
 from lofistream.data.labels import Labels
 from lofistream.display import Display
 from lofistream.errors import some_of
-from lofistream.features.lift import RandomLift
+from lofistream.features.hermite import HermiteLift
+from lofistream.features.nystrom import KernelLift
 from lofistream.lofi.layer import Layer
 from lofistream.lofi.readout import Readout
 
@@ -25,8 +26,9 @@ def model_display(
         if layer.basis is not None:
             table.append([f"layer {index} filter", _filter(layer), f"{layer.basis.shape[1]:,}"])
         if lift := layer.lift:
-            named = lift.activation if isinstance(lift, RandomLift) else "hermite"
+            named = "hermite" if isinstance(lift, HermiteLift) else lift.activation
             name = named if isinstance(named, str) else named.reference
+            name += " kernel" * isinstance(lift, KernelLift)
             table.append([f"layer {index} lift", name, f"{lift.width:,}"])
     if readout:
         kind = "logistic" if readout.logistic else "polynomial" if readout.expansion else "ridge"

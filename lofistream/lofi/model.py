@@ -22,6 +22,7 @@ from lofistream.engine.runner import Runner
 from lofistream.engine.stream import run_once
 from lofistream.errors import InputError, suggest
 from lofistream.features.base import FeatureMap, apply_maps, trace_maps
+from lofistream.features.nystrom import KernelLift
 from lofistream.lofi.describing import model_display
 from lofistream.lofi.exporting import export
 from lofistream.lofi.layer import Layer
@@ -169,7 +170,9 @@ class Model:
                 'This model has no readout (readout.kind = "none"), so it cannot predict. '
                 "Use transform, or run it again with a readout."
             )
-        return (*self.maps_before(len(self.layers)), *self.readout.expansion, self.readout.scores)
+        maps = (*self.maps_before(len(self.layers)), *self.readout.expansion)
+        scores = self.readout.scores
+        return (*maps, *scores.projected()) if isinstance(maps[-1], KernelLift) else (*maps, scores)
 
     def evaluate(self, encoded: Source, runner: Runner) -> dict[str, float]:
         """Scores on rows with encoded labels. A class's target is ±1, or one-hot."""

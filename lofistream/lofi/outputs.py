@@ -10,6 +10,7 @@ from lofistream.arrays.kernels import matmul
 from lofistream.arrays.tile import Field, Fields, Tile, placeholder
 from lofistream.data.labels import Labels
 from lofistream.engine.passes import Pass
+from lofistream.features.affine import Project
 from lofistream.features.base import FeatureMap
 from lofistream.features.logistic import log_partition, logistic_loss, target_error
 from lofistream.sums.spread import Spread
@@ -43,6 +44,12 @@ class Scores(FeatureMap):
 
     def __call__(self, tile: Tile) -> Tile:
         return tile.updated(x=matmul(tile.flat() - self.origin, self.coefficients) + self.intercept)
+
+    def projected(self) -> tuple[Project, "Scores"]:
+        """The same scores with the product first, for a lift to join."""
+        identity = np.eye(len(self.intercept), dtype=self.origin.dtype)
+        origin = self.origin @ self.coefficients
+        return Project(self.coefficients), Scores(origin, identity, self.intercept)
 
     def fields(self, before: Fields) -> Fields:
         return {**before, "x": Field(self.intercept.shape, _DOUBLE)}

@@ -64,6 +64,7 @@ class Job:
                 pipeline.stream_seed("rows", "held out"),
                 rule,
                 self.labels,
+                after_kernel=index > 0 and pipeline.layers[index - 1].lift == "kernel",
             )
             for index, settings in enumerate(pipeline.layers)
         )

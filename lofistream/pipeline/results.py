@@ -80,6 +80,8 @@ def _describe_layer(layer: Layer) -> dict[str, Any]:
         }
         if found.noise_edge is not None:
             facts |= {"noise_edge": found.noise_edge, "significant": found.significant}
+    if layer.relevance is not None and layer.complexity is not None:
+        facts |= {"relevance": layer.relevance.tolist(), "complexity": layer.complexity.tolist()}
     if refinement := layer.refinement:
         scalars = {k: v for k, v in vars(refinement).items() if isinstance(v, int | float)}
         facts["refinement"] = {**scalars, "strengths": refinement.strengths.tolist()}
