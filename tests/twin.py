@@ -178,3 +178,36 @@ def kernel_ridge(gram, y, penalty):
     system = np.block([[gram + penalty * np.eye(len(y)), ones], [ones.T, 0]])
     solution = np.linalg.solve(system, np.append(y, 0))
     return solution[:-1], solution[-1]
+
+
+def swap_round(x, w, bases, lifts, coefficients, count, step, entries):
+    """One round of backward correction of ReLU layers z′ = relu(z @ basis @ lift)/√p, where a lift
+    is R/c. `entries` are the new rows of R below each boundary. Gives each V R/c, as it ends."""
+    z, g = [x], []
+    for basis, lift in zip(bases, lifts, strict=True):
+        g.append(z[-1] @ basis)
+        z.append(np.maximum(g[-1] @ lift, 0) / np.sqrt(lift.shape[1]))
+    signal, deltas, importance = w @ coefficients.T, {}, {}
+    for i in reversed(range(len(bases))):
+        deltas[i] = signal * (z[i + 1] > 0) / np.sqrt(lifts[i].shape[1])
+        importance[i] = ((g[i] * (deltas[i] @ lifts[i].T)) ** 2).mean(0)
+        signal = deltas[i] @ (bases[i] @ lifts[i]).T
+    sizes = [np.sqrt((each**2).mean(0)) for each in g]
+    scales, bases, lifts = [np.linalg.norm(s) for s in sizes], list(bases), list(lifts)
+
+    def swap(i, inputs, vectors, rows):
+        gone = np.argsort(importance[i])[:count]
+        importance[i][gone], bases[i], lifts[i] = np.inf, bases[i].copy(), lifts[i].copy()
+        sizes[i][gone] = size = step * sizes[i][np.isfinite(importance[i])].mean()
+        bases[i][:, gone] = size * vectors / np.sqrt(((inputs @ vectors) ** 2).mean(0))
+        lifts[i][gone] = rows / scales[i]
+
+    for i in reversed(range(len(bases) - 1)):
+        gradient = deltas[i + 1].T @ z[i]
+        right = top_pairs(gradient.T @ gradient, count)[1]
+        left = gradient @ right / np.linalg.norm(gradient @ right, axis=0)
+        swap(i, z[i], right, entries[i])
+        reread = np.maximum(z[i] @ bases[i] @ lifts[i], 0) / np.sqrt(lifts[i].shape[1])
+        swap(i + 1, reread, reread.T @ deltas[i + 1] @ left, np.sqrt(len(left)) * left.T)
+    changes = [old / np.linalg.norm(new) for old, new in zip(scales, sizes, strict=True)]
+    return [v @ r * change for v, r, change in zip(bases, lifts, changes, strict=True)]

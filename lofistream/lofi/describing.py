@@ -38,6 +38,9 @@ def model_display(
         names = some_of(map(repr, labels.positive or labels.classes))
         title += f" of {names}" + " against the rest" * bool(labels.positive)
     notes = [_scores(role, result[role]) for role in ("train", "test") if role in result]
+    if rounds := result.get("correction", {}).get("rounds", ())[1:]:
+        kept = sum(each["kept"] for each in rounds)
+        notes.insert(0, f"Backward correction: {kept} of {len(rounds)} rounds kept")
     notes += [f"Warning: {text}" for text in result.get("warnings", ())]
     return Display(title, table, notes, left=2)
 

@@ -23,6 +23,7 @@ from lofistream.engine.stream import run_once
 from lofistream.errors import InputError, suggest
 from lofistream.features.base import FeatureMap, apply_maps, trace_maps
 from lofistream.features.nystrom import KernelLift
+from lofistream.lofi.correction import Correction
 from lofistream.lofi.describing import model_display
 from lofistream.lofi.exporting import export
 from lofistream.lofi.layer import Layer
@@ -57,6 +58,7 @@ class Model:
     layers: tuple[Layer, ...]
     readout: Readout | None
     result: dict[str, Any] = field(default_factory=dict)  # the contents of result.json
+    correction: Correction | None = None  # which `layers` have had already
 
     def __repr__(self) -> str:
         return self._display().text()

@@ -121,6 +121,31 @@ class Losses(FeatureMap):
         return Cost(traffic=32 * size, scratch=16 * size + 64)
 
 
+@dataclass(frozen=True)
+class Pull(FeatureMap):
+    """Adds w [row, output]: the target less what the scores of x expect, or less a constant."""
+
+    labels: Labels
+    against: Scores | Array
+    logistic: bool = False
+
+    def __call__(self, tile: Tile) -> Tile:
+        targets = self.labels.targets(tile["y"])
+        if not isinstance(self.against, Scores):
+            return tile.updated(w=targets - self.against)
+        scores = self.against(tile)["x"]
+        return tile.updated(
+            w=-logistic_loss(scores, targets)[1] if self.logistic else targets - scores
+        )
+
+    def fields(self, before: Fields) -> Fields:
+        return {**before, "w": Field((self.labels.outputs,), _DOUBLE)}
+
+    def cost(self, before: Fields) -> Cost:
+        own = Cost(traffic=300 * self.labels.outputs, scratch=48 * self.labels.outputs)
+        return own + self.against.cost(before) if isinstance(self.against, Scores) else own
+
+
 def scoring(labels: Labels, *maps: FeatureMap, logistic: bool = False) -> Pass:
     """The pass that evaluates scores, which `maps` make."""
     maps = (*maps, Targets(labels), Losses(labels, logistic))

@@ -70,16 +70,25 @@ class Fitting:
             self.stages[0], None, "standardize", fit_intake, job, train, self.runner
         )
         features, layers = Features(train, (intake.first_map,)), []
+        inputs = []
         for task in job.layers:
+            inputs.append(features)
             before, stage = self.stages[task.index : task.index + 2]
             step = f"layer {task.index}"
             layers.append(self._stage(stage, before, step, self._fit_layer, task, features))
             features = self._through(features, layers[-1], task.index)
-        readout = None
+        readout, correction = None, None
+        if correcting := job.correction:
+            before, stage = self.stages[-3:-1]
+            first, fit = correcting.settings.first_layer, correcting.fit
+            arguments = (inputs[first], layers, self.runner)
+            correction = self._stage(stage, before, "correction", fit, *arguments)
+            layers = list(correction.applied(layers))
+            features = inputs[first].then(*(m for layer in layers[first:] for m in layer.maps))
         if job.readout:
             before, stage = self.stages[-2:]
             readout = self._stage(stage, before, "readout", job.readout.fit, features, self.runner)
-        return Model(intake, tuple(layers), readout)
+        return Model(intake, tuple(layers), readout, correction=correction)
 
     def _stage(
         self, stage: str, before: str | None, step: str, fit: Callable[..., Any], *arguments: Any

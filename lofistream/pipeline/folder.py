@@ -22,7 +22,7 @@ CHECKPOINTS = ".lofistream-checkpoints"
 RUN_AGAIN = "Run the same command again to recompute it."
 # Only entries with names like these are ever deleted.
 _OURS = re.compile(
-    r"(?P<stage>(intake|layer\d+|spectrum|readout)-[0-9a-f]{16})(-\w+)?\.zarr(\.[0-9a-f]{8}\.partial)?"
+    r"(?P<stage>(intake|layer\d+|spectrum|correction|readout)-[0-9a-f]{16})(-\w+)?\.zarr(\.[0-9a-f]{8}\.partial)?"
 )
 
 
@@ -126,7 +126,9 @@ class RunFolder:
             before = mark.get("content")
         intake, *rest = parts
         readout = rest.pop() if stages[-1].startswith("readout") else None
-        return Model(intake, tuple(rest), readout)
+        correction = rest.pop() if any(s.startswith("correction") for s in stages) else None
+        layers = correction.applied(rest) if correction else tuple(rest)
+        return Model(intake, layers, readout, correction=correction)
 
     def _is_ours(self, kind: str) -> bool:
         """Any one sign will do, since another may be damaged."""

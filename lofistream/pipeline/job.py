@@ -19,6 +19,7 @@ from lofistream.engine.runner import Runner
 from lofistream.engine.stream import run_once
 from lofistream.errors import InputError
 from lofistream.features.affine import working_dtype
+from lofistream.lofi.correction import CorrectionTask
 from lofistream.lofi.labelling import check_test_labels, read_labels
 from lofistream.lofi.layer_task import LayerTask
 from lofistream.lofi.readout import ReadoutTask
@@ -75,6 +76,15 @@ class Job:
         return replace(
             self, pipeline=pipeline, layers=layers, readout=readout, asked_precision=asked
         )
+
+    @property
+    def correction(self) -> CorrectionTask | None:
+        pipeline = self.pipeline
+        if not (pipeline.correction.rounds and self.readout):
+            return None
+        seeds = [pipeline.stream_seed(each, "correction") for each in ("lift", "solver", "rows")]
+        center = pipeline.layers[-1].center
+        return CorrectionTask(pipeline.correction, pipeline.solver, self.readout, center, *seeds)
 
     @property
     def costly_labels(self) -> bool:

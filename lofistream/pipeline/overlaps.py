@@ -53,7 +53,8 @@ def overlaps(
         hidden += (*_lift_of(level), Project(level.directions))
         # Directions can be compared only where they lie among the same features.
         comparable = index == filtering[0] and _same_lift(before[1:], level)
-        bases = [layer.basis]
+        # Backward correction leaves a filter's columns neither unit nor orthogonal.
+        bases = [np.linalg.qr(layer.basis)[0] if model.correction else layer.basis]
         if layer.refined:
             spectral = layer.filter
             bases.append(filter_basis(spectral.linear, spectral.pairs.vectors, bases[0].dtype))

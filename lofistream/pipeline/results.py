@@ -1,5 +1,6 @@
 """What result.json says about a fitted model."""
 
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -45,6 +46,10 @@ def describe_model(job: Job, rows: int, model: Model) -> dict[str, Any]:
         doubts.append(
             f"No filter was refined: holding rows out needs at least {LEAST_ROWS} of them."
         )
+    if correction := model.correction:
+        rounds = [asdict(each) for each in correction.rounds]
+        result["correction"] = {"held_rows": correction.held_rows, "rounds": rounds}
+        doubts.append(correction.doubt())
     if readout := model.readout:
         result["train"]["mse"] = readout.train_mse
         result["readout"] = {key: getattr(readout, key) for key in _READOUT_FACTS}

@@ -8,6 +8,7 @@ from pydantic import Field, PlainValidator, StrictBool, StrictInt, model_validat
 from lofistream.data.generators.base import Recipe
 from lofistream.data.generators.recipes import recipe_type
 from lofistream.data.reading import Files, Reading
+from lofistream.lofi.correction_settings import CorrectionSettings
 from lofistream.lofi.readout import GRID
 from lofistream.lofi.settings import LayerSettings, ReadoutSettings, SolverSettings
 from lofistream.lofi.tensor_cores import Precision
@@ -86,6 +87,7 @@ class Pipeline(Settings):
     data: DataSettings
     layers: list[LayerSettings] = Field([], max_length=MOST_LAYERS)
     solver: SolverSettings = SolverSettings()
+    correction: CorrectionSettings = CorrectionSettings()
     readout: ReadoutSettings = ReadoutSettings()
 
     @model_validator(mode="after")
@@ -100,6 +102,13 @@ class Pipeline(Settings):
                 "null_draws is a fair test only in the first filter, whose input was not fitted "
                 "to the labels. Remove it from later layers."
             )
+        if self.correction.rounds:
+            self.correction.check(self.layers, self.readout)
+            if self.keep_features:
+                raise ValueError(
+                    "keep_features would keep the features from before the correction. Remove it, "
+                    "and write them with the fitted model's write_features."
+                )
         return self
 
     def stream_seed(self, stream: str, *index: str | int) -> int:
@@ -120,6 +129,10 @@ class Pipeline(Settings):
         readout = self.readout
         if paper and readout.penalty == "gcv":
             readout = readout.model_copy(update={"penalty": GRID.tolist()})
+        correction = self.correction
+        if paper:
+            asked = correction.model_dump(exclude_unset=True)
+            correction = correction.model_copy(update={"signal": "label", "guard": False} | asked)
         standardize = not generated if self.data.standardize is None else self.data.standardize
         seeds = {name: self.seed if own is None else own for name, own in self.seeds}
         return self.model_copy(
@@ -128,6 +141,7 @@ class Pipeline(Settings):
                 "precision": precision,
                 "data": self.data.model_copy(update={"task": task, "standardize": standardize}),
                 "layers": layers,
+                "correction": correction,
                 "readout": readout,
             }
         )

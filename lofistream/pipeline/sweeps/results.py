@@ -12,7 +12,7 @@ from lofistream.data.writing import new_store
 from lofistream.pipeline.sweeps.grid import Grid
 
 OUTPUTS = ("results.csv", "plot.png")
-_MEASURED = ("train", "test", "layers", "readout", "seconds")
+_MEASURED = ("train", "test", "layers", "correction", "readout", "seconds")
 _TABLED_DIRECTIONS = 8
 
 

@@ -1,0 +1,221 @@
+"""Backward correction: rounds of swaps, each judged on held-out rows. See docs/correction.md."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from lofistream.arrays.device import array_bytes
+from lofistream.arrays.tile import placeholder
+from lofistream.data.selection import split_rows
+from lofistream.engine.passes import Features
+from lofistream.engine.plan import Estimate, Plan
+from lofistream.engine.planner import plan_passes
+from lofistream.engine.resources import Resources
+from lofistream.engine.runner import Runner
+from lofistream.engine.stream import run_once
+from lofistream.errors import InputError
+from lofistream.features.affine import Project
+from lofistream.features.base import FeatureMap
+from lofistream.features.lift import RandomLift
+from lofistream.features.reversible import Backward, DenseLift, Reversible, Weights
+from lofistream.features.structured import StructuredLift
+from lofistream.lofi.correction_settings import CorrectionSettings
+from lofistream.lofi.labelling import target_spread, target_variance
+from lofistream.lofi.layer import Layer
+from lofistream.lofi.outputs import Pull, Scores, planned_scores, scoring
+from lofistream.lofi.readout import ReadoutTask
+from lofistream.lofi.settings import SolverSettings
+from lofistream.lofi.swapping import LEAST_COLUMNS, Swapping
+from lofistream.naming import split_seed
+
+_LEAST_HELD, _MOST_HELD = 10, 20_000
+_PATIENCE = 2  # rejected rounds in a row
+
+
+@dataclass(frozen=True)
+class Round:
+    """The forward fit counts as the first. Without the guard, nothing is held out."""
+
+    kept: bool
+    step: float
+    held_loss: float | None  # the log loss of a logistic readout, or else the mean squared error
+    held_error: float | None  # of classes
+
+
+@dataclass(frozen=True)
+class Correction:
+    weights: tuple[Weights, ...]  # of the last layers; none if no round was kept
+    rounds: tuple[Round, ...]
+    held_rows: int
+
+    def applied(self, layers: Sequence[Layer]) -> tuple[Layer, ...]:
+        first = len(layers) - len(self.weights)
+        return (*layers[:first], *map(_with_weights, layers[first:], self.weights))
+
+    def doubt(self) -> str | None:
+        if self.weights:
+            return None
+        return (
+            "No round of backward correction lowered the held-out loss, so the model is the "
+            "forward fit. Lower correction.step or correction.fraction, or remove the correction."
+        )
+
+
+@dataclass(frozen=True)
+class _Search:
+    """The state between two steps. A step makes a `trial`, or judges it."""
+
+    trial: tuple[Weights, ...]
+    step: float
+    best: tuple[Weights, ...] = ()
+    scores: Scores | None = None  # the readout of the best
+    rounds: tuple[Round, ...] = ()
+
+
+@dataclass(frozen=True)
+class CorrectionTask:
+    """Its `features` are the input of the first layer that it changes, and `layers` are all."""
+
+    settings: CorrectionSettings
+    solver: SolverSettings
+    readout: ReadoutTask
+    center: bool  # the labels, where they are the signal
+    lift_seed: int
+    solver_seed: int
+    held_seed: int
+
+    def held_bytes(self, layers: Sequence[Layer]) -> int:
+        """The weights at the start and at their best, and a trial while it is copied twice."""
+        return 5 * array_bytes(self._start(layers, planned=True)[1])
+
+    def plan(
+        self, features: Features, layers: Sequence[Layer], resources: Resources
+    ) -> tuple[str, Plan]:
+        """A round's plan, with the estimate of them all."""
+        (fitted, held), (lifts, weights) = self._split(features), self._start(layers, planned=True)
+        maps = _maps(lifts, weights)
+        x, rounds = fitted.then(*maps).fields["x"], self.settings.rounds
+        scores = planned_scores(x, self.readout.labels)
+        swapping = self._swapping(lifts, _Search((), 1, weights, scores), scores.intercept)
+        route, plan = swapping.plan(fitted, resources)
+        judging = self.readout.plan(fitted.then(*maps), resources, x.dtype).plan.estimate
+        if held:
+            work = scoring(self.readout.labels, scores, logistic=self._logistic)
+            judging += plan_passes(held.then(*maps), [(work, 1)], resources).estimate
+        estimates = [plan.estimate] * rounds + [judging] * (rounds + bool(held))
+        return route, replace(plan, estimate=sum(estimates, Estimate()))
+
+    def planned_output(self, features: Features, layers: Sequence[Layer]) -> Features:
+        return features.then(*_maps(*self._start(layers, planned=True)))
+
+    def fit(self, features: Features, layers: Sequence[Layer], runner: Runner) -> Correction:
+        (fitted, held), (lifts, start) = self._split(features), self._start(layers)
+        labels, checkpoints = self.readout.labels, runner.checkpoints
+        target_variance(fitted.source, labels, runner)
+        centre = target_spread(fitted.source, labels, runner).mean * self.center
+        with checkpoints.within("rounds"):
+            search, _ = checkpoints.recall() or (_Search(start, self.settings.step), 0)
+            while search.trial or not self._ended(search.rounds):
+                count = len(search.rounds)
+                with checkpoints.within(f"{'judge' if search.trial else 'swap'}{count}"):
+                    if search.trial:
+                        search = self._judged(search, lifts, fitted, held, runner)
+                    else:
+                        runner.progress.step(f"correction: round {count}")
+                        trial = self._swapping(lifts, search, centre).run(fitted, runner)
+                        search = replace(search, trial=trial)
+                checkpoints.keep(search, 0)
+        changed = any(each.kept for each in search.rounds[1:])
+        return Correction(search.best * changed, search.rounds, held.rows if held else 0)
+
+    def _judged(
+        self,
+        search: _Search,
+        lifts: tuple[Reversible, ...],
+        fitted: Features,
+        held: Features | None,
+        runner: Runner,
+    ) -> _Search:
+        maps, labels, count = _maps(lifts, search.trial), self.readout.labels, len(search.rounds)
+        scores, verdict = None, Round(True, search.step * bool(count), None, None)
+        if held or count < self.settings.rounds:  # the last readout is a stage of its own
+            scores = self.readout.fit(fitted.then(*maps), runner).scores
+        if held and scores:
+            work = scoring(labels, scores, logistic=self._logistic)
+            losses = run_once(held.then(*maps), work, runner)[0].mean.tolist()
+            loss, error = losses[2 * self._logistic], losses[1] if labels.classes else None
+            kept = all(loss < (each.held_loss or 0) for each in search.rounds)
+            verdict = Round(kept, verdict.step, loss, error)
+            outcome = f"round {count} {'kept' if kept else 'undone'}" if count else "forward fit"
+            runner.progress.note(f"correction: {outcome}, held-out loss {loss:.4g}")
+        rounds = (*search.rounds, verdict)
+        if verdict.kept:
+            return _Search((), search.step, search.trial, scores, rounds)
+        return replace(search, trial=(), step=search.step / 2, rounds=rounds)
+
+    def _ended(self, rounds: tuple[Round, ...]) -> bool:
+        return len(rounds) > self.settings.rounds or not any(r.kept for r in rounds[-_PATIENCE:])
+
+    def _swapping(
+        self, lifts: tuple[Reversible, ...], search: _Search, centre: np.ndarray
+    ) -> Swapping:
+        assert search.scores
+        settings, count = self.settings, len(search.rounds)
+        against = search.scores if settings.signal == "residual" else centre
+        pull = Pull(self.readout.labels, against, self._logistic)
+        backward = Backward(lifts, search.best, pull, search.scores.coefficients)
+        seeds = split_seed(self.lift_seed, count), split_seed(self.solver_seed, count)
+        return Swapping(backward, settings.fraction, search.step, self.solver, *seeds)
+
+    @property
+    def _logistic(self) -> bool:
+        return self.readout.settings.kind == "logistic"
+
+    def _split(self, features: Features) -> tuple[Features, Features | None]:
+        if not self.settings.guard:
+            return features, None
+        share = min(self.settings.held_fraction, _MOST_HELD / features.rows)
+        if (count := round(share * features.rows)) < _LEAST_HELD:
+            raise InputError(
+                f"Backward correction would be judged on {count} held-out rows, and needs "
+                f"{_LEAST_HELD}. Raise correction.held_fraction, or give more rows."
+            )
+        parts = split_rows(features.source, share, self.held_seed)
+        return Features(parts["train"], features.maps), Features(parts["test"], features.maps)
+
+    def _start(
+        self, layers: Sequence[Layer], *, planned: bool = False
+    ) -> tuple[tuple[Reversible, ...], tuple[Weights, ...]]:
+        lifts, weights = [], []
+        for index, layer in list(enumerate(layers))[self.settings.first_layer :]:
+            lift, basis = layer.lift, layer.basis
+            assert isinstance(lift, RandomLift | StructuredLift)
+            assert basis is not None
+            if (columns := basis.shape[1]) < LEAST_COLUMNS:
+                raise InputError(
+                    f"Backward correction needs filters of {LEAST_COLUMNS} directions, so that it "
+                    f"can keep half, but layer {index} has {columns}. Raise layers.{index}.rank."
+                )
+            matrix = placeholder(columns, lift.width, dtype=basis.dtype)
+            if not planned:
+                matrix = (lift.dense() if isinstance(lift, StructuredLift) else lift).matrix
+            lifts.append(_reversible(layer))
+            weights.append(Weights(basis, matrix, layer.scale, np.ones(columns, bool)))
+        return tuple(lifts), tuple(weights)
+
+
+def _maps(lifts: Sequence[Reversible], weights: Sequence[Weights]) -> tuple[FeatureMap, ...]:
+    pairs = zip(lifts, weights, strict=True)
+    return tuple(each for lift, own in pairs for each in (Project(own.basis), lift.map(own)))
+
+
+def _reversible(layer: Layer) -> DenseLift:
+    lift = layer.lift
+    assert isinstance(lift, RandomLift | StructuredLift)
+    return DenseLift(lift.bias, lift.activation, lift.gain)
+
+
+def _with_weights(layer: Layer, weights: Weights) -> Layer:
+    lift = _reversible(layer).map(weights)
+    return replace(layer, projection=Project(weights.basis), scale=weights.scale, lift=lift)

@@ -1,0 +1,51 @@
+"""The settings of backward correction. docs/correction.md explains each."""
+
+from collections.abc import Sequence
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from lofistream.lofi.settings import LayerSettings, ReadoutSettings
+from lofistream.settings import Natural, Settings
+
+
+class CorrectionSettings(Settings):
+    rounds: Annotated[Natural, Field(le=1000)] = 0
+    fraction: float = Field(default=0.15, gt=0, le=0.25)
+    step: float = Field(default=0.25, gt=0, le=100)
+    signal: Literal["residual", "label"] = "residual"
+    guard: bool = True
+    held_fraction: float = Field(default=0.1, gt=0, le=0.5)
+    first_layer: Natural = 0
+
+    def check(self, layers: Sequence[LayerSettings], readout: ReadoutSettings) -> None:
+        """Raises ValueError, as a validator does, for a network that it cannot change."""
+        if readout.kind not in ("ridge", "logistic"):
+            raise ValueError(
+                f'backward correction needs a ridge or logistic readout, not "{readout.kind}". '
+                "Change readout.kind, or set correction.rounds = 0."
+            )
+        if len(layers) - self.first_layer < 2:
+            raise ValueError(
+                "backward correction works between two layers, from correction.first_layer on. "
+                "Add a layer, or set correction.rounds = 0."
+            )
+        for index in reversed(range(self.first_layer, len(layers))):
+            if obstacle := _obstacle(layers[index]):
+                later = f"set correction.first_layer = {index + 1} to leave it as it is"
+                fix = later if index + 2 < len(layers) else "set correction.rounds = 0"
+                raise ValueError(
+                    f"backward correction cannot change layer {index}, which has {obstacle}. "
+                    f"Change that, or {fix}."
+                )
+
+
+def _obstacle(layer: LayerSettings) -> str | None:
+    obstacles = {
+        f'lift = "{layer.lift}"': layer.lift not in ("random", "sorf"),
+        "no rank": layer.rank is None,
+        "no width": not layer.width,
+        f'whiten = "{layer.whiten}"': layer.whiten != "none",
+        'activation = "step", whose slope is zero': layer.activation == "step",
+    }
+    return next(filter(obstacles.get, obstacles), None)

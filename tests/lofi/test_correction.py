@@ -1,0 +1,134 @@
+"""Backward correction against its dense twin, and its guards."""
+
+import numpy as np
+import pytest
+import twin
+from samples import fit, quadratic_rows, without_times
+from scipy import special
+
+import lofistream
+from lofistream import InputError, LofiWarning
+from lofistream.arrays.tile import Tile
+from lofistream.data.labels import Labels
+from lofistream.engine.stopping import WARNED
+from lofistream.errors import Stopped
+from lofistream.features.reversible import Backward, DenseLift, Weights
+from lofistream.lofi.outputs import Pull
+from lofistream.naming import split_seed
+
+TRAIN, TEST = quadratic_rows(600), quadratic_rows(300, seed=1)
+CLASSES = TRAIN[0], np.digitize(TRAIN[1], [0, 1])
+LAYERS = [{"rank": 7, "width": 40}, {"rank": 7, "width": 30}]
+
+
+@pytest.mark.parametrize("activation", ["relu", "gelu", "relu01"])
+def test_the_signal_is_the_gradient_of_the_weighted_scores(activation):
+    rng = np.random.default_rng(0)
+    x, y, bias, top = (rng.standard_normal(shape) for shape in ((9, 6), (9, 2), 6, (6, 2)))
+    weights = [Weights(*rng.standard_normal((2, 6, 6)) / 2, 1.0, None) for _ in range(3)]
+    lifts, pull = (DenseLift(bias, activation, 0.7),) * 3, Pull(Labels((2,)), np.zeros(2))
+    tile = Backward(lifts, tuple(weights), pull, top)(Tile(0, {"x": x, "y": y}))
+
+    def score(nudge):
+        z = x
+        for index, each in enumerate(weights):
+            h = z @ each.basis @ each.matrix + bias + nudge * (index == 1)
+            z = 0.7 * twin.ACTIVATIONS[activation](h)
+        return (z @ top * y).sum(1)
+
+    slopes = [(score(nudge) - score(-nudge)) / 2e-6 for nudge in 1e-6 * np.eye(6)]
+    np.testing.assert_allclose(tile["signal0"], np.transpose(slopes), atol=1e-7)
+
+
+@pytest.mark.usefixtures("_many_lanes")
+@pytest.mark.parametrize(
+    ("train", "route", "signal", "device"),
+    [(TRAIN, "matrix-free", "label", "cpu"), (CLASSES, "dense", "residual", "cuda")],
+    indirect=["device"],
+)
+def test_a_round_matches_its_twin(train, route, signal, device, tmp_path):
+    layers, (x, y) = [*LAYERS, {"rank": 7, "width": 20, "lift": "sorf"}], train
+    readout = {"penalty": 0.5, "kind": "ridge" if train is TRAIN else "logistic"}
+    job = {"solver": {"route": route, "tolerance": 1e-10}, "readout": readout}
+    forward = fit(tmp_path, train, None, layers, {"standardize": False}, **job)
+    job["correction"] = {"rounds": 1, "fraction": 0.25, "guard": False, "signal": signal}
+    fit(tmp_path, train, None, layers, {"standardize": False}, **job)
+    model = lofistream.load(tmp_path / "out")
+    assert model.result["stages"][:4] == forward.result["stages"][:4]
+
+    w = (y - y.mean())[:, None]
+    if train is CLASSES:
+        w = np.eye(3)[y] - special.softmax(forward.scores(x), axis=1)
+    seed = lofistream.Pipeline(data={"train": ""}).stream_seed("lift", "correction")
+    rngs = [np.random.default_rng(split_seed(split_seed(seed, 1), i)) for i in range(2)]
+    entries = [
+        rng.standard_normal((2, p), np.float32) for rng, p in zip(rngs, (40, 30), strict=True)
+    ]
+    lifts = [layer.lift.matrix * np.sqrt(layer.lift.width) for layer in forward.layers]
+    bases, top = [layer.basis for layer in forward.layers], forward.readout.scores.coefficients
+    z = x
+    for matrix in twin.swap_round(x, w, bases, lifts, top, 2, 0.25, entries):
+        z = np.maximum(z @ matrix, 0) / np.sqrt(matrix.shape[1])
+    np.testing.assert_allclose(model.transform(x), z, atol=1e-6)
+    assert abs(forward.transform(x) - z).max() > 0.01
+
+
+def test_the_guard_keeps_only_what_helps_and_a_stopped_run_gives_the_same_bits(
+    tmp_path, monkeypatch
+):
+    forward = fit(tmp_path, TRAIN, TEST, LAYERS)
+    correction = {"rounds": 3, "held_fraction": 0.3, "step": 0.5}
+    model = fit(tmp_path, TRAIN, TEST, LAYERS, correction=correction)
+    rounds = model.result["correction"]["rounds"]
+    losses = np.array([each["held_loss"] for each in rounds])
+    assert [each["kept"] for each in rounds] == list(losses == np.minimum.accumulate(losses))
+    assert model.result["test"]["mse"] < 0.9 * forward.result["test"]["mse"]
+
+    for stage in model.result["stages"][-2:]:
+        (tmp_path / f"out/model/{stage}.zarr").rename(tmp_path / stage)
+    steps = []
+
+    def step(_, label, seconds=0):
+        steps.append(label)
+        if label == "correction: round 2" and steps.count(label) == 1:
+            WARNED.set()
+
+    monkeypatch.setattr("lofistream.engine.progress.Progress.step", step)
+    with pytest.raises(Stopped):
+        fit(tmp_path, TRAIN, TEST, LAYERS, correction=correction)
+    WARNED.clear()
+    resumed = fit(tmp_path, TRAIN, TEST, LAYERS, correction=correction)
+    assert steps.count("correction: round 1") == 1
+    assert without_times(resumed.result) == without_times(model.result)
+
+
+def test_harmful_rounds_are_undone_and_without_the_guard_cannot_take_over(tmp_path):
+    correction = {"rounds": 5, "step": 100, "fraction": 0.25}
+    forward = fit(tmp_path, TRAIN, TEST, LAYERS)
+    with pytest.warns(LofiWarning, match="No round of backward correction"):
+        model = fit(tmp_path, TRAIN, TEST, LAYERS, correction=correction)
+    assert [each.step for each in model.correction.rounds] == [0, 100, 50]
+    assert model.result["test"] == forward.result["test"]
+
+    correction |= {"step": 4, "guard": False}
+    model = fit(tmp_path, TRAIN, TEST, LAYERS, correction=correction, readout={"penalty": 0.1})
+    assert [weights.forward.sum() for weights in model.correction.weights] == [4, 4]
+    # Pre-activations of mean square 1 give ReLU features of mean square ½.
+    assert 0.2 < (model.transform(TRAIN[0]) ** 2).sum(1).mean() < 1.2
+
+
+@pytest.mark.parametrize(
+    ("layers", "more", "message"),
+    [
+        ([{"lift": "kernel"}, *LAYERS], {}, 'layer 0, which has lift = "kernel".*first_layer = 1'),
+        ([LAYERS[0], {**LAYERS[1], "whiten": "std"}], {}, "layer 1, which has whiten"),
+        (LAYERS[:1], {}, "between two layers"),
+        (LAYERS, {"readout": {"kind": "polynomial"}}, "ridge or logistic"),
+        ([{"rank": 2, "width": 9}] * 2, {}, "Raise layers.0.rank"),
+        (LAYERS, {"data": {"rows": 50}}, "5 held-out rows"),
+    ],
+)
+def test_what_it_cannot_correct_is_refused_by_name(layers, more, message, tmp_path):
+    with pytest.raises((InputError, ValueError), match=message):
+        fit(tmp_path, TRAIN, None, layers, correction={"rounds": 1}, **more)
+    assert not (tmp_path / "out").exists()
