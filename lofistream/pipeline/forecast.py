@@ -62,6 +62,9 @@ def forecast(job: Job, resources: Resources) -> Forecast:
     vectors = sum(n * array_bytes(a.projection) for n, a in zip(copies, layers, strict=True))
     resources = resources.holding(array_bytes(maps) + vectors)
 
+    if correction := job.correction:
+        resources = resources.holding(correction.held_bytes(layers))
+
     steps: dict[str, tuple[str, Plan]] = {}
 
     def add(name: str, features: Features, work: Pass) -> Plan:
@@ -80,6 +83,8 @@ def forecast(job: Job, resources: Resources) -> Forecast:
     features, lifted = Features(train, (first,)), []
     for task, layer in zip(job.layers, layers, strict=True):
         name = f"layer {task.index}"
+        if correction and task.index == correction.settings.first_layer:
+            uncorrected = features
         if task.reads_rows:
             with _naming(name):
                 route, plan = task.plan(features, resources)
@@ -92,6 +97,10 @@ def forecast(job: Job, resources: Resources) -> Forecast:
         lifted.append(_stores_lifted(job, task.index, features, resources))
         if lifted[-1]:
             features = _stored(features, add(f"{name} write-back", features, WRITE_BACK))
+    if correction:
+        with _naming("correction"):
+            steps["correction"] = correction.plan(uncorrected, layers, resources)
+        features = correction.planned_output(uncorrected, layers)
     if job.readout:
         expansion = job.readout.planned_expansion(features.fields["x"])
         features, maps = features.then(*expansion), maps + expansion

@@ -14,8 +14,10 @@ from lofistream.features.hermite import HermiteLift
 from lofistream.features.lift import RandomLift
 from lofistream.features.nystrom import KernelLift, Landmarks
 from lofistream.features.polynomial import Polynomial
+from lofistream.features.reversible import Weights
 from lofistream.features.structured import StructuredLift
 from lofistream.linalg.lanczos import Eigenpairs
+from lofistream.lofi.correction import Correction, Round
 from lofistream.lofi.filter import Filter
 from lofistream.lofi.layer import Layer
 from lofistream.lofi.model import Intake
@@ -31,6 +33,7 @@ _TYPES = {
     for kind in (
         Cast,
         Column,
+        Correction,
         Eigenpairs,
         Filter,
         Grammar,
@@ -46,11 +49,13 @@ _TYPES = {
         RandomLift,
         Readout,
         Refinement,
+        Round,
         Schema,
         Scores,
         Standardize,
         StructuredLift,
         Truth,
+        Weights,
     )
 }
 

@@ -43,6 +43,12 @@ def stage_inputs(job: Job, fingerprint: str) -> dict[str, dict[str, Any]]:
         if task.settings.refine:
             inputs["seeds.rows"] = pipeline.seeds.rows
         stages[f"layer{task.index}"] = inputs
+    if job.correction:  # the layers before it have named the seeds of lifts and solvers
+        stages["correction"] = {
+            "seeds.rows": pipeline.seeds.rows,
+            **_under("correction", pipeline.correction.model_dump()),
+            **_under("readout", pipeline.readout.model_dump()),
+        }
     if job.readout:
         stages["readout"] = {
             "seeds.solver": pipeline.seeds.solver,

@@ -26,12 +26,14 @@ from lofistream.features.link import Link
 from lofistream.features.logistic import CurvatureWeights
 from lofistream.features.nystrom import KernelLift, Landmarks
 from lofistream.features.polynomial import Polynomial
+from lofistream.features.reversible import Backward, DenseLift, Reread, Weights
 from lofistream.features.structured import StructuredLift
 from lofistream.features.views import View
 from lofistream.features.weights import ClassWeights, Weigh
-from lofistream.lofi.outputs import Losses, Predictions, Probabilities, Scores, Targets
+from lofistream.lofi.outputs import Losses, Predictions, Probabilities, Pull, Scores, Targets
 from lofistream.pipeline.overlaps import _Beside
 from lofistream.sums.classes import ClassFanIn, ClassFanOut, ClassMoments, ClassQuadratics
+from lofistream.sums.crosses import Cross, Squares
 from lofistream.sums.fans import FanIn, FanOut
 from lofistream.sums.gradients import Gradient
 from lofistream.sums.moments import Linear, MeanSquare, Product, Quadratic, Trace
@@ -56,6 +58,8 @@ TILE = Tile(
         "y": _RNG.integers(0, WIDTH, ROWS).astype(float),
         "w": normal(ROWS, 1).astype(float),
         "target": normal(ROWS, WIDTH).astype(float),
+        "input0": normal(ROWS, WIDTH),
+        "filtered0": normal(ROWS, 4),
         "held": normal(ROWS) > 1,
         "spoilt": np.array([0, np.nan, 1, -np.inf, 1e38], np.float32)[np.arange(ROWS) % 5],
     },
@@ -63,6 +67,12 @@ TILE = Tile(
 LABELS = Labels((), tuple("abcdefg"))
 VIEWS = {View(): WIDTH, HermiteLift(WIDTH, 2): 28, HermiteLift(WIDTH, 3): 84}
 KERNELS = [KernelLift(Landmarks.of(normal(5, WIDTH), a, 3.0, 0.5)).extended() for a in ACTIVATIONS]
+WEIGHTS = Weights(normal(WIDTH, 4), normal(4, WIDTH) / 5, 1.0, np.ones(4, bool))
+DENSE = DenseLift(None, "relu", 1.0), DenseLift(normal(WIDTH), "square", 0.5)
+PULLS = [
+    Pull(LABELS, np.ones(WIDTH)),
+    Pull(LABELS, Scores(normal(WIDTH), normal(WIDTH, WIDTH), np.ones(WIDTH)), logistic=True),
+]
 MAPS = [
     Cast("float64"),
     Standardize(normal(WIDTH).astype(float), normal(WIDTH).astype(float), "float32"),
@@ -71,6 +81,9 @@ MAPS = [
     RandomLift(normal(WIDTH, 9), None, UserFunction("numpy:cos"), 0.5),
     HermiteLift(WIDTH, 2),
     HermiteLift(WIDTH, 3),
+    *PULLS,
+    Backward(DENSE, (WEIGHTS, WEIGHTS), PULLS[0], normal(WIDTH, WIDTH)),
+    Reread(0, DENSE[0], WEIGHTS, np.array([3, 1])),
     *KERNELS,
     KERNELS[0].projection(normal(5, 2)),
     StructuredLift(normal(3, 2, 128) / 12, WIDTH, 200, normal(200), "tanh", 0.5),
@@ -102,6 +115,8 @@ STATISTICS = [
     *(ClassFanIn(normal(WIDTH, width, 3), view) for view, width in VIEWS.items()),
     ClassQuadratics(WIDTH, WIDTH),
     *(Gradient(normal(WIDTH, WIDTH), np.ones(WIDTH), logistic) for logistic in (False, True)),
+    *(Cross("x", "filtered0", block) for block in (None, normal(4, 2))),
+    Squares("x", normal(WIDTH, 2)),
     Quadratic(),
     Spread(),
     Covariance(("x", "target"), "float32"),
