@@ -13,7 +13,7 @@ def cifar10_error(data, name, target, holds):
         print(f"Skipping {name}: ingest CIFAR-10 to {data / 'cifar10'} first.", file=sys.stderr)
         return
     options = [f"--set=data.{role}={warm(store)}" for role, store in stores.items()]
-    run = pipeline(ROOT / f"pipelines/{name}.toml", *options, "--memory=4GB")()
+    run = pipeline(ROOT / f"pipelines/{name}.toml", *options, "--memory=6GB")()
     error = run.output["test"]["error"]
     report(f"`{name}.toml`", f"{error:.2%} in {run}", f"{target:.1%}", holds(error, target))
 
