@@ -15,7 +15,9 @@ from lofistream.features.structured import StructuredLift
 
 def seconds(lift, tile):
     repeats = int(sys.argv[1])
-    return min(timeit.repeat(partial(lift, tile), number=1, repeat=repeats, timer=time.process_time))
+    return min(
+        timeit.repeat(partial(lift, tile), number=1, repeat=repeats, timer=time.process_time)
+    )
 
 
 gains = {}

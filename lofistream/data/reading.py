@@ -18,6 +18,11 @@ from lofistream.settings import Count, Natural, Settings
 MISSING_VALUES = ["NA", "N/A", "#N/A", "<NA>", "NaN", "null", "?"]
 LABEL_NAMES = ("y", "label", "labels", "target", "class")
 PARTS = ("train", "validation", "test")
+PART_WORDS = {
+    "train": "train(ing)?",
+    "validation": "val(id(ation)?)?",
+    "test": "test(ing)?|t10k",
+}
 _DELIMITERS = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
 _EVERYWHERE = ("x", "y", "task", "absent", "class_names")
 
@@ -123,6 +128,7 @@ class Request:
     shape: tuple[int, ...] = ()  # of a training row, likewise
     identifier: str | None = None  # a column to hand on as "id"; "" for an image's file name
     role: str = "train"
+    split: tuple[float, int] | None = None  # the fraction and seed of rows that will be held out
 
     @property
     def part(self) -> str:

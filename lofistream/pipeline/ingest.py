@@ -10,7 +10,7 @@ import numpy as np
 from lofistream.arrays.tile import Fields
 from lofistream.data.labels import Label
 from lofistream.data.reading import Files
-from lofistream.data.schema import Schema, lookalikes
+from lofistream.data.schema import Schema, lookalikes, row_numbers
 from lofistream.data.selection import split_rows
 from lofistream.data.source import Source
 from lofistream.data.stores import finished_mark, open_arrays, zarr_group
@@ -24,7 +24,7 @@ from lofistream.errors import InputError
 from lofistream.lofi.labelling import MOST_CLASSES, distinct_labels
 from lofistream.naming import split_seed
 from lofistream.pipeline.files import load_files
-from lofistream.pipeline.job import drop_bad_rows
+from lofistream.pipeline.job import drop_bad_rows, held_out_whole
 
 
 @dataclass(frozen=True)
@@ -63,17 +63,25 @@ def ingest(
     for role in stores.keys() - kept.keys():
         claim_output(stores[role])
     with execution.runner() as runner:
-        opened, rows = _open(files, labelled, like, runner)
-        parts = {"train": rows}
-        if test_fraction is not None:
-            parts = split_rows(rows, test_fraction, split_seed(seed, "rows", "test fraction"))
+        split = (
+            (test_fraction, split_seed(seed, "rows", "test fraction")) if test_fraction else None
+        )
+        opened, rows = _open(files, labelled, like, split, runner)
+        parts: Mapping[str, Source] = split_rows(rows, *split) if split else {"train": rows}
         for role, part in parts.items():
             facts = {"split": part.fingerprint()} if len(parts) > 1 else {}
             if role not in kept or kept[role] != facts.get("split"):
                 _write(part, opened.schema, claim_output(stores[role]), runner, facts)
         classes = _classes(stores["train"], rows.fields, opened.schema, runner)
+        tested = _classes(stores["test"], rows.fields, opened.schema, runner) if split else []
+        doubts = row_numbers(opened.schema) + held_out_whole(tested * bool(classes), classes)
     lost = [f"Dropped {opened.rows - rows.rows:,} row(s) with NaN or infinity."]
-    notes = (*opened.notes, *lost * (rows is not opened), *lookalikes(classes, "The label"))
+    notes = (
+        *opened.notes,
+        *lost * (rows is not opened),
+        *lookalikes(classes, "The label"),
+        *doubts,
+    )
     counts = {str(stores[role]): part.rows for role, part in parts.items()}
     return Ingested(counts, rows.fields, opened.schema, classes, notes)
 
@@ -93,7 +101,11 @@ def _stores(store: str | Path, fraction: float | None, test: str | Path | None) 
 
 
 def _open(
-    files: Files, labelled: bool | None, like: str | Path | None, runner: Runner
+    files: Files,
+    labelled: bool | None,
+    like: str | Path | None,
+    split: tuple[float, int] | None,
+    runner: Runner,
 ) -> tuple[Source, Source]:
     """The rows as they were opened, and without those that are to be dropped."""
     if like:
@@ -103,7 +115,7 @@ def _open(
         check_like(opened, model.schema, shape, files.source)
         opened.schema = replace(opened.schema, task=model.schema.task)
     else:
-        opened = open_path(files, runner, labelled=labelled)
+        opened = open_path(files, runner, labelled=labelled, split=split)
     rows = opened
     for name in opened.fields if files.missing == "drop" else ():
         rows = drop_bad_rows(rows, name, runner)
