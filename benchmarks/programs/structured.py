@@ -14,10 +14,8 @@ from lofistream.features.structured import StructuredLift
 
 
 def seconds(lift, tile):
-    repeats = int(sys.argv[1])
-    return min(
-        timeit.repeat(partial(lift, tile), number=1, repeat=repeats, timer=time.process_time)
-    )
+    timer = timeit.Timer(partial(lift, tile), timer=time.process_time)
+    return min(timer.repeat(int(sys.argv[1]), number=1))
 
 
 gains = {}

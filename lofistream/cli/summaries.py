@@ -7,6 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 from lofistream.errors import some_of
+from lofistream.lofi.describing import correction_summary
 from lofistream.pipeline.forecast import Forecast
 
 _SHOWN_EIGENVALUES, _NAMED_DIRECTIONS = 6, 3
@@ -27,6 +28,8 @@ def summarize_result(result: dict[str, Any], out: str) -> str:
         for role, count in result["dropped_rows"].items()
         if count
     ]
+    if correction := result.get("correction"):
+        lines.append(correction_summary(correction))
     if readout := result.get("readout"):
         unexplained = f"training MSE {result['train']['mse']:.3g} of the label's variance"
         kind = result["settings"]["readout"]["kind"]

@@ -65,10 +65,17 @@ def model_display(
         names = some_of(map(repr, labels.positive or labels.classes))
         title += f" of {names}" + " against the rest" * bool(labels.positive)
     notes = [f"{r.capitalize()}: {_scores(result[r])}" for r in ("train", "test") if r in result]
-    if rounds := result.get("correction", {}).get("rounds", ())[1:]:
-        kept = sum(each["kept"] for each in rounds)
-        notes.insert(0, f"Backward correction: {kept} of {len(rounds)} rounds kept")
+    if correction := result.get("correction"):
+        notes.insert(0, correction_summary(correction))
     return Display(title, table, notes + _warnings(result), left=2)
+
+
+def correction_summary(facts: dict[str, Any]) -> str:
+    losses = [each["held_loss"] for each in facts["rounds"] if each["kept"]]
+    text = f"Backward correction: {len(losses) - 1} of {len(facts['rounds']) - 1} rounds kept"
+    if not facts["held_rows"]:
+        return f"{text}, unchecked"
+    return f"{text}; held-out loss {losses[0]:.3g} -> {losses[-1]:.3g}"
 
 
 def _filter(layer: Layer) -> str:
