@@ -1,5 +1,8 @@
 """Backward correction against its dense twin, and its guards."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 import twin
@@ -13,6 +16,7 @@ from lofistream.data.labels import Labels
 from lofistream.engine.stopping import WARNED
 from lofistream.errors import Stopped
 from lofistream.features.reversible import Backward, DenseLift, Weights
+from lofistream.lofi.correction_settings import CorrectionSettings
 from lofistream.lofi.outputs import Pull
 from lofistream.naming import split_seed
 
@@ -132,3 +136,11 @@ def test_what_it_cannot_correct_is_refused_by_name(layers, more, message, tmp_pa
     with pytest.raises((InputError, ValueError), match=message):
         fit(tmp_path, TRAIN, None, layers, correction={"rounds": 1}, **more)
     assert not (tmp_path / "out").exists()
+
+
+def test_the_docs_list_its_settings_and_the_papers_preset_changes_only_defaults():
+    page = (Path(__file__).parents[2] / "docs/correction.md").read_text()
+    assert re.findall(r"^\| `(\w+)` \|", page, re.M) == list(CorrectionSettings.model_fields)
+    pipeline = lofistream.Pipeline(data={"train": ""}, preset="paper", correction={"guard": True})
+    resolved = pipeline.resolved("regression", "float32", generated=False).correction
+    assert (resolved.signal, resolved.guard) == ("label", True)
