@@ -85,6 +85,11 @@ JOBS = {
         "layers": [{"width": 2000}],
         "readout": {"kind": "logistic", "max_passes": 14},
     },
+    "kernel lift and backward correction": {
+        "data": planted(5000, 20),
+        "layers": [{"lift": "kernel", "width": 1500}, *[{"rank": 8, "width": 800}] * 2],
+        "correction": {"rounds": 1, "first_layer": 1, "guard": False},
+    },
     "write-back": {
         "data": planted(30_000, 20),
         "layers": [{"rank": 3, "width": 2000, "store": "lifted"}, {"rank": 0}],

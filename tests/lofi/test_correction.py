@@ -50,12 +50,13 @@ def test_the_signal_is_the_gradient_of_the_weighted_scores(activation):
     [(TRAIN, "matrix-free", "label", "cpu"), (CLASSES, "dense", "residual", "cuda")],
     indirect=["device"],
 )
-def test_a_round_matches_its_twin(train, route, signal, device, tmp_path):
+def test_a_round_matches_its_twin(train, route, signal, device, tmp_path, client):
     layers, (x, y) = [*LAYERS, {"rank": 7, "width": 20, "lift": "sorf"}], train
     readout = {"penalty": 0.5, "kind": "ridge" if train is TRAIN else "logistic"}
     job = {"solver": {"route": route, "tolerance": 1e-10}, "readout": readout}
     forward = fit(tmp_path, train, None, layers, {"standardize": False}, **job)
     job["correction"] = {"rounds": 1, "fraction": 0.25, "guard": False, "signal": signal}
+    job["where"] = {"client": client} if device == "cpu" else {}
     fit(tmp_path, train, None, layers, {"standardize": False}, **job)
     model = lofistream.load(tmp_path / "out")
     assert model.result["stages"][:4] == forward.result["stages"][:4]
