@@ -20,7 +20,7 @@ def seconds(lift, tile):
 
 gains = {}
 with threadpool_limits(1):
-    for inputs in (64, 129, 256, 257, 512, 1025, 3072):
+    for inputs in (64, 129, 257, 384, 512, 1025, 3072):
         x = np.random.default_rng(0).standard_normal((512, inputs), np.float32)
         lift = StructuredLift.draw(Field((inputs,), x.dtype), 8192, 1.0, "relu", 0.0, 0)
         dense, fast = (seconds(form, Tile(0, {"x": x})) for form in (lift.dense(), lift))

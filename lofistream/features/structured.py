@@ -17,7 +17,7 @@ from lofistream.user_code import UserFunction
 
 _LEAST_BLOCK = 64  # in smaller ones, three steps of signs do not yet look Gaussian
 _FACTOR_BITS = 6
-_EVEN_INPUTS = 256  # measured: for each output, a dense product of so many inputs takes as long
+_EVEN_INPUTS = 340  # a dense product of so many inputs takes as long: 270 to 400 on two machines
 _SLAB_VALUES = 2**17
 
 
