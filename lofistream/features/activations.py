@@ -84,3 +84,4 @@ EXPRESSIONS = {
 }
 # σ(a·t) = a·σ(t) for a > 0, so a lift's 1/√p can move into its matrix.
 HOMOGENEOUS = ("relu", "identity")
+RISING = ("relu", "tanh", "erf", "sigmoid", "step", "identity")  # never fall as t grows

@@ -58,13 +58,15 @@ class RandomLift(FeatureMap):
         return cls(matrix, offsets, activation, gain)
 
     def __call__(self, tile: Tile) -> Tile:
-        z, named = matmul(tile.flat(), self.matrix), self.activation
+        return tile.updated(x=self.activate(matmul(tile.flat(), self.matrix)))
+
+    def activate(self, z: Array) -> Array:
+        """gain·σ(z + bias), in place."""
+        named = self.activation
         if on_gpu(z) and isinstance(named, str):
             helpers = f"__device__ T activate(T t) {{ return {EXPRESSIONS[named]}; }}"
             operands = {"z": z, "gain": self.gain, "bias": 0 if self.bias is None else self.bias}
-            return tile.updated(
-                x=fused("gain * activate(z + bias)", z, helpers=helpers, **operands)
-            )
+            return fused("gain * activate(z + bias)", z, helpers=helpers, **operands)
         activate = ACTIVATIONS[named] if isinstance(named, str) else named
         # On the host, a slab stays in cache through all of its elementwise steps.
         most = len(z) if on_gpu(z) else max(_SLAB_BYTES // z[0].nbytes, 1)
@@ -75,7 +77,7 @@ class RandomLift(FeatureMap):
             activated = activate(slab)
             if self.gain != 1 or activated is not slab:
                 namespace(z).multiply(activated, self.gain, out=slab)
-        return tile.updated(x=z)
+        return z
 
     def fields(self, before: Fields) -> Fields:
         return Project(self.matrix).fields(before)

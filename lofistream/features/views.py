@@ -10,6 +10,7 @@ from lofistream.arrays.kernels import matmul, square_norms, weighted_product
 from lofistream.arrays.tile import Field, Fields, Tile
 from lofistream.features.affine import Project
 from lofistream.features.base import FeatureMap
+from lofistream.features.positions import in_slabs
 
 
 @dataclass(frozen=True)
@@ -79,11 +80,12 @@ class _ViewProject(FeatureMap):
 
 
 def fuse(maps: tuple[FeatureMap, ...]) -> tuple[FeatureMap, ...]:
-    """The same maps, with each lift that is a view joined to the projection after it."""
+    """The same maps, with each lift that is a view joined to the projection after it, and
+    each convolution to the steps that narrow its output."""
     fused: list[FeatureMap] = []
     for feature_map in maps:
         if fused and isinstance(view := fused[-1], View) and isinstance(feature_map, Project):
             fused[-1] = view.projection(feature_map.matrix)
         else:
             fused.append(feature_map)
-    return tuple(fused)
+    return in_slabs(tuple(fused))

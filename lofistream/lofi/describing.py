@@ -6,7 +6,9 @@ from typing import Any
 from lofistream.data.labels import Labels
 from lofistream.display import Display
 from lofistream.errors import some_of
+from lofistream.features.convolution import ConvLift
 from lofistream.features.lift import RandomLift
+from lofistream.lofi.geometry import shape_text
 from lofistream.lofi.layer import Layer
 from lofistream.lofi.readout import Readout
 
@@ -20,11 +22,16 @@ def model_display(
     readout: Readout | None,
     result: dict[str, Any],
 ) -> Display:
-    table = [["step", "is", "outputs"], ["input", "", " × ".join(f"{n:,}" for n in shape) or "1"]]
+    table = [["step", "is", "outputs"], ["input", "", shape_text(shape)]]
     for index, layer in enumerate(layers):
         if layer.basis is not None:
-            table.append([f"layer {index} filter", _filter(layer), f"{layer.basis.shape[1]:,}"])
-        if lift := layer.lift:
+            each = " a position" * (layer.after_filter is not None)
+            outputs = f"{layer.basis.shape[1]:,}{each}"
+            table.append([f"layer {index} filter", _filter(layer), outputs])
+        if isinstance(lift := layer.lift, ConvLift):
+            outputs = shape_text((*lift.sides, lift.width))
+            table.append([f"layer {index} lift", _convolution(lift), outputs])
+        elif lift:
             named = lift.activation if isinstance(lift, RandomLift) else "hermite"
             name = named if isinstance(named, str) else named.reference
             table.append([f"layer {index} lift", name, f"{lift.width:,}"])
@@ -48,6 +55,13 @@ def _filter(layer: Layer) -> str:
     shown = " ".join(f"{value:+.3g}" for value in values[:_SHOWN_EIGENVALUES])
     more = " ..." * (len(values) > _SHOWN_EIGENVALUES)
     return f"{text}; eigenvalues {shown}{more}" if shown else text
+
+
+def _convolution(lift: ConvLift) -> str:
+    named, pool = lift.lift.activation, lift.pool
+    name = named if isinstance(named, str) else named.reference
+    pooled = f", {pool.kind} of {shape_text(pool.window)}" * (max(pool.window) > 1)
+    return f"{name} of {shape_text(lift.patches.kernel)} patches{pooled}"
 
 
 def _scores(role: str, scores: dict[str, Any]) -> str:

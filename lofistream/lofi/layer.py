@@ -6,8 +6,10 @@ import numpy as np
 
 from lofistream.features.affine import Project
 from lofistream.features.base import FeatureMap
+from lofistream.features.convolution import ConvLift
 from lofistream.features.hermite import HermiteLift
 from lofistream.features.lift import RandomLift
+from lofistream.features.positions import PerPosition
 from lofistream.lofi.filter import Filter
 from lofistream.lofi.refinement import Refinement
 
@@ -20,8 +22,10 @@ class Layer:
     projection: Project | None
     whitening: tuple[FeatureMap, ...]
     scale: float  # c, the root mean square norm of what enters the lift
-    lift: RandomLift | HermiteLift | None
+    lift: RandomLift | HermiteLift | ConvLift | None
     refinement: Refinement | None = None
+    # Pooling and normalising. None, unless the filter and whitening act on each position.
+    after_filter: tuple[FeatureMap, ...] | None = None
 
     @property
     def refined(self) -> Refinement | None:
@@ -64,8 +68,13 @@ class Layer:
 
     def stages(self) -> dict[str, tuple[FeatureMap, ...]]:
         """The maps that lead to each stage of the features from the one before."""
+        projecting = (self.projection,) if self.projection else ()
+        lifting = (self.lift,) if self.lift else ()
+        if self.after_filter is None:
+            return {"projected": projecting, "filtered": self.whitening, "lifted": lifting}
         return {
-            "projected": (self.projection,) if self.projection else (),
-            "filtered": self.whitening,
-            "lifted": (self.lift,) if self.lift else (),
+            "unpooled": tuple(map(PerPosition, projecting)),
+            "projected": self.after_filter,
+            "filtered": tuple(map(PerPosition, self.whitening)),
+            "lifted": lifting,
         }

@@ -1,5 +1,6 @@
 """Fitting one layer: filter, whiten, scale and lift. Planned from shapes, then fitted from rows."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,12 +20,15 @@ from lofistream.engine.resources import Resources, client_threads
 from lofistream.engine.runner import Runner
 from lofistream.engine.stream import Stream
 from lofistream.errors import InputError
+from lofistream.features.activations import HOMOGENEOUS
 from lofistream.features.affine import Project
 from lofistream.features.hermite import HermiteLift
 from lofistream.features.lift import RandomLift
+from lofistream.features.positions import PerPosition, in_slabs, one_position
 from lofistream.features.views import View
 from lofistream.features.weights import Weigh
 from lofistream.lofi.filter import Filter, filter_basis, find_filter
+from lofistream.lofi.geometry import Geometry, geometry_of
 from lofistream.lofi.labelling import fit_contrasts, label_spread, planned_contrasts
 from lofistream.lofi.layer import Layer
 from lofistream.lofi.noise import NoiseTask
@@ -36,6 +40,7 @@ from lofistream.lofi.whitening import fit_whitening, planned_whitening, whitenin
 from lofistream.naming import split_seed
 from lofistream.sums.contrasts import Contrasts
 from lofistream.sums.operators import StreamedMoment
+from lofistream.sums.positions import OverPositions, Positions, PositionStream
 from lofistream.user_code import UserFunction
 
 # Runs the solve that it is given, or returns the filter that an earlier one left.
@@ -78,34 +83,47 @@ class LayerTask:
 
     @property
     def reads_rows(self) -> bool:
-        """A Hermite lift on its own has nothing to fit."""
-        settings = self.settings
-        return (settings.rank, settings.whiten, settings.lift) != (None, "none", "hermite")
+        """A lift on its own has nothing to fit, unless it needs its input's scale."""
+        return (self.settings.rank, self.settings.whiten) != (None, "none") or not self._unscaled
+
+    @property
+    def _unscaled(self) -> bool:
+        """A convolution keeps c = 1 where c would only scale its output."""
+        lift, plain = self.settings.lift, self.activation in HOMOGENEOUS and not self.settings.bias
+        return lift == "hermite" or (lift == "conv" and plain)
 
     def plan(self, features: Features, resources: Resources) -> tuple[Route | None, Plan]:
         settings, x, key = self.settings, features.fields["x"], f"layers.{self.index}"
+        geometry, rows = self._geometry(x), features.rows
+        features, positions = self._streamed(features)
+        if positions:
+            x, rows = positions.row, rows * positions.count
         if settings.rank is None:
             work = Pass((whitening_statistic(settings.whiten),))
+            work = positions.over(work) if positions else work
             client = Client(between=32 * x.width**2 if settings.whiten == "full" else 0)
             return None, plan_passes(features, [(work, 1)], resources, client)
-        check_rank(settings.rank, x.width, features.rows, f"{key}.rank")
-        check_rank(settings.solve_rank or 0, x.width, features.rows, f"{key}.solve_rank")
-        sequels = partial(self._sequels, resources.device)
-        how = (self.solver_seed, resources, self.tensor_cores, sequels, self._contrasts)
+        check_rank(settings.rank, x.width, rows, f"{key}.rank")
+        check_rank(settings.solve_rank or 0, x.width, rows, f"{key}.solve_rank")
+        sequels = partial(self._sequels, resources.device, geometry, positions)
+        how = (self.solver_seed, resources, self.tensor_cores, sequels, self._contrasts, positions)
         route = choose_route(features, settings, self.solver, *how)
         return route, route.plan
 
     def planned(self, x: Field) -> Layer:
         """A layer with this one's costs and shapes, and no parameters."""
-        settings, projection = self.settings, None
+        settings, projection, geometry = self.settings, None, self._geometry(x)
+        x = one_position(x) if geometry else x
         if settings.rank is not None:
             projection = Project(self._planned_basis(x.width, x.dtype))
             x = projection.fields({"x": x})["x"]
-        lift: RandomLift | HermiteLift | None = self._hermite(x.width)
+        inputs = x.width * (geometry.gathered if geometry else 1)
+        lift: RandomLift | HermiteLift | None = self._hermite(inputs)
         if settings.width:
-            matrix = placeholder(x.width, settings.width, dtype=x.dtype)
+            matrix = placeholder(inputs, settings.width, dtype=x.dtype)
             lift = RandomLift(matrix, None, self.activation, 1.0)
-        return Layer(None, projection, planned_whitening(settings.whiten, x), 1.0, lift)
+        layer = Layer(None, projection, planned_whitening(settings.whiten, x), 1.0, lift)
+        return geometry.placed(layer) if geometry else layer
 
     def fit(
         self,
@@ -116,20 +134,24 @@ class LayerTask:
     ) -> Layer:
         """Fit the layer. The last pass of a filter writes Vᵀz and y to any `projected_store`."""
         settings, x = self.settings, features.fields["x"]
+        geometry = self._geometry(x)
         if not self.reads_rows:
-            return self.planned(x)
+            width = x.shape[-1] if geometry else x.width
+            return self._lifted(Layer(None, None, (), 1.0, None), width, x.dtype, geometry)
         route, plan = self.plan(features, runner.resources)
+        streamed, positions = self._streamed(features)
+        streaming = partial(PositionStream, positions=positions) if positions else Stream
         found, refinement, projection = None, None, None
         if route is None:
             self._say(runner, "measuring its input")
-            with Stream(features, plan, runner) as stream:
+            with streaming(streamed, plan, runner) as stream:
                 summary = stream.sum(whitening_statistic(settings.whiten))
         else:
             weigh, contrasts = fit_contrasts(
                 features.source, self.labels, self.weights, settings.center, runner
             )
             route = replace(route, contrasts=contrasts)
-            with Stream(route.features.weighted(weigh), plan, runner) as stream:
+            with streaming(route.features.weighted(weigh), plan, runner) as stream:
                 found = remember(lambda: self._solve(stream, route, weigh, runner))
                 # One more eigenvector stands in for a linear direction that vanishes.
                 vanished = settings.linear and not found.linear.size
@@ -139,7 +161,7 @@ class LayerTask:
                 if refinement and refinement.kept:
                     directions = refinement.linear, refinement.vectors
                 projection = Project(filter_basis(*to_device(directions, runner.device), x.dtype))
-                work = self._projecting(route.view, projection.matrix)
+                work = self._projecting(route.view, projection.matrix, geometry, positions)
                 if projected_store:
                     self._say(runner, "writing the filtered features")
                     facts: dict[str, Any] = {
@@ -151,8 +173,29 @@ class LayerTask:
                     (summary,) = stream.run(replace(work, writes=()))
         with client_threads(20 * len(summary.mean) ** 3 * (settings.whiten == "full")):
             whitening, scale = fit_whitening(settings.whiten, summary, x.dtype)
-        lift = self._lift(len(summary.mean), scale, x.dtype)
-        return Layer(found, projection, whitening, scale, lift, refinement)
+        layer = Layer(found, projection, whitening, scale, None, refinement)
+        return self._lifted(layer, len(summary.mean), x.dtype, geometry)
+
+    def _geometry(self, x: Field) -> Geometry | None:
+        return geometry_of(self.settings, self.index, x)
+
+    def _streamed(self, features: Features) -> tuple[Features, Positions | None]:
+        if not (geometry := self._geometry(features.fields["x"])):
+            return features, None
+        if self.settings.rank is None:  # only what enters the lift is measured
+            features = features.then(*geometry.after_filter)
+        seed = split_seed(self.solver_seed, "positions")
+        return Positions.of(features, self.settings.positions, seed)
+
+    def _lifted(
+        self, layer: Layer, width: int, dtype: np.dtype, geometry: Geometry | None
+    ) -> Layer:
+        """With its lift. The `width` and scale so far are of one position, if it has any."""
+        if not geometry:
+            return replace(layer, lift=self._lift(width, layer.scale, dtype))
+        scale = 1.0 if self._unscaled else layer.scale * math.sqrt(geometry.gathered)
+        lift = self._lift(width * geometry.gathered, scale, dtype)
+        return geometry.placed(replace(layer, scale=scale, lift=lift))
 
     def _solve(self, stream: Stream, route: Route, weigh: Weigh, runner: Runner) -> Filter:
         settings = self.settings
@@ -206,9 +249,16 @@ class LayerTask:
             )
         return lift
 
-    def _sequels(self, device: Device, view: View, x: Field) -> list[Sequel]:
+    def _sequels(
+        self,
+        device: Device,
+        geometry: Geometry | None,
+        positions: Positions | None,
+        view: View,
+        x: Field,
+    ) -> list[Sequel]:
         settings, basis = self.settings, self._planned_basis(view.feature_count(x), x.dtype)
-        sequels = [Sequel([(self._projecting(view, basis), 1)])]
+        sequels = [Sequel([(self._projecting(view, basis, geometry, positions), 1)])]
         if settings.null_draws:
             sequels.append(self._noise().sequel(view, x))
         if settings.refine:
@@ -234,9 +284,15 @@ class LayerTask:
         kept = min((self.settings.rank or 0) + linear, width)
         return placeholder(width, kept, dtype=dtype)
 
-    def _projecting(self, view: View, basis: np.ndarray) -> Pass:
+    def _projecting(
+        self, view: View, basis: np.ndarray, geometry: Geometry | None, positions: Positions | None
+    ) -> Pass:
         statistic = whitening_statistic(self.settings.whiten)
-        return Pass((statistic,), (view.projection(basis),), writes=("x", "y"))
+        if not (geometry and positions):
+            return Pass((statistic,), (view.projection(basis),), writes=("x", "y"))
+        maps = in_slabs((*positions.maps, PerPosition(Project(basis)), *geometry.after_filter))
+        summing = OverPositions((statistic,), (), math.prod(geometry.sides))
+        return Pass((summing,), maps, writes=("x", "y"))
 
     def _say(self, runner: Runner, text: str) -> None:
         runner.progress.step(f"layer {self.index}: {text}")

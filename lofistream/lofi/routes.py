@@ -24,6 +24,7 @@ from lofistream.lofi.settings import LayerSettings, SolverSettings
 from lofistream.lofi.tensor_cores import Rule, tensor_core_choices
 from lofistream.sums.contrasts import Contrasts
 from lofistream.sums.moments import Linear, MeanSquare, Product, Quadratic
+from lofistream.sums.positions import Positions
 
 # Default tolerance and patience. Products with a formed matrix are cheap, so ask more of them.
 _DEFAULT_GOALS = {"matrix-free": (1e-2, 3e-3), "dense": (1e-5, 1e-4)}
@@ -80,8 +81,12 @@ def choose_route(
     rule: Rule,
     sequels: Callable[[View, Field], list[Sequel]] = lambda *_: [],
     contrasts: Contrasts | None = None,
+    positions: Positions | None = None,
 ) -> Route:
-    """The faster of the routes that fit. Only the dense one forms the features of a view."""
+    """The faster of the routes that fit. Only the dense one forms the features of a view.
+
+    With `positions`, the filter is of the channels of the map that they make of `features`.
+    """
     names = ["dense", "matrix-free"] if solver.route == "auto" else [solver.route]
     if not (layer.solve_rank or layer.rank):  # only u is needed
         names = ["matrix-free"]
@@ -96,12 +101,12 @@ def choose_route(
     routes, refusals = [], []
     for name, tensor_cores in itertools.product(names, choices):
         streamed, view = (features, View()) if name == "dense" else features.viewed()
-        x = streamed.fields["x"]
+        x = positions.row if positions else streamed.fields["x"]
         goal = _goal("matrix-free" if tensor_cores else name, x.dtype, layer, solver, contrasts)
-        width, device = features.fields["x"].width, resources.device
+        width, device = view.feature_count(x), resources.device
         for lanczos in _solvers(name, width, view, goal, layer, solver, seed, device):
             try:
-                draft = (name, streamed, view, lanczos, tensor_cores, contrasts)
+                draft = (name, streamed, view, lanczos, tensor_cores, contrasts, positions)
                 routes.append(_plan_route(*draft, layer, solver, resources, sequels(view, x)))
                 break
             except BudgetError as error:
@@ -170,6 +175,7 @@ def _plan_route(
     lanczos: Lanczos,
     tensor_cores: bool,
     contrasts: Contrasts | None,
+    positions: Positions | None,
     layer: LayerSettings,
     solver: SolverSettings,
     resources: Resources,
@@ -181,12 +187,13 @@ def _plan_route(
     linear, rank = first_order(view) if layer.linear else (), lanczos.goal.rank
     dtype, device = features.fields["x"].dtype, resources.device
     weighted, weighing = features.weighted(Weigh()), contrasts.maps if contrasts and linear else ()
+    over = positions.over if positions else lambda work: work
     if name == "dense":
         passes = [(Pass((*linear, *quadratics(contrasts, width)), weighing), 1)]
         work, between = steps * (work + 4 * width**2 * max(block, 32)), lanczos.nbytes
         if contrasts:  # forming M, one C_a at a time, beside the sums
             work += contrasts.count * (2 * width + 400) * width**2
-            between += 48 * width**2 + passes[0][0].cost(weighted.fields).partial
+            between += 48 * width**2 + over(passes[0][0]).cost(weighted.fields).partial
         client = Client(between=between, seconds=rates.solver_seconds(work, steps, device))
         max_steps = 10_000
     else:
@@ -212,7 +219,7 @@ def _plan_route(
         held, seconds = max(client.held, sequel.client.held), client.seconds + sequel.client.seconds
         client = Client(held, client.between, seconds)
     passes = [(replace(each, tensor_cores=tensor_cores), count) for each, count in passes]
-    plan = plan_passes(weighted, passes + exact, resources, client)
+    plan = plan_passes(weighted, [(over(p), n) for p, n in passes + exact], resources, client)
     plain_goal = _goal(name, dtype, layer, solver, contrasts)
     return Route(
         name, features, view, lanczos, max_steps, work, tensor_cores, plain_goal, plan, contrasts

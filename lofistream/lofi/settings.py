@@ -1,5 +1,6 @@
 """The settings of a layer, the solver and the readout. docs/pipelines.md explains each."""
 
+from numbers import Integral
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
@@ -10,8 +11,21 @@ from lofistream.settings import Count, Natural, Settings, choose, name_or_functi
 
 MOST_LIFT_WIDTH, MOST_HERMITE_WIDTH = 2**22, 2**28
 LEAST_REFINE = 10
+CONVOLUTION_KEYS = ("kernel_size", "stride", "padding", "pool", "pooling")
+POSITION_KEYS = ("filter_pool", "filter_pooling", "normalize", "positions")
+_MOST_SIDE = 4096
 
 
+def _sizes(value: Any) -> int | list[int]:
+    each = list(value) if isinstance(value, list | tuple) else [value]
+    if not (each and all(isinstance(n, Integral) and not isinstance(n, bool) for n in each)):
+        raise ValueError(f"needs a whole number, or a list of one for each axis, not {value!r}.")
+    if not all(1 <= n <= _MOST_SIDE for n in each):
+        raise ValueError(f"needs sizes from 1 to {_MOST_SIDE:,}, not {value!r}.")
+    return list(map(int, each)) if isinstance(value, list | tuple) else int(value)
+
+
+Sizes = Annotated[int | list[int], BeforeValidator(_sizes)]
 WeightsName = Annotated[str, BeforeValidator(lambda v: name_or_function(v, ("auto", *TRANSFORMS)))]
 ActivationName = Annotated[str, BeforeValidator(lambda v: name_or_function(v, ACTIVATIONS))]
 
@@ -30,13 +44,23 @@ class LayerSettings(Settings):
     null_draws: Annotated[Natural, Field(le=999)] = 0
     refine: Annotated[Natural, Field(le=10**5)] = 0
     whiten: Literal["none", "std", "rms", "centred", "full"] = "none"
-    lift: Literal["random", "hermite"] = "random"
+    lift: Literal["random", "hermite", "conv"] = "random"
     degree: Annotated[Count, Field(ge=2, le=3)] = 2
     width: Annotated[Count, Field(le=MOST_LIFT_WIDTH)] | None = None
     activation: ActivationName = "relu"
     bias: float = Field(0.0, ge=0)
     rows: Literal["gaussian", "sphere"] = "gaussian"
     store: Literal["auto", "filtered", "lifted"] = "auto"
+    kernel_size: Sizes = 3
+    stride: Sizes = 1
+    padding: Literal["same", "valid"] = "same"
+    pool: Sizes = 1
+    pooling: Literal["max", "mean"] = "max"
+    filter_pool: Sizes = 1
+    filter_pooling: Literal["max", "mean"] = "max"
+    normalize: bool = False
+    positions: Count | None = None
+    flatten: bool = False
 
     @model_validator(mode="before")
     @classmethod
@@ -67,6 +91,29 @@ class LayerSettings(Settings):
         if self.rank == 0 and not self.linear:
             raise ValueError("rank = 0 with linear = false keeps no direction. Change one of them.")
         return self
+
+    @model_validator(mode="after")
+    def _check_convolution(self) -> Self:
+        if self.lift == "conv" and not self.width:
+            raise ValueError("a convolution needs a width: its number of channels.")
+        if self.lift != "conv" and (given := self._changed(CONVOLUTION_KEYS)):
+            raise ValueError(
+                f'{given[0]} belongs to a convolution. Set lift = "conv", or remove it; '
+                "filter_pool pools before the lift."
+            )
+        if self.flatten and self.spatial_keys:
+            raise ValueError(f"flatten leaves no positions for {self.spatial_keys[0]}. Remove one.")
+        return self
+
+    @property
+    def spatial_keys(self) -> list[str]:
+        """The settings given that need an input of positions and channels."""
+        return ['lift = "conv"'] * (self.lift == "conv") + self._changed(POSITION_KEYS)
+
+    def _changed(self, keys: tuple[str, ...]) -> list[str]:
+        return [
+            key for key in keys if getattr(self, key) != LayerSettings.model_fields[key].default
+        ]
 
     @property
     def lifts(self) -> bool:

@@ -84,9 +84,10 @@ def forecast(job: Job, resources: Resources) -> Forecast:
             with _naming(name):
                 route, plan = task.plan(features, resources)
             steps[name] = route.name if route else "", plan
-        if layer.projection:
-            features = _stored(features.then(layer.projection), plan)
-        features = features.then(*layer.whitening, *layer.stages()["lifted"])
+        for stage, stage_maps in layer.stages().items():
+            features = features.then(*stage_maps)
+            if stage == "projected" and layer.projection:
+                features = _stored(features, plan)
         lifted.append(_stores_lifted(job, task.index, features, resources))
         if lifted[-1]:
             features = _stored(features, add(f"{name} write-back", features, WRITE_BACK))
@@ -139,7 +140,7 @@ def _stores_lifted(job: Job, index: int, lifted: Features, resources: Resources)
     settings, size = job.layers[index].settings, row_bytes(lifted.fields)
     if not settings.lifts or settings.store != "auto":
         return settings.lifts and settings.store == "lifted"
-    if settings.lift == "hermite" or lifted.fields["x"].width > _WIDEST_STORED:
+    if settings.lift in ("hermite", "conv") or lifted.fields["x"].width > _WIDEST_STORED:
         return False
     if job.pipeline.keep_features and settings.rank is None:
         return True  # the layer would otherwise leave no store

@@ -6,6 +6,7 @@ from typing import Any
 
 from lofistream.data.generators.base import Generated, Recipe
 from lofistream.data.labels import Encoded, Labels
+from lofistream.data.mirroring import Mirrored
 from lofistream.data.reading import Files
 from lofistream.data.schema import Schema, lookalikes
 from lofistream.data.selection import Subset, Without, split_rows
@@ -97,6 +98,8 @@ class Job:
             )
         if wanted and wanted < source.rows:
             source = Subset(source, wanted, self.pipeline.stream_seed("rows", "subset"))
+        if self.pipeline.data.flip:
+            source = Mirrored(source)
         return Encoded(source, self.labels)
 
     def test(self) -> Source | None:

@@ -10,9 +10,11 @@ from lofistream.data.schema import Column, Schema
 from lofistream.data.trees import content_digest, load_tree, save_tree
 from lofistream.errors import InputError
 from lofistream.features.affine import Cast, Project, Standardize
+from lofistream.features.convolution import ConvLift, Patches
 from lofistream.features.hermite import HermiteLift
 from lofistream.features.lift import RandomLift
 from lofistream.features.polynomial import Polynomial
+from lofistream.features.positions import Normalize, Pool
 from lofistream.linalg.lanczos import Eigenpairs
 from lofistream.lofi.filter import Filter
 from lofistream.lofi.layer import Layer
@@ -29,6 +31,7 @@ _TYPES = {
     for kind in (
         Cast,
         Column,
+        ConvLift,
         Eigenpairs,
         Filter,
         Grammar,
@@ -37,7 +40,10 @@ _TYPES = {
         Labels,
         Layer,
         Level,
+        Normalize,
+        Patches,
         Polynomial,
+        Pool,
         Project,
         RandomLift,
         Readout,

@@ -38,6 +38,7 @@ class DataSettings(Reading):
     test_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
     positive: list[StrictBool | StrictInt | float | str] = Field(default=[])
     standardize: bool | None = None
+    flip: bool = False
     bad_rows: Literal["error", "drop"] = "error"
 
     @model_validator(mode="before")

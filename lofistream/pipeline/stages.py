@@ -4,6 +4,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from lofistream.data.schema import Schema
+from lofistream.lofi.settings import CONVOLUTION_KEYS, POSITION_KEYS
 from lofistream.naming import digest
 from lofistream.pipeline.job import Job
 from lofistream.user_code import UserFunction
@@ -29,13 +30,16 @@ def stage_inputs(job: Job, fingerprint: str) -> dict[str, dict[str, Any]]:
         stages["intake"]["the use of tensor cores"] = False
     for task in job.layers:
         settings = task.settings.model_dump(exclude={"name", "store"})
+        if not (task.settings.spatial_keys or task.settings.flatten):
+            for key in (*CONVOLUTION_KEYS, *POSITION_KEYS, "flatten"):
+                del settings[key]
         for key, function in (("weights", task.weights), ("activation", task.activation)):
             if isinstance(function, UserFunction):
                 settings[key] = f"{function.reference} (source {function.source})"
         inputs = _under(f"layers.{task.index}", settings)
         if task.settings.width:
             inputs["seeds.lift"] = pipeline.seeds.lift
-        if task.settings.rank is not None:
+        if task.settings.rank is not None or task.settings.positions:
             inputs |= {
                 "seeds.solver": pipeline.seeds.solver,
                 **_under("solver", task.solver.model_dump()),
@@ -68,7 +72,8 @@ def spectrum_name(before: str, inputs: dict[str, Any], *, any_rank: bool = False
         key: value for key, value in inputs.items() if key.startswith(("solver.", "seeds.solver"))
     }
     rank = None if any_rank else own["solve_rank"] or own["rank"]
-    return f"spectrum-{digest(before, rank, solver, [own[key] for key in _SPECTRAL])}"
+    spectral = [own[key] for key in (*_SPECTRAL, "flatten", "positions") if key in own]
+    return f"spectrum-{digest(before, rank, solver, spectral)}"
 
 
 def differences(old: dict[str, dict[str, Any]], new: dict[str, dict[str, Any]]) -> list[str]:
