@@ -85,6 +85,13 @@ JOBS = {
         "layers": [{"width": 2000}],
         "readout": {"kind": "logistic", "max_passes": 14},
     },
+    "convolutions, whose wide maps would take 2.1 GB": {
+        "data": {"train": {"generator": "random-hierarchy", "rows": 1000, **GRAMMAR, "depth": 8}},
+        "layers": [
+            {"lift": "conv", "width": 2048, "kernel_size": 1},
+            {"rank": 3, "positions": 2, "filter_pool": 2, "lift": "conv", "width": 64, "pool": 64},
+        ],
+    },
     "write-back": {
         "data": planted(30_000, 20),
         "layers": [{"rank": 3, "width": 2000, "store": "lifted"}, {"rank": 0}],

@@ -19,12 +19,14 @@ from lofistream.engine.snapshots import load_snapshot, save_snapshot
 from lofistream.features.activations import ACTIVATIONS
 from lofistream.features.affine import Cast, Project, Standardize
 from lofistream.features.base import FeatureMap
+from lofistream.features.convolution import ConvLift, Patches, SamplePositions
 from lofistream.features.draws import HoldOut, NullWeights
 from lofistream.features.hermite import HermiteLift
 from lofistream.features.lift import RandomLift
 from lofistream.features.link import Link
 from lofistream.features.logistic import CurvatureWeights
 from lofistream.features.polynomial import Polynomial
+from lofistream.features.positions import InSlabs, Normalize, PerPosition, Pool
 from lofistream.features.views import View
 from lofistream.features.weights import ClassWeights, Weigh
 from lofistream.lofi.outputs import Losses, Predictions, Probabilities, Scores, Targets
@@ -33,6 +35,7 @@ from lofistream.sums.classes import ClassFanIn, ClassFanOut, ClassMoments, Class
 from lofistream.sums.fans import FanIn, FanOut
 from lofistream.sums.gradients import Gradient
 from lofistream.sums.moments import Linear, MeanSquare, Product, Quadratic, Trace
+from lofistream.sums.positions import OverPositions
 from lofistream.sums.residuals import Residuals
 from lofistream.sums.rows import BadRows, Collect, Distinct
 from lofistream.sums.spread import Covariance, Spread
@@ -104,6 +107,26 @@ STATISTICS = [
     BadRows("spoilt"),
     Distinct(5),
 ]
+# These see x as maps [row, height, width, channel].
+IMAGES = TILE.updated(x=normal(ROWS, 5, 6, 2))
+CONVOLUTIONS = [
+    ConvLift(
+        RandomLift(normal(12, 4), normal(4), name, 0.5),
+        Patches((5, 6), (3, 2), (1, 2), padding),
+        Pool((2, 1), kind),
+    )
+    for name, padding, kind in (("relu", "same", "max"), ("gelu", "valid", "mean"))
+]
+SPATIAL = [
+    *CONVOLUTIONS,
+    *(Pool((2, 4), kind) for kind in ("max", "mean")),
+    *(SamplePositions(3, 1, lift) for lift in (None, CONVOLUTIONS[0])),
+    Normalize(),
+    PerPosition(Project(normal(2, 3))),
+    InSlabs((CONVOLUTIONS[0], Normalize())),
+]
+MAPS += SPATIAL
+STATISTICS.append(OverPositions((Linear(), Quadratic(), Spread()), (CONVOLUTIONS[0],), 6))
 GENERATORS = [
     {"generator": "planted", "dimension": 9, "strengths": [1, -0.5], "noise": 0.1},
     {"generator": "planted", "dimension": 300, "strengths": [1], "link": "numpy:sinc"},
@@ -115,6 +138,10 @@ GENERATORS = [
 
 def name_of(part):
     return type(part).__name__
+
+
+def tile_for(part):
+    return IMAGES if isinstance(part, (OverPositions, *map(type, SPATIAL))) else TILE
 
 
 def arrays_in(value):
@@ -147,11 +174,12 @@ def test_no_map_statistic_or_generator_is_missing_here():
 
 @pytest.mark.parametrize("feature_map", MAPS, ids=name_of)
 def test_a_map_agrees_with_the_host_and_leaves_its_tile_alone(feature_map):
-    placed, tile = to_device((feature_map, TILE), "cuda")
+    given = tile_for(feature_map)
+    placed, tile = to_device((feature_map, given), "cuda")
     mapped = placed(tile)
     assert all(on_gpu(array) for name, array in mapped.arrays.items() if name != "prediction")
-    assert_same(mapped, feature_map(TILE))
-    assert_same(tile, TILE)
+    assert_same(mapped, feature_map(given))
+    assert_same(tile, given)
 
 
 @pytest.mark.parametrize("statistic", STATISTICS, ids=name_of)
@@ -163,15 +191,16 @@ def test_a_statistic_agrees_with_the_host(statistic):
         # Below their diagonals, triangles hold whatever the device's product left there.
         return (result.moment(3), result.pooled()) if isinstance(result, ClassMoments) else result
 
+    given = statistic, tile_for(statistic)
     with np.errstate(all="ignore"):
-        found, expected = total(*to_device((statistic, TILE), "cuda")), total(statistic, TILE)
+        found, expected = total(*to_device(given, "cuda")), total(*given)
     assert_same(found, expected)
     assert arrays_in(expected) or found == expected
 
 
 @pytest.mark.parametrize("statistic", STATISTICS, ids=name_of)
 def test_a_partial_sum_comes_back_from_a_checkpoint_unchanged(statistic, tmp_path):
-    placed, tile = to_device((statistic, TILE), "cuda")
+    placed, tile = to_device((statistic, tile_for(statistic)), "cuda")
     with np.errstate(all="ignore"):
         saved = placed.seal(placed.add(None, tile))
     save_snapshot(tmp_path, [saved])
