@@ -1,8 +1,13 @@
+import os
+import shutil
 import sys
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+# Test processes run side by side, where BLAS's spinning threads would slow each other severalfold.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 settings.register_profile(
     "seeded",
@@ -21,6 +26,11 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if not config.getoption("gpu"):  # worker processes inherit this path
         sys.path.insert(0, str(Path(__file__).parent / "gpu/stand_in"))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not (item.config.getoption("gpu") or shutil.which("c++")):
+        pytest.skip("the stand-in for a GPU needs a C++ compiler")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

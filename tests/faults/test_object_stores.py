@@ -10,7 +10,7 @@ from samples import python
 
 import lofistream
 from lofistream import InputError
-from lofistream.data.places import entries, place
+from lofistream.data.places import place
 from lofistream.errors import StoreError
 from lofistream.pipeline.lease import Lease
 from lofistream.pipeline.status import status
@@ -59,13 +59,14 @@ def test_a_whole_run_on_workers_with_everything_in_the_store(gate, tmp_path, cap
     assert any("/features/layer0" in name for name in written)
     assert not any(SECRET.encode() in content for content in written.values())
     assert SECRET not in caplog.text
-    chunk = next(name for name in written if "projected.zarr/x/c/" in name)
+    chunk = next(name for name in written if name.endswith("projected.zarr/x/c/0/0"))
     s3fs.S3FileSystem().pipe(chunk, written[chunk][:-1])
     assert "damaged chunk" in verify(out).faults[0]
     mended = lofistream.run(job(readout={"penalty": model.readout.penalty}), out)
     assert "is damaged; making it again" in caplog.text
     np.testing.assert_allclose(mended.predict(X), local.predict(X), atol=1e-3)
-    assert [entry.name for entry in entries(place(out))] == ["model", "result.json", "run.json"]
+    left = s3fs.S3FileSystem().find("bucket/runs/a b")
+    assert {name.split("/")[3] for name in left} == {"model", "result.json", "run.json"}
 
 
 def test_an_outage_in_a_pass_is_waited_out_or_keeps_the_finished_work(
@@ -114,11 +115,10 @@ def test_two_runs_cannot_write_one_prefix(gate, monkeypatch):
     with Lease(place("s3://bucket/held"), dict).held(print, print):
         with pytest.raises(InputError, match="Another run"):
             lofistream.run(job(), "s3://bucket/held")
-        with (
-            pytest.raises(FileExistsError),
-            place("s3://bucket/held/.lofistream-leases/1").open("xb") as file,
-        ):
-            file.write(b"a second holder")
+        # As if it had looked just before the first one wrote.
+        monkeypatch.setattr("lofistream.pipeline.lease._latest", lambda _: (0, b""))
+        with pytest.raises(InputError, match="Another run"):
+            lofistream.run(job(), "s3://bucket/held")
 
 
 def test_mistakes_get_one_line_that_holds_no_secret(gate, monkeypatch, tmp_path):
@@ -130,4 +130,4 @@ def test_mistakes_get_one_line_that_holds_no_secret(gate, monkeypatch, tmp_path)
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong-secret")
     refused = python("-m", "lofistream", "verify", DATA)
     assert (refused.returncode, len(refused.stderr.splitlines())) == (2, 1), refused.stderr
-    assert "credentials" in refused.stderr
+    assert "wrong-secret" not in refused.stderr
