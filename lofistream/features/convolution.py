@@ -13,7 +13,7 @@ from lofistream.arrays.device import Array, beside, namespace, on_gpu
 from lofistream.arrays.kernels import matmul
 from lofistream.arrays.tile import Field, Fields, Tile
 from lofistream.features.activations import RISING
-from lofistream.features.lift import RandomLift
+from lofistream.features.lift import RandomLift, activated
 from lofistream.features.positions import Pool, SpatialMap, position_count, repeated
 
 
@@ -114,10 +114,11 @@ class ConvLift(SpatialMap):
         z = matmul(patches.reshape(rows * span * count, -1), lift.matrix)
         # The largest of a window stays the largest, so only it need be activated.
         early = self.pool.kind == "max" and lift.activation in RISING
-        z = z if early else lift.activate(z)
+        how = (lift.bias, lift.activation, lift.gain)
+        z = z if early else activated(z, *how)
         if span > 1:
             z = self.pool.reduce(z.reshape(rows, span, -1), 1).reshape(-1, self.width)
-        return (lift.activate(z) if early else z).reshape(rows, count, self.width)
+        return (activated(z, *how) if early else z).reshape(rows, count, self.width)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from lofistream.arrays.cost import Cost
 from lofistream.arrays.cuda.fused import fused
 from lofistream.arrays.device import Array, namespace, on_gpu
 from lofistream.arrays.kernels import matmul
-from lofistream.arrays.tile import Fields, Tile, even_ranges
+from lofistream.arrays.tile import Field, Fields, Tile, even_ranges
 from lofistream.features.activations import ACTIVATIONS, EXPRESSIONS, HOMOGENEOUS
 from lofistream.features.affine import Project
 from lofistream.features.base import FeatureMap
@@ -58,33 +58,38 @@ class RandomLift(FeatureMap):
         return cls(matrix, offsets, activation, gain)
 
     def __call__(self, tile: Tile) -> Tile:
-        return tile.updated(x=self.activate(matmul(tile.flat(), self.matrix)))
-
-    def activate(self, z: Array) -> Array:
-        """gain·σ(z + bias), in place."""
-        named = self.activation
-        if on_gpu(z) and isinstance(named, str):
-            helpers = f"__device__ T activate(T t) {{ return {EXPRESSIONS[named]}; }}"
-            operands = {"z": z, "gain": self.gain, "bias": 0 if self.bias is None else self.bias}
-            return fused("gain * activate(z + bias)", z, helpers=helpers, **operands)
-        activate = ACTIVATIONS[named] if isinstance(named, str) else named
-        # On the host, a slab stays in cache through all of its elementwise steps.
-        most = len(z) if on_gpu(z) else max(_SLAB_BYTES // z[0].nbytes, 1)
-        for start, stop in even_ranges(len(z), most):
-            slab = z[start:stop]
-            if self.bias is not None:
-                slab += self.bias
-            activated = activate(slab)
-            if self.gain != 1 or activated is not slab:
-                namespace(z).multiply(activated, self.gain, out=slab)
-        return z
+        z = matmul(tile.flat(), self.matrix)
+        return tile.updated(x=activated(z, self.bias, self.activation, self.gain))
 
     def fields(self, before: Fields) -> Fields:
         return Project(self.matrix).fields(before)
 
     def cost(self, before: Fields) -> Cost:
-        size = self.fields(before)["x"].nbytes
-        if self.activation in HOMOGENEOUS:
-            return Project(self.matrix).cost(before) + Cost(traffic=size)
-        # Transcendental functions take about as long as this much traffic, and may copy.
-        return Project(self.matrix).cost(before) + Cost(traffic=4 * size, scratch=size)
+        activating = activation_cost(self.activation, self.fields(before)["x"])
+        return Project(self.matrix).cost(before) + activating
+
+
+def activated(z: Array, bias: Array | None, named: str | UserFunction, gain: float) -> Array:
+    """gain·σ(z + bias), written over z."""
+    if on_gpu(z) and isinstance(named, str):
+        helpers = f"__device__ T activate(T t) {{ return {EXPRESSIONS[named]}; }}"
+        operands = {"z": z, "gain": gain, "bias": 0 if bias is None else bias}
+        return fused("gain * activate(z + bias)", z, helpers=helpers, **operands)
+    activate = ACTIVATIONS[named] if isinstance(named, str) else named
+    # On the host, a slab stays in cache through all of its elementwise steps.
+    most = len(z) if on_gpu(z) else max(_SLAB_BYTES // z[0].nbytes, 1)
+    for start, stop in even_ranges(len(z), most):
+        slab = z[start:stop]
+        if bias is not None:
+            slab += bias
+        values = activate(slab)
+        if gain != 1 or values is not slab:
+            namespace(z).multiply(values, gain, out=slab)
+    return z
+
+
+def activation_cost(named: str | UserFunction, z: Field) -> Cost:
+    if named in HOMOGENEOUS:
+        return Cost(traffic=z.nbytes)
+    # Transcendental functions take about as long as this much traffic, and may copy.
+    return Cost(traffic=4 * z.nbytes, scratch=z.nbytes)

@@ -85,11 +85,11 @@ JOBS = {
         "layers": [{"width": 2000}],
         "readout": {"kind": "logistic", "max_passes": 14},
     },
-    "convolutions, whose wide maps would take 2.1 GB": {
-        "data": {"train": {"generator": "random-hierarchy", "rows": 1000, **GRAMMAR, "depth": 8}},
+    "convolutions, whose wide maps would take 1.3 GB": {
+        "data": {"train": {"generator": "random-hierarchy", "rows": 40, **GRAMMAR, "depth": 11}},
         "layers": [
-            {"lift": "conv", "width": 2048, "kernel_size": 1},
-            {"rank": 3, "positions": 2, "filter_pool": 2, "lift": "conv", "width": 64, "pool": 64},
+            {"lift": "conv", "width": 4096, "kernel_size": 1},
+            {"rank": 0, "positions": 9, "filter_pool": 2, "lift": "conv", "width": 8, "pool": 256},
         ],
     },
     "write-back": {
