@@ -46,7 +46,8 @@ class Patches:
 
         Padding reads one past the last position.
         """
-        flat, outside = np.zeros((1, 1, 1), np.intp), np.zeros((1, 1, 1), bool)
+        flat: np.ndarray = np.zeros((1, 1, 1), np.intp)
+        outside = flat > 0
         axes = zip(self.sides, self.kernel, self.stride, self.counts, window, strict=True)
         for side, size, step, count, span in axes:
             lead = max((count - 1) * step + size - side, 0) // 2

@@ -11,6 +11,7 @@ from lofistream.arrays.tile import Field, Fields, Tile
 from lofistream.features.base import FeatureMap, apply_maps, trace_maps
 
 _CACHED_BYTES, _MOST_SLAB_BYTES = 2**21, 2**26
+_KEPT_BYTES = 2**24  # of one slab's arrays, that the allocator may keep beside the next one's
 _GPU_ROW_BYTES = 2**15  # of work space for each row of a tile, so that slabs grow with the card
 _NORM_FLOOR = 1e-8
 
@@ -137,8 +138,8 @@ class Slabs:
 
     @property
     def cost(self) -> Cost:
-        # The allocator may keep one slab's arrays while it makes the next one's.
-        held = self.whole.accumulator + 2 * self.rows * self.whole.scratch
+        size = self.rows * self.whole.scratch
+        held = self.whole.accumulator + size + min(size, _KEPT_BYTES)
         return replace(
             self.whole, scratch=min(self.whole.scratch, _GPU_ROW_BYTES), accumulator=held
         )

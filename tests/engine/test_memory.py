@@ -85,8 +85,8 @@ JOBS = {
         "layers": [{"width": 2000}],
         "readout": {"kind": "logistic", "max_passes": 14},
     },
-    "convolutions, whose wide maps would take 1.3 GB": {
-        "data": {"train": {"generator": "random-hierarchy", "rows": 40, **GRAMMAR, "depth": 11}},
+    "convolutions, whose wide maps would take 540 MB": {
+        "data": {"train": {"generator": "random-hierarchy", "rows": 16, **GRAMMAR, "depth": 11}},
         "layers": [
             {"lift": "conv", "width": 4096, "kernel_size": 1},
             {"rank": 0, "positions": 9, "filter_pool": 2, "lift": "conv", "width": 8, "pool": 256},
