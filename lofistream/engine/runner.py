@@ -7,6 +7,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from pathlib import Path
 from typing import Any, TypeAlias
 
 from dask.local import get_sync
@@ -15,6 +17,7 @@ from dask.threaded import get as get_threaded
 
 from lofistream.arrays.blas_threads import blas_threads, shared_blas_threads
 from lofistream.arrays.device import Device
+from lofistream.data.lease import Lease
 from lofistream.engine.checkpoints import Checkpoints
 from lofistream.engine.progress import Progress, Silent
 from lofistream.engine.resources import Resources
@@ -41,6 +44,11 @@ class Runner(ABC):
         """Run a job whose solvers are heavy in a process that has a GPU, if the workers do."""
         return job(self)
 
+    def leasing(self, folder: Path) -> AbstractContextManager[Lease]:
+        """Hold a folder's lease, and stop at the end of a round if it is lost."""
+        on_loss = partial(setattr, self.checkpoints, "lost")
+        return Lease(folder, self.progress.report).held(self.progress.note, on_loss)
+
     @property
     def crowding(self) -> int:
         """The most planned workers whose lanes one of the remaining workers must hold."""
@@ -58,9 +66,9 @@ class Runner(ABC):
     def place(self, values: Sequence[Any]) -> list[Any]:
         """References to `values`, the i-th held by the worker of lane i for as long as it lives."""
 
-    def share(self, value: Any) -> Any:
-        """A reference to a value that any worker may fetch."""
-        return self.place([value])[0]
+    def share(self, value: Any, lanes: int) -> list[Any]:
+        """For each of `lanes`, a reference to the same value."""
+        return self.place([value]) * lanes
 
     @abstractmethod
     def compute(

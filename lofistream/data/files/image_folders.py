@@ -1,6 +1,8 @@
 """A folder of images, labelled by its subfolders or by a table."""
 
 import os
+import re
+import unicodedata
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,7 +11,7 @@ from typing import TypeAlias
 import numpy as np
 
 from lofistream.data.memory import MemoryArray
-from lofistream.data.reading import PARTS, Request, option
+from lofistream.data.reading import PART_WORDS, PARTS, Request, option
 from lofistream.data.source import Source, Zip
 from lofistream.errors import InputError, some_of
 
@@ -78,11 +80,17 @@ def _in_class_folders(folder: str, images: list[str], request: Request) -> list[
             f"{folder} has no subfolder with images. Put each class's images in a subfolder named "
             f"after it, or give a table of labels with {option('labels')}, or --no-label."
         )
+    parts = sorted({file.partition("/")[0] for file in files})
     if all(file.count("/") > 1 for file in files):
-        parts = sorted({file.partition("/")[0] for file in files})
         raise InputError(
             f"The subfolders of {folder} ({some_of(parts)}) hold more folders, not images. "
             f"Give the folder whose subfolders are the classes, such as {folder}/{parts[-1]}."
+        )
+    if all(re.fullmatch("|".join(PART_WORDS.values()), part.lower()) for part in parts):
+        raise InputError(
+            f"The subfolders of {folder} ({some_of(parts)}) are parts of a data set, not classes. "
+            "Give one of them, with a subfolder for each class, or with a table of labels in "
+            f"{option('labels')}."
         )
     return files
 
@@ -93,7 +101,7 @@ def _joined(
     """The files that the table has a row for, and their labels."""
     rows, where = table.reader()(0, table.rows), table.locations()[0]
     named = [name.replace("\\", "/").removeprefix("./") for name in rows["id"].tolist()]
-    keys: list[Callable[[str], str]] = [str, os.path.basename, _stem]
+    keys: list[Callable[[str], str]] = [_composed, _name, _stem]
     key = max(keys, key=lambda key: len(set(map(key, named)).intersection(map(key, files))))
     places = {key(name): row for row, name in enumerate(named)}
     if not (matched := [file for file in files if key(file) in places]):
@@ -114,6 +122,15 @@ def _joined(
     return matched, rows["y"][[places[key(file)] for file in matched]]
 
 
+def _composed(path: str) -> str:
+    """As a table's text is; macOS keeps a name's accents apart from their letters."""
+    return unicodedata.normalize("NFC", path)
+
+
+def _name(path: str) -> str:
+    return _composed(os.path.basename(path))
+
+
 def _stem(path: str) -> str:
-    name = os.path.basename(path)
+    name = _name(path)
     return os.path.splitext(name)[0] if name.lower().endswith(SUFFIXES) else name
