@@ -2,7 +2,6 @@
 
 import json
 import sys
-import tempfile
 import tomllib
 from pathlib import Path
 
@@ -95,11 +94,8 @@ def celeba(data, repeats):
 
 
 def grammar(data, repeats):
-    """Draws random-hierarchy.png in `data`."""
-    with tempfile.TemporaryDirectory() as out:
-        took = measure(
-            "-m", "lofistream", "sweep", PIPELINES / "random-hierarchy.toml", "--out", out
-        )
-        plot = data / "random-hierarchy.png"
-        measure(Path(__file__).with_name("grammar_plot.py"), out, plot)
+    """The sweep is kept in `data`, beside its plot."""
+    out, plot = data / "random-hierarchy", data / "random-hierarchy.png"
+    took = measure("-m", "lofistream", "sweep", PIPELINES / "random-hierarchy.toml", "--out", out)
+    measure(Path(__file__).with_name("grammar_plot.py"), out, plot)
     print(f"| Random Hierarchy Model | {took}; see {plot} | none | |", flush=True)

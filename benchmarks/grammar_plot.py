@@ -15,7 +15,7 @@ errors = errors.rename({"data.train.synonyms": "m", "data.train.rows": "n"})
 figure = Figure(figsize=(9, 3), layout="constrained")
 for ax, m in zip(figure.subplots(1, len(errors.m), sharey=True), errors.m.values, strict=True):
     for method in errors.method.values:
-        curve = errors.sel(m=m, method=method)
+        curve = errors.sel({"m": m, "method": method})
         spread = curve.std("seed", ddof=1) / curve.sizes["seed"] ** 0.5
         ax.errorbar(curve.n, curve.mean("seed"), spread, marker="o", markersize=3.5, label=method)
     ax.axvline(classes * m**depth, color="black", linestyle="--", label="$n_c m^L$")
