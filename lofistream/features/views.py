@@ -11,6 +11,7 @@ from lofistream.arrays.kernels import matmul, square_norms, weighted_product
 from lofistream.arrays.tile import Field, Fields, Tile
 from lofistream.features.affine import Project
 from lofistream.features.base import FeatureMap
+from lofistream.features.positions import in_slabs
 
 
 class Joinable(ABC):
@@ -87,11 +88,12 @@ class _ViewProject(FeatureMap):
 
 
 def fuse(maps: tuple[FeatureMap, ...]) -> tuple[FeatureMap, ...]:
-    """The same maps, with each `Joinable` lift joined to the projection after it."""
+    """The same maps, with each `Joinable` lift joined to the projection after it, and
+    each convolution to the steps that narrow its output."""
     fused: list[FeatureMap] = []
     for feature_map in maps:
         if fused and isinstance(lift := fused[-1], Joinable) and isinstance(feature_map, Project):
             fused[-1] = lift.projection(feature_map.matrix)
         else:
             fused.append(feature_map)
-    return tuple(fused)
+    return in_slabs(tuple(fused))

@@ -190,6 +190,12 @@ class CorrectionTask:
         lifts, weights = [], []
         for index, layer in list(enumerate(layers))[self.settings.first_layer :]:
             lift, basis = layer.lift, layer.basis
+            if layer.after_filter is not None:
+                raise InputError(
+                    f"Backward correction cannot change layer {index}, which filters each position "
+                    "of a convolution's map. Give it flatten = true, or raise "
+                    "correction.first_layer."
+                )
             assert isinstance(lift, RandomLift | StructuredLift)
             assert basis is not None
             if (columns := basis.shape[1]) < LEAST_COLUMNS:

@@ -63,7 +63,10 @@ class InfiniteWidth:
             steps[f"{name} relevance"] = "", plan_passes(projected, [(work, 1)], resources)
         if self.settings.lift == "kernel":
             route = "exact" if self._count(projected.rows) == projected.rows else "nystrom"
-            steps[f"{name} kernel"] = route, self._plan(projected.then(*layer.whitening), resources)
+            steps[f"{name} kernel"] = (
+                route,
+                self._plan(projected.then(*layer.stages()["filtered"]), resources),
+            )
         return steps
 
     def completed(
@@ -72,7 +75,8 @@ class InfiniteWidth:
         """`layer` was fitted on `features`, and has no kernel lift yet."""
         if not (self.after_kernel or self.settings.lift == "kernel"):
             return layer
-        projected = features.then(*layer.stages()["projected"])
+        stages = layer.stages()
+        projected = features.then(*stages.get("unpooled", ()), *stages["projected"])
         if layer.projection and projected_store:
             projected = Features(open_data(projected_store))
         basis, vectors = layer.basis, layer.vectors
@@ -83,7 +87,7 @@ class InfiniteWidth:
             (columns,) = run_once(projected, work, runner)
             layer = replace(layer, mean_squares=columns.variance + columns.mean**2)
         if self.settings.lift == "kernel":
-            lift = self._fit(projected.then(*layer.whitening), layer.scale, runner)
+            lift = self._fit(projected.then(*layer.stages()["filtered"]), layer.scale, runner)
             layer = replace(layer, lift=lift)
         return layer
 

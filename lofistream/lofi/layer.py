@@ -6,14 +6,16 @@ import numpy as np
 
 from lofistream.features.affine import Project
 from lofistream.features.base import FeatureMap
+from lofistream.features.convolution import ConvLift
 from lofistream.features.hermite import HermiteLift
 from lofistream.features.lift import RandomLift
 from lofistream.features.nystrom import KernelLift
+from lofistream.features.positions import PerPosition
 from lofistream.features.structured import StructuredLift
 from lofistream.lofi.filter import Filter
 from lofistream.lofi.refinement import Refinement
 
-Lift = RandomLift | HermiteLift | StructuredLift | KernelLift
+Lift = RandomLift | HermiteLift | StructuredLift | KernelLift | ConvLift
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,8 @@ class Layer:
     scale: float  # c, the root mean square norm of what enters the lift
     lift: Lift | None
     refinement: Refinement | None = None
+    # Pooling and normalising. None, unless the filter and whitening act on each position.
+    after_filter: tuple[FeatureMap, ...] | None = None
     mean_squares: np.ndarray | None = None  # Ê[φ²] of each eigenvector's feature, after a kernel
 
     @property
@@ -82,8 +86,13 @@ class Layer:
 
     def stages(self) -> dict[str, tuple[FeatureMap, ...]]:
         """The maps that lead to each stage of the features from the one before."""
+        projecting = (self.projection,) if self.projection else ()
+        lifting = (self.lift,) if self.lift else ()
+        if self.after_filter is None:
+            return {"projected": projecting, "filtered": self.whitening, "lifted": lifting}
         return {
-            "projected": (self.projection,) if self.projection else (),
-            "filtered": self.whitening,
-            "lifted": (self.lift,) if self.lift else (),
+            "unpooled": tuple(map(PerPosition, projecting)),
+            "projected": self.after_filter,
+            "filtered": tuple(map(PerPosition, self.whitening)),
+            "lifted": lifting,
         }

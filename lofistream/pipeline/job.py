@@ -7,6 +7,7 @@ from typing import Any
 
 from lofistream.data.generators.base import Generated, Recipe
 from lofistream.data.labels import Encoded, Label, Labels
+from lofistream.data.mirroring import Mirrored
 from lofistream.data.reading import Files
 from lofistream.data.schema import Schema, lookalikes, row_numbers
 from lofistream.data.selection import Subset, Without, split_rows
@@ -110,6 +111,8 @@ class Job:
             )
         if wanted and wanted < source.rows:
             source = Subset(source, wanted, self.pipeline.stream_seed("rows", "subset"))
+        if self.pipeline.data.flip:
+            source = Mirrored(source)
         return Encoded(source, self.labels)
 
     def test(self) -> Source | None:

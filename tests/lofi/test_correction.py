@@ -145,3 +145,16 @@ def test_the_docs_list_its_settings_and_the_papers_preset_changes_only_defaults(
     pipeline = lofistream.Pipeline(data={"train": ""}, preset="paper", correction={"guard": True})
     resolved = pipeline.resolved("regression", "float32", generated=False).correction
     assert (resolved.signal, resolved.guard) == ("label", True)
+
+
+def test_dense_layers_are_corrected_on_top_of_convolutions_which_are_refused(tmp_path):
+    images = TRAIN[0].reshape(-1, 3, 2, 2), TRAIN[1]
+    conv, later = {"lift": "conv", "width": 8}, {"rounds": 1, "first_layer": 1, "guard": False}
+    with pytest.raises(ValueError, match='layer 0, which has lift = "conv"'):
+        fit(tmp_path, images, None, [conv, *LAYERS], correction={"rounds": 1})
+    with pytest.raises(InputError, match="layer 1, which filters each position"):
+        fit(tmp_path, images, None, [conv, *LAYERS], correction=later)
+    layers = [conv, {**LAYERS[0], "flatten": True}, LAYERS[1]]
+    model = fit(tmp_path, images, images, layers, correction=later)
+    assert [weights.forward.sum() for weights in model.correction.weights] == [7, 7]
+    assert model.result["test"]["mse"] == pytest.approx(model.result["train"]["mse"])

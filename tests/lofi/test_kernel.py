@@ -100,3 +100,13 @@ def test_what_a_kernel_lift_cannot_do_is_refused(tmp_path):
         lofistream.plan(lofistream.Pipeline(data={"train": train}, layers=[{"lift": "kernel"}]))
     with pytest.raises(ValueError, match="rows belongs to a random lift"):
         lofistream.Pipeline(data={"train": train}, layers=[{"lift": "kernel", "rows": "sphere"}])
+
+
+def test_a_kernel_lift_takes_all_positions_of_a_filtered_convolution(tmp_path):
+    x, y = quadratic_rows(100, 32)
+    top = {"rank": 2, "filter_pool": 2, "whiten": "std", "lift": "kernel"}
+    x, layers = x.reshape(-1, 4, 4, 2), [{"lift": "conv", "width": 8}, top]
+    model = fit(tmp_path, (x, y), None, layers, readout={"penalty": 1})
+    g, z = model.transform(x, 1, "filtered").reshape(100, -1), model.transform(x)
+    g /= np.sqrt((g**2).sum(1).mean())
+    np.testing.assert_allclose(z @ z.T, twin.kernel(g, g, "relu"), atol=1e-8)
