@@ -6,7 +6,10 @@ from typing import Any
 from lofistream.data.labels import Labels
 from lofistream.display import Display
 from lofistream.errors import some_of
-from lofistream.features.lift import RandomLift
+from lofistream.features.convolution import ConvLift
+from lofistream.features.hermite import HermiteLift
+from lofistream.features.nystrom import KernelLift
+from lofistream.lofi.geometry import shape_text
 from lofistream.lofi.layer import Layer
 from lofistream.lofi.readout import Readout
 
@@ -47,13 +50,19 @@ def model_display(
     readout: Readout | None,
     result: dict[str, Any],
 ) -> Display:
-    table = [["step", "is", "outputs"], ["input", "", " × ".join(f"{n:,}" for n in shape) or "1"]]
+    table = [["step", "is", "outputs"], ["input", "", shape_text(shape)]]
     for index, layer in enumerate(layers):
         if layer.basis is not None:
-            table.append([f"layer {index} filter", _filter(layer), f"{layer.basis.shape[1]:,}"])
-        if lift := layer.lift:
-            named = lift.activation if isinstance(lift, RandomLift) else "hermite"
+            each = " a position" * (layer.after_filter is not None)
+            outputs = f"{layer.basis.shape[1]:,}{each}"
+            table.append([f"layer {index} filter", _filter(layer), outputs])
+        if isinstance(lift := layer.lift, ConvLift):
+            outputs = shape_text((*lift.sides, lift.width))
+            table.append([f"layer {index} lift", _convolution(lift), outputs])
+        elif lift:
+            named = "hermite" if isinstance(lift, HermiteLift) else lift.activation
             name = named if isinstance(named, str) else named.reference
+            name += " kernel" * isinstance(lift, KernelLift)
             table.append([f"layer {index} lift", name, f"{lift.width:,}"])
     if readout:
         kind = "logistic" if readout.logistic else "polynomial" if readout.expansion else "ridge"
@@ -63,7 +72,17 @@ def model_display(
         names = some_of(map(repr, labels.positive or labels.classes))
         title += f" of {names}" + " against the rest" * bool(labels.positive)
     notes = [f"{r.capitalize()}: {_scores(result[r])}" for r in ("train", "test") if r in result]
+    if correction := result.get("correction"):
+        notes.insert(0, correction_summary(correction))
     return Display(title, table, notes + _warnings(result), left=2)
+
+
+def correction_summary(facts: dict[str, Any]) -> str:
+    losses = [each["held_loss"] for each in facts["rounds"] if each["kept"]]
+    text = f"Backward correction: {len(losses) - 1} of {len(facts['rounds']) - 1} rounds kept"
+    if not facts["held_rows"]:
+        return f"{text}, unchecked"
+    return f"{text}; held-out loss {losses[0]:.3g} -> {losses[-1]:.3g}"
 
 
 def _filter(layer: Layer) -> str:
@@ -85,6 +104,13 @@ def _spectrum(values: list[float], linear: int, *, refined: bool) -> str:
     shown = " ".join(f"{value:+.3g}" for value in values[:_SHOWN_EIGENVALUES])
     more = " ..." * (len(values) > _SHOWN_EIGENVALUES)
     return f"{text}; eigenvalues {shown}{more}" if shown else text
+
+
+def _convolution(lift: ConvLift) -> str:
+    named, pool = lift.lift.activation, lift.pool
+    name = named if isinstance(named, str) else named.reference
+    pooled = f", {pool.kind} of {shape_text(pool.window)}" * (max(pool.window) > 1)
+    return f"{name} of {shape_text(lift.patches.kernel)} patches{pooled}"
 
 
 def _warnings(result: dict[str, Any]) -> list[str]:

@@ -6,10 +6,16 @@ import numpy as np
 
 from lofistream.features.affine import Project
 from lofistream.features.base import FeatureMap
+from lofistream.features.convolution import ConvLift
 from lofistream.features.hermite import HermiteLift
 from lofistream.features.lift import RandomLift
+from lofistream.features.nystrom import KernelLift
+from lofistream.features.positions import PerPosition
+from lofistream.features.structured import StructuredLift
 from lofistream.lofi.filter import Filter
 from lofistream.lofi.refinement import Refinement
+
+Lift = RandomLift | HermiteLift | StructuredLift | KernelLift | ConvLift
 
 
 @dataclass(frozen=True)
@@ -20,8 +26,11 @@ class Layer:
     projection: Project | None
     whitening: tuple[FeatureMap, ...]
     scale: float  # c, the root mean square norm of what enters the lift
-    lift: RandomLift | HermiteLift | None
+    lift: Lift | None
     refinement: Refinement | None = None
+    # Pooling and normalising. None, unless the filter and whitening act on each position.
+    after_filter: tuple[FeatureMap, ...] | None = None
+    mean_squares: np.ndarray | None = None  # Ê[φ²] of each eigenvector's feature, after a kernel
 
     @property
     def refined(self) -> Refinement | None:
@@ -47,6 +56,19 @@ class Layer:
         return self.filter.pairs.values if self.filter else None
 
     @property
+    def complexity(self) -> np.ndarray | None:
+        """‖φ‖²/Ê[φ²] in the kernel's norm, which is 1 for every feature that a filter selects."""
+        if (squares := self.mean_squares) is None:
+            return None
+        return 1 / squares.clip(np.finfo(np.float32).tiny)
+
+    @property
+    def relevance(self) -> np.ndarray | None:
+        """|Ê[w φ²]|/Ê[φ²]."""
+        values, complexity = self.eigenvalues, self.complexity
+        return None if values is None or complexity is None else np.abs(values) * complexity
+
+    @property
     def linear(self) -> np.ndarray | None:
         """The first-order directions as [feature, direction]: u/‖u‖ for one label."""
         if self.refined:
@@ -64,8 +86,13 @@ class Layer:
 
     def stages(self) -> dict[str, tuple[FeatureMap, ...]]:
         """The maps that lead to each stage of the features from the one before."""
+        projecting = (self.projection,) if self.projection else ()
+        lifting = (self.lift,) if self.lift else ()
+        if self.after_filter is None:
+            return {"projected": projecting, "filtered": self.whitening, "lifted": lifting}
         return {
-            "projected": (self.projection,) if self.projection else (),
-            "filtered": self.whitening,
-            "lifted": (self.lift,) if self.lift else (),
+            "unpooled": tuple(map(PerPosition, projecting)),
+            "projected": self.after_filter,
+            "filtered": tuple(map(PerPosition, self.whitening)),
+            "lifted": lifting,
         }

@@ -10,10 +10,16 @@ from lofistream.data.schema import Column, Schema
 from lofistream.data.trees import content_digest, load_tree, save_tree
 from lofistream.errors import InputError
 from lofistream.features.affine import Cast, Project, Standardize
+from lofistream.features.convolution import ConvLift, Patches
 from lofistream.features.hermite import HermiteLift
 from lofistream.features.lift import RandomLift
+from lofistream.features.nystrom import KernelLift, Landmarks
 from lofistream.features.polynomial import Polynomial
+from lofistream.features.positions import Normalize, Pool
+from lofistream.features.reversible import Weights
+from lofistream.features.structured import StructuredLift
 from lofistream.linalg.lanczos import Eigenpairs
+from lofistream.lofi.correction import Correction, Round
 from lofistream.lofi.filter import Filter
 from lofistream.lofi.layer import Layer
 from lofistream.lofi.model import Intake
@@ -29,23 +35,33 @@ _TYPES = {
     for kind in (
         Cast,
         Column,
+        ConvLift,
+        Correction,
         Eigenpairs,
         Filter,
         Grammar,
         HermiteLift,
         Intake,
+        KernelLift,
         Labels,
+        Landmarks,
         Layer,
         Level,
+        Normalize,
+        Patches,
         Polynomial,
+        Pool,
         Project,
         RandomLift,
         Readout,
         Refinement,
+        Round,
         Schema,
         Scores,
         Standardize,
+        StructuredLift,
         Truth,
+        Weights,
     )
 }
 

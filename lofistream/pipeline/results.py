@@ -1,5 +1,6 @@
 """What result.json says about a fitted model."""
 
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -45,6 +46,10 @@ def describe_model(job: Job, rows: int, model: Model) -> dict[str, Any]:
         doubts.append(
             f"No filter was refined: holding rows out needs at least {LEAST_ROWS} of them."
         )
+    if correction := model.correction:
+        rounds = [asdict(each) for each in correction.rounds]
+        result["correction"] = {"held_rows": correction.held_rows, "rounds": rounds}
+        doubts.append(correction.doubt())
     if readout := model.readout:
         result["train"]["mse"] = readout.train_mse
         result["readout"] = {key: getattr(readout, key) for key in _READOUT_FACTS}
@@ -80,6 +85,8 @@ def _describe_layer(layer: Layer) -> dict[str, Any]:
         }
         if found.noise_edge is not None:
             facts |= {"noise_edge": found.noise_edge, "significant": found.significant}
+    if layer.relevance is not None and layer.complexity is not None:
+        facts |= {"relevance": layer.relevance.tolist(), "complexity": layer.complexity.tolist()}
     if refinement := layer.refinement:
         scalars = {k: v for k, v in vars(refinement).items() if isinstance(v, int | float)}
         facts["refinement"] = {**scalars, "strengths": refinement.strengths.tolist()}

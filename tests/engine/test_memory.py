@@ -89,6 +89,18 @@ JOBS = {
         "layers": [{"width": 2000}],
         "readout": {"kind": "logistic", "max_passes": 14},
     },
+    "kernel lift and backward correction": {
+        "data": planted(5000, 20),
+        "layers": [{"lift": "kernel", "width": 1500}, *[{"rank": 8, "width": 800}] * 2],
+        "correction": {"rounds": 1, "first_layer": 1, "guard": False},
+    },
+    "convolutions, whose wide maps would take 540 MB": {
+        "data": {"train": {"generator": "random-hierarchy", "rows": 16, **GRAMMAR, "depth": 11}},
+        "layers": [
+            {"lift": "conv", "width": 4096, "kernel_size": 1},
+            {"rank": 0, "positions": 9, "filter_pool": 2, "lift": "conv", "width": 8, "pool": 256},
+        ],
+    },
     "write-back": {
         "data": planted(30_000, 20),
         "layers": [{"rank": 3, "width": 2000, "store": "lifted"}, {"rank": 0}],
