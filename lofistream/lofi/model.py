@@ -22,6 +22,8 @@ from lofistream.engine.runner import Runner
 from lofistream.engine.stream import run_once
 from lofistream.errors import InputError, suggest
 from lofistream.features.base import FeatureMap, apply_maps, trace_maps
+from lofistream.features.nystrom import KernelLift
+from lofistream.lofi.correction import Correction
 from lofistream.lofi.describing import Result, model_display
 from lofistream.lofi.exporting import export
 from lofistream.lofi.layer import Layer
@@ -56,6 +58,7 @@ class Model:
     layers: tuple[Layer, ...]
     readout: Readout | None
     result: dict[str, Any] = field(default_factory=Result)
+    correction: Correction | None = None  # which `layers` have had already
 
     def __repr__(self) -> str:
         return self._display().text()
@@ -172,7 +175,9 @@ class Model:
                 'This model has no readout (readout.kind = "none"), so it cannot predict. '
                 "Use transform, or run it again with a readout."
             )
-        return (*self.maps_before(len(self.layers)), *self.readout.expansion, self.readout.scores)
+        maps = (*self.maps_before(len(self.layers)), *self.readout.expansion)
+        scores = self.readout.scores
+        return (*maps, *scores.projected()) if isinstance(maps[-1], KernelLift) else (*maps, scores)
 
     def evaluate(self, encoded: Source, runner: Runner) -> dict[str, float]:
         """Scores on rows with encoded labels. A class's target is ±1, or one-hot."""

@@ -10,6 +10,7 @@ from lofistream.arrays.kernels import matmul
 from lofistream.arrays.tile import Field, Fields, Tile, placeholder
 from lofistream.data.labels import Labels
 from lofistream.engine.passes import Pass
+from lofistream.features.affine import Project
 from lofistream.features.base import FeatureMap
 from lofistream.features.logistic import log_partition, logistic_loss, target_error
 from lofistream.sums.spread import Spread
@@ -43,6 +44,12 @@ class Scores(FeatureMap):
 
     def __call__(self, tile: Tile) -> Tile:
         return tile.updated(x=matmul(tile.flat() - self.origin, self.coefficients) + self.intercept)
+
+    def projected(self) -> tuple[Project, "Scores"]:
+        """The same scores with the product first, for a lift to join."""
+        identity = np.eye(len(self.intercept), dtype=self.origin.dtype)
+        origin = self.origin @ self.coefficients
+        return Project(self.coefficients), Scores(origin, identity, self.intercept)
 
     def fields(self, before: Fields) -> Fields:
         return {**before, "x": Field(self.intercept.shape, _DOUBLE)}
@@ -112,6 +119,31 @@ class Losses(FeatureMap):
     def cost(self, before: Fields) -> Cost:
         size = self.labels.outputs * (1 + self.logistic)
         return Cost(traffic=32 * size, scratch=16 * size + 64)
+
+
+@dataclass(frozen=True)
+class Pull(FeatureMap):
+    """Adds w [row, output]: the target less what the scores of x expect, or less a constant."""
+
+    labels: Labels
+    against: Scores | Array
+    logistic: bool = False
+
+    def __call__(self, tile: Tile) -> Tile:
+        targets = self.labels.targets(tile["y"])
+        if not isinstance(self.against, Scores):
+            return tile.updated(w=targets - self.against)
+        scores = self.against(tile)["x"]
+        return tile.updated(
+            w=-logistic_loss(scores, targets)[1] if self.logistic else targets - scores
+        )
+
+    def fields(self, before: Fields) -> Fields:
+        return {**before, "w": Field((self.labels.outputs,), _DOUBLE)}
+
+    def cost(self, before: Fields) -> Cost:
+        own = Cost(traffic=300 * self.labels.outputs, scratch=48 * self.labels.outputs)
+        return own + self.against.cost(before) if isinstance(self.against, Scores) else own
 
 
 def scoring(labels: Labels, *maps: FeatureMap, logistic: bool = False) -> Pass:

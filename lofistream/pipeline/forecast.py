@@ -55,12 +55,15 @@ def forecast(job: Job, resources: Resources) -> Forecast:
     layers = []
     maps: tuple[FeatureMap, ...] = (first,)
     for task in job.layers:
-        layers.append(task.planned(trace_maps(maps, train.fields)[0]["x"]))
+        layers.append(task.planned(trace_maps(maps, train.fields)[0]["x"], train.rows))
         maps += layers[-1].maps
     # The client holds every map, and each filter's float64 eigenvectors beside its basis.
     copies = [2 + 2 * bool(task.settings.refine) for task in job.layers]
     vectors = sum(n * array_bytes(a.projection) for n, a in zip(copies, layers, strict=True))
     resources = resources.holding(array_bytes(maps) + vectors)
+
+    if correction := job.correction:
+        resources = resources.holding(correction.held_bytes(layers))
 
     steps: dict[str, tuple[str, Plan]] = {}
 
@@ -80,16 +83,26 @@ def forecast(job: Job, resources: Resources) -> Forecast:
     features, lifted = Features(train, (first,)), []
     for task, layer in zip(job.layers, layers, strict=True):
         name = f"layer {task.index}"
+        if correction and task.index == correction.settings.first_layer:
+            uncorrected = features
         if task.reads_rows:
             with _naming(name):
                 route, plan = task.plan(features, resources)
             steps[name] = route.name if route else "", plan
-        if layer.projection:
-            features = _stored(features.then(layer.projection), plan)
-        features = features.then(*layer.whitening, *layer.stages()["lifted"])
+        for stage, stage_maps in layer.stages().items():
+            features = features.then(*stage_maps)
+            if stage == "projected" and layer.projection:
+                features = _stored(features, plan)
+            if stage == "projected":
+                with _naming(name):
+                    steps |= task.infinite.steps(layer, features, resources)
         lifted.append(_stores_lifted(job, task.index, features, resources))
         if lifted[-1]:
             features = _stored(features, add(f"{name} write-back", features, WRITE_BACK))
+    if correction:
+        with _naming("correction"):
+            steps["correction"] = correction.plan(uncorrected, layers, resources)
+        features = correction.planned_output(uncorrected, layers)
     if job.readout:
         expansion = job.readout.planned_expansion(features.fields["x"])
         features, maps = features.then(*expansion), maps + expansion
@@ -139,7 +152,7 @@ def _stores_lifted(job: Job, index: int, lifted: Features, resources: Resources)
     settings, size = job.layers[index].settings, row_bytes(lifted.fields)
     if not settings.lifts or settings.store != "auto":
         return settings.lifts and settings.store == "lifted"
-    if settings.lift == "hermite" or lifted.fields["x"].width > _WIDEST_STORED:
+    if settings.lift in ("hermite", "conv") or lifted.fields["x"].width > _WIDEST_STORED:
         return False
     if job.pipeline.keep_features and settings.rank is None:
         return True  # the layer would otherwise leave no store

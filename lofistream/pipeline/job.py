@@ -7,6 +7,7 @@ from typing import Any
 
 from lofistream.data.generators.base import Generated, Recipe
 from lofistream.data.labels import Encoded, Label, Labels
+from lofistream.data.mirroring import Mirrored
 from lofistream.data.reading import Files
 from lofistream.data.schema import Schema, lookalikes, row_numbers
 from lofistream.data.selection import Subset, Without, split_rows
@@ -20,6 +21,7 @@ from lofistream.engine.runner import Runner
 from lofistream.engine.stream import run_once
 from lofistream.errors import InputError, some_of
 from lofistream.features.affine import working_dtype
+from lofistream.lofi.correction import CorrectionTask
 from lofistream.lofi.labelling import check_test_labels, distinct_labels, read_labels
 from lofistream.lofi.layer_task import LayerTask
 from lofistream.lofi.readout import ReadoutTask
@@ -66,6 +68,7 @@ class Job:
                 pipeline.stream_seed("rows", "held out"),
                 rule,
                 self.labels,
+                after_kernel=index > 0 and pipeline.layers[index - 1].lift == "kernel",
             )
             for index, settings in enumerate(pipeline.layers)
         )
@@ -76,6 +79,15 @@ class Job:
         return replace(
             self, pipeline=pipeline, layers=layers, readout=readout, asked_precision=asked
         )
+
+    @property
+    def correction(self) -> CorrectionTask | None:
+        pipeline = self.pipeline
+        if not (pipeline.correction.rounds and self.readout):
+            return None
+        seeds = [pipeline.stream_seed(each, "correction") for each in ("lift", "solver", "rows")]
+        center = pipeline.layers[-1].center
+        return CorrectionTask(pipeline.correction, pipeline.solver, self.readout, center, *seeds)
 
     @property
     def costly_labels(self) -> bool:
@@ -99,6 +111,8 @@ class Job:
             )
         if wanted and wanted < source.rows:
             source = Subset(source, wanted, self.pipeline.stream_seed("rows", "subset"))
+        if self.pipeline.data.flip:
+            source = Mirrored(source)
         return Encoded(source, self.labels)
 
     def test(self) -> Source | None:
