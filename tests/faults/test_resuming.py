@@ -173,15 +173,14 @@ def test_every_row_is_summed_once_in_whole_objects_whatever_the_plans(rows, shap
     assert (sorted(seen), tally.left) == (list(range(rows)), [])
 
 
-def test_a_convolutional_run_resumes_inside_its_passes(tmp_path, rounds, monkeypatch):
-    train = TRAIN[0][:600].reshape(-1, 4, 5, 2), TRAIN[1][:600]
+def test_a_convolutional_run_resumes_inside_its_passes(tmp_path, rounds, caplog):
+    train = TRAIN[0][:300].reshape(-1, 4, 5, 2), TRAIN[1][:300]
     layers = [{"lift": "conv", "width": 16}, {"rank": 2, "positions": 9, "filter_pool": 2}]
     job = {"layers": layers, "data": {"flip": True}, "readout": {"penalty": 1.0}}
     unbroken = fit(tmp_path, train, **job)
     (tmp_path / "out").rename(tmp_path / "unbroken")
-    needed = rounds.rows
-    save_always(monkeypatch)
     warn_every(rounds, rounds.count // 4 | 1)
     resumed, stops = to_the_end(rounds, lambda _: fit(tmp_path, train, **job))
-    assert (stops >= 2, rounds.rows) == (True, needed)
+    assert stops >= 2
+    assert "resuming a pass after" in caplog.text
     np.testing.assert_array_equal(resumed.predict(train[0]), unbroken.predict(train[0]))

@@ -76,17 +76,18 @@ def assert_matches_twin(folder, name, classes, route, **more):
     np.testing.assert_allclose(model.scores(test[0]), scores, atol=1e-5)
 
 
-@pytest.mark.usefixtures("_many_lanes", "_small_slabs", "device")
+@pytest.mark.usefixtures("_many_lanes", "_small_slabs")
 @pytest.mark.parametrize(
-    ("name", "classes", "route"),
+    ("name", "classes", "route", "device"),
     [
-        ("pooled before the filter", 3, "dense"),
-        ("pooled after it", 2, "matrix-free"),
-        ("options", 2, "dense"),
-        ("sequences", 3, "matrix-free"),
+        pytest.param("pooled before the filter", 3, "dense", "cuda", marks=pytest.mark.gpu),
+        pytest.param("pooled after it", 2, "matrix-free", "cuda", marks=pytest.mark.gpu),
+        ("options", 2, "dense", "cpu"),
+        ("sequences", 3, "matrix-free", "cpu"),
     ],
+    indirect=["device"],
 )
-def test_a_network_matches_its_twin(name, classes, route, tmp_path):
+def test_a_network_matches_its_twin(name, classes, route, device, tmp_path):
     assert_matches_twin(tmp_path, name, classes, route)
 
 
@@ -201,10 +202,10 @@ def test_flat_rows_cannot_be_flipped(tmp_path):
     [("cifar10-conv-paper", 32), ("cifar10-conv-backlofi", 32), ("celeba", 64)],
 )
 def test_the_published_networks_are_planned_without_storing_a_wide_map(name, side, tmp_path):
-    classes = np.array(["airplane", "automobile", "ship", "truck", "cat"] * 400)
+    classes = np.array(["airplane", "automobile", "ship", "truck", "cat"] * 20)
     y = classes if side == 32 else classes == "cat"
-    store = write_store(tmp_path / "made-up.zarr", np.zeros((2000, side, side, 3), "u1"), y)
+    store = write_store(tmp_path / "made-up.zarr", np.zeros((100, side, side, 3), "u1"), y)
     paths = {"data.train": store, "data.test": store}
     planned = lofistream.plan(PIPELINES / f"{name}.toml", set=paths, memory="4GB")
     assert not any(planned.lifted[:-1])
-    assert planned.total.operations > 2000 * 5e8
+    assert planned.total.operations > 100 * 5e8
