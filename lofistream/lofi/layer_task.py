@@ -103,8 +103,9 @@ class LayerTask:
             work = positions.over(work) if positions else work
             client = Client(between=32 * x.width**2 if settings.whiten == "full" else 0)
             return None, plan_passes(features, [(work, 1)], resources, client)
-        check_rank(settings.rank, x.width, rows, f"{key}.rank")
-        check_rank(settings.solve_rank or 0, x.width, rows, f"{key}.solve_rank")
+        summed = "positions that it sums" if positions else "rows"
+        check_rank(settings.rank, x.width, rows, f"{key}.rank", summed)
+        check_rank(settings.solve_rank or 0, x.width, rows, f"{key}.solve_rank", summed)
         sequels = partial(self._sequels, resources.device, geometry, positions)
         how = (self.solver_seed, resources, self.tensor_cores, sequels, self._contrasts, positions)
         route = choose_route(features, settings, self.solver, *how)

@@ -66,8 +66,8 @@ def quadratics(contrasts: Contrasts | None, width: int) -> tuple[Statistic[Any],
     return contrasts.quadratics(width) if contrasts else (Quadratic(),)
 
 
-def check_rank(rank: int, width: int, rows: int, setting: str) -> None:
-    for limit, what in ((width, "features that it filters"), (rows, "rows")):
+def check_rank(rank: int, width: int, rows: int, setting: str, summed: str = "rows") -> None:
+    for limit, what in ((width, "features that it filters"), (rows, summed)):
         if rank > limit:
             raise InputError(f"{setting} is {rank:,}, above the {limit:,} {what}. Lower it.")
 

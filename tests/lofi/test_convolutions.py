@@ -202,10 +202,10 @@ def test_flat_rows_cannot_be_flipped(tmp_path):
     [("cifar10-conv-paper", 32), ("cifar10-conv-backlofi", 32), ("celeba", 64)],
 )
 def test_the_published_networks_are_planned_without_storing_a_wide_map(name, side, tmp_path):
-    classes = np.array(["airplane", "automobile", "ship", "truck", "cat"] * 20)
+    classes = np.array(["airplane", "automobile", "ship", "truck", "cat"] * 30)
     y = classes if side == 32 else classes == "cat"
-    store = write_store(tmp_path / "made-up.zarr", np.zeros((100, side, side, 3), "u1"), y)
+    store = write_store(tmp_path / "made-up.zarr", np.zeros((150, side, side, 3), "u1"), y)
     paths = {"data.train": store, "data.test": store}
     planned = lofistream.plan(PIPELINES / f"{name}.toml", set=paths, memory="4GB")
     assert not any(planned.lifted[:-1])
-    assert planned.total.operations > 100 * 5e8
+    assert planned.total.operations > 150 * 5e8
