@@ -117,7 +117,9 @@ def ingest(
 @click.option("--out", required=True, metavar="PATH", help="A store, or a .csv or .tsv file.")
 @click.option("--probabilities", is_flag=True, help="Add each class's, from a logistic readout.")
 @click.option("--layer", type=int, metavar="N", help="Write this layer's features instead.")
-@click.option("--stage", default="lifted", help="Of that layer: projected, filtered or lifted.")
+@click.option(
+    "--stage", default="lifted", help="Of that layer: unpooled, projected, filtered or lifted."
+)
 @click.option("--id", "identifier", metavar="COLUMN", help="Copy this column of a table.")
 @_options(_READING)
 @click.option("--allow-code", is_flag=True, help="Import the model's own activation function.")
