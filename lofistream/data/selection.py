@@ -95,14 +95,17 @@ class Subset(Selection):
     """A uniform random subset: the `rows` rows with the smallest random keys.
 
     It holds one count for each span of 65,536 rows rather than an index of the rows, and subsets
-    of one seed are nested. With `rest`, it is all the other rows instead.
+    of one seed are nested. With `rest`, it is all the other rows instead. Each run of `copies`
+    rows, which must divide `rows`, shares one key.
     """
 
-    def __init__(self, base: Source, rows: int, seed: int, *, rest: bool = False) -> None:
+    def __init__(
+        self, base: Source, rows: int, seed: int, *, rest: bool = False, copies: int = 1
+    ) -> None:
         super().__init__(base, base.rows - rows if rest else rows)
-        self._seed, self._base_rows, self._rest = seed, base.rows, rest
+        self._seed, self._base_rows, self._rest, self._copies = seed, base.rows, rest, copies
         # The last key kept is within a few deviations of its expected place: sort only those.
-        margin = 10 * math.sqrt(rows) + 50
+        margin = 10 * math.sqrt(rows * copies) + 50 * copies
         low, high = (
             np.uint64(min(max(int((rows + side * margin) / base.rows * 2**64), 0), 2**64 - 1))
             for side in (-1, 1)
@@ -130,15 +133,17 @@ class Subset(Selection):
 
     def holds(self, start: int, stop: int) -> np.ndarray:
         """Whether each of these rows of the base is in the subset."""
-        keys = random_bits(self._seed, np.arange(start, stop, dtype=np.uint64))
-        return (keys <= self._last_key) != self._rest
+        return (self._row_keys(start, stop) <= self._last_key) != self._rest
 
     def fingerprint(self) -> str:
-        return digest(self._base.fingerprint(), self.rows, self._seed, *["rest"] * self._rest)
+        unusual = ["rest"] * self._rest + ["copy"] * (self._copies - 1)
+        return digest(self._base.fingerprint(), self.rows, self._seed, *unusual)
 
     def _keys(self, span: int) -> np.ndarray:
-        stop = min((span + 1) * _SPAN, self._base_rows)
-        return random_bits(self._seed, np.arange(span * _SPAN, stop, dtype=np.uint64))
+        return self._row_keys(span * _SPAN, min((span + 1) * _SPAN, self._base_rows))
+
+    def _row_keys(self, start: int, stop: int) -> np.ndarray:
+        return random_bits(self._seed, np.arange(start, stop, dtype=np.uint64) // self._copies)
 
 
 def split_rows(source: Source, test_fraction: float, seed: int) -> dict[str, Subset]:

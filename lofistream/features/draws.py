@@ -1,4 +1,7 @@
-"""Maps that draw something for each row, as a pure function of a seed and the row's number."""
+"""Maps that draw something for each row, as a pure function of a seed and the row's number.
+
+Each run of `copies` rows, such as an image and its mirror image, shares one draw.
+"""
 
 from dataclasses import dataclass
 
@@ -12,8 +15,9 @@ from lofistream.features.base import FeatureMap
 from lofistream.naming import split_seed
 
 
-def _row_numbers(tile: Tile) -> Array:
-    return namespace(tile["y"]).arange(tile.start, tile.start + len(tile), dtype=np.uint64)
+def _row_numbers(tile: Tile, copies: int) -> Array:
+    numbers = namespace(tile["y"]).arange(tile.start, tile.start + len(tile), dtype=np.uint64)
+    return numbers // np.uint64(copies)
 
 
 @dataclass(frozen=True)
@@ -22,9 +26,11 @@ class HoldOut(FeatureMap):
 
     seed: int
     share: float
+    copies: int = 1
 
     def __call__(self, tile: Tile) -> Tile:
-        held = random_bits(self.seed, _row_numbers(tile)) < np.uint64(self.share * 2**64)
+        keys = random_bits(self.seed, _row_numbers(tile, self.copies))
+        held = keys < np.uint64(self.share * 2**64)
         weights = {"w": tile["w"] * ~held[:, None]} if "w" in tile.arrays else {}
         return tile.updated(held=held, **weights)
 
@@ -47,9 +53,10 @@ class NullWeights(FeatureMap):
     pool: Array
     centre: float
     shifts: Array
+    copies: int = 1
 
     def __call__(self, tile: Tile) -> Tile:
-        numbers, draws = _row_numbers(tile), len(self.shifts) // 2
+        numbers, draws = _row_numbers(tile, self.copies), len(self.shifts) // 2
         drawn = self.pool[random_choices(self.seed, numbers, draws, len(self.pool))]
         signs = 2 * random_choices(split_seed(self.seed, "signs"), numbers, draws, 2) - 1
         flipped = signs * (tile["w"] - self.centre)

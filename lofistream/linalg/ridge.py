@@ -37,6 +37,7 @@ class Ridge:
     rows: int
     dtype: np.dtype  # of the products that made G
     rounding: float  # a bound on the norm of G's error
+    copies: int = 1  # rows that are one example. GCV's n counts examples, or it would interpolate.
 
     @staticmethod
     def nbytes(
@@ -97,9 +98,10 @@ class Ridge:
             anchor = max(edge * (_REACH / 2) ** (unseen[0] - best), float(penalties[0]))
 
     def _gcv(self, residual: np.ndarray, freedom: np.ndarray) -> np.ndarray:
-        left = self.rows - freedom
-        allowed = left >= max(1, 0.05 * self.rows)
-        return np.where(allowed, self.rows * residual.clip(0) / left.clip(1) ** 2, np.inf)
+        examples = self.rows // self.copies
+        left = examples - freedom
+        allowed = left >= max(1, 0.05 * examples)
+        return np.where(allowed, examples * residual.clip(0) / left.clip(1) ** 2, np.inf)
 
     def _exact_curve(self, penalties: np.ndarray, seed: int) -> tuple[np.ndarray, np.ndarray]:
         """RSS and df from G's eigenvalues."""

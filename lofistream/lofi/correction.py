@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from lofistream.arrays.device import array_bytes
 from lofistream.arrays.tile import placeholder
-from lofistream.data.selection import split_rows
+from lofistream.data.selection import Subset
 from lofistream.engine.passes import Features
 from lofistream.engine.plan import Estimate, Plan
 from lofistream.engine.planner import plan_passes
@@ -176,13 +177,14 @@ class CorrectionTask:
         if not self.settings.guard:
             return features, None
         share = min(self.settings.held_fraction, _MOST_HELD / features.rows)
-        if (count := round(share * features.rows)) < _LEAST_HELD:
+        copies = self.readout.copies
+        if (count := round(share * (features.rows // copies))) < _LEAST_HELD:
             raise InputError(
                 f"Backward correction would be judged on {count} held-out rows, and needs "
                 f"{_LEAST_HELD}. Raise correction.held_fraction, or give more rows."
             )
-        parts = split_rows(features.source, share, self.held_seed)
-        return Features(parts["train"], features.maps), Features(parts["test"], features.maps)
+        part = partial(Subset, features.source, count * copies, self.held_seed, copies=copies)
+        return Features(part(rest=True), features.maps), Features(part(), features.maps)
 
     def _start(
         self, layers: Sequence[Layer], *, planned: bool = False

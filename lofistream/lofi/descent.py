@@ -49,6 +49,7 @@ class DescentTask:
     settings: ReadoutSettings
     labels: Labels
     seed: int
+    copies: int = 1  # consecutive rows that are one example
     sketch_rank: int = 0  # of the preconditioner; 0 for the Gram matrix itself
 
     @property
@@ -143,7 +144,8 @@ class DescentTask:
         h = float(targets.variance.mean()) / (1 + 3 * self.labels.binary) if self.logistic else 1
         guess = 0.3 * h * trace * max(columns.rows / len(columns.mean), 1)
         first = int(np.abs(np.log(penalties.clip(1e-300)) - np.log(guess)).argmin())
-        return (penalties, first) if columns.rows >= _LEAST_ROWS else (penalties[[first]], 0)
+        enough = columns.rows >= _LEAST_ROWS * self.copies
+        return (penalties, first) if enough else (penalties[[first]], 0)
 
     def _constant_scores(self, means: np.ndarray) -> np.ndarray:
         """The best that do without features."""
@@ -154,7 +156,7 @@ class DescentTask:
     def gradient(
         self, coefficients: Array, intercept: Array, held: float, *first: FeatureMap
     ) -> Pass:
-        maps = (*first, Targets(self.labels), HoldOut(self.seed, held))
+        maps = (*first, Targets(self.labels), HoldOut(self.seed, held, self.copies))
         return Pass((Gradient(coefficients, intercept, self.logistic),), maps)
 
 

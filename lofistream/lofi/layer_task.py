@@ -64,6 +64,7 @@ class LayerTask:
     tensor_cores: Rule = "never"
     labels: Labels = Labels(())
     after_kernel: bool = False  # whether its input is a kernel lift
+    copies: int = 1  # consecutive rows that are one example
 
     def __post_init__(self) -> None:
         """Refuses what has no meaning for vector labels."""
@@ -288,12 +289,13 @@ class LayerTask:
         return planned_contrasts(self.labels, self.settings.center)
 
     def _noise(self) -> NoiseTask:
-        settings = self.settings
-        return NoiseTask(settings.null_draws, settings.order, split_seed(self.solver_seed, "null"))
+        settings, seed = self.settings, split_seed(self.solver_seed, "null")
+        return NoiseTask(settings.null_draws, settings.order, seed, self.copies)
 
     def _refinement(self, rank: int, linear: bool) -> RefinementTask:
         settings, seed = self.settings, split_seed(self.solver_seed, "refine")
-        return RefinementTask(rank, linear, settings.order, settings.refine, seed, self.held_seed)
+        held = (self.held_seed, self.copies)
+        return RefinementTask(rank, linear, settings.order, settings.refine, seed, *held)
 
     def _planned_basis(self, width: int, dtype: np.dtype) -> np.ndarray:
         linear = self.settings.linear * (self._contrasts.rank if self._contrasts else 1)

@@ -35,6 +35,7 @@ class NoiseTask:
     draws: int
     order: str
     seed: int
+    copies: int = 1  # consecutive rows that are one example
 
     def sequel(self, view: View, x: Field) -> Sequel:
         block = placeholder(view.feature_count(x), 2 * self.draws, dtype=x.dtype)
@@ -80,7 +81,8 @@ class NoiseTask:
         def mean(*maps: NullWeights) -> np.ndarray:
             return run_once(weights, Pass((Spread("w"),), maps), runner)[0].mean
 
-        nulls = NullWeights(self.seed, pool[:, 0], float(mean()[0]), np.zeros(2 * self.draws))
+        shifts = np.zeros(2 * self.draws)
+        nulls = NullWeights(self.seed, pool[:, 0], float(mean()[0]), shifts, self.copies)
         return replace(nulls, shifts=nulls.centre - mean(nulls))
 
     def _strongest(self, tridiagonal: np.ndarray) -> np.ndarray:

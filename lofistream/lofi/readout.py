@@ -79,6 +79,7 @@ class ReadoutTask:
     labels: Labels
     seed: int
     tensor_cores: Rule = "never"
+    copies: int = 1  # consecutive rows that are one example
 
     def __post_init__(self) -> None:
         if self.settings.kind == "logistic" and not self.labels.classes:
@@ -101,7 +102,8 @@ class ReadoutTask:
 
     def plan(self, features: Features, resources: Resources, dtype: np.dtype) -> ReadoutRoute:
         """For `features` that have been through the expansion. Dense, where it fits."""
-        descent, route = DescentTask(self.settings, self.labels, self.seed), self.settings.route
+        descent = DescentTask(self.settings, self.labels, self.seed, self.copies)
+        route = self.settings.route
         if route != "matrix-free":
             try:
                 if descent.logistic:
@@ -196,7 +198,8 @@ class ReadoutTask:
             penalties = GRID * (float(gram.trace()) / scatter.rows or 1.0)
         else:
             penalties = np.unique(self.settings.penalty)
-        fit = Ridge(gram, cross, total, scatter.rows, dtype, rounding).fit(penalties, self.seed)
+        ridge = Ridge(gram, cross, total, scatter.rows, dtype, rounding, self.copies)
+        fit = ridge.fit(penalties, self.seed)
 
         origin = scatter.mean[:width].astype(dtype)
         intercept = scatter.mean[width:] + (origin - scatter.mean[:width]) @ fit.coefficients

@@ -58,6 +58,7 @@ class RefinementTask:
     most_passes: int
     seed: int
     held_seed: int
+    copies: int = 1  # consecutive rows that are one example
 
     def sequel(self, view: View, x: Field, device: Device) -> Sequel:
         width = view.feature_count(x)
@@ -76,8 +77,8 @@ class RefinementTask:
     ) -> Refinement:
         stream = moment.stream
         first_pass, rows = stream.passes, stream.features.rows
-        hold_out = HoldOut(self.held_seed, min(max(0.04, 2000 / rows), 0.2, 20_000 / rows))
-        moment = replace(moment, maps=(hold_out,))
+        share = min(max(0.04, 2000 / rows), 0.2, 20_000 / rows)
+        moment = replace(moment, maps=(HoldOut(self.held_seed, share, self.copies),))
 
         def left() -> int:
             return self.most_passes - 2 * moment.tensor_cores - (stream.passes - first_pass)
@@ -104,7 +105,7 @@ class RefinementTask:
 
         held_rows = round(search.sums.held[0, 0])
         # The least of many noisy errors is below the first by chance, so ask for a margin.
-        kept = bool(best.error < spectral.error * (0.99 - 20 / max(held_rows, 1)))
+        kept = bool(best.error < spectral.error * (0.99 - 20 * self.copies / max(held_rows, 1)))
         linear, vectors, strengths = to_host(best.problem.directions(best.position, self.rank))
         return Refinement(
             kept,

@@ -56,6 +56,7 @@ class Job:
         rule = tensor_core_rule(asked, pipeline.solver.tolerance)
         generated = isinstance(train, Recipe) or bool(_origin(train))
         pipeline = pipeline.resolved(self.labels.task, precision, generated=generated)
+        copies = 1 + pipeline.data.flip
         layers = tuple(
             LayerTask(
                 index,
@@ -69,13 +70,14 @@ class Job:
                 rule,
                 self.labels,
                 after_kernel=index > 0 and pipeline.layers[index - 1].lift == "kernel",
+                copies=copies,
             )
             for index, settings in enumerate(pipeline.layers)
         )
         readout = None
         if pipeline.readout.kind != "none":
             seed = pipeline.stream_seed("solver", "readout")
-            readout = ReadoutTask(pipeline.readout, self.labels, seed, rule)
+            readout = ReadoutTask(pipeline.readout, self.labels, seed, rule, copies)
         return replace(
             self, pipeline=pipeline, layers=layers, readout=readout, asked_precision=asked
         )
