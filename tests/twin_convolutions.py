@@ -82,3 +82,91 @@ def network(x, targets, x_test, layers, lift_seeds):
         outputs.append(z[n:])
     z = z.reshape(len(z), -1)
     return eigenvalues, outputs, twin.ridge(z[:n], targets, 0.01)[0](z[n:])
+
+
+def through(z, layer, basis, matrix, gain, nudge=0):
+    """A filter and a lift without bias: the pre-activations, plus `nudge`, and the output."""
+    get = layer.get
+    g = (z.reshape(len(z), -1) if get("flatten") else z) @ basis
+    g = pool(g, layer["filter_pool"], "max") if "filter_pool" in layer else g
+    g = normalize(g) if get("normalize") else g
+    if get("lift") == "conv":
+        h = patches(g, get("kernel_size", 3), get("stride", 1)) @ matrix + nudge
+    else:
+        h = g.reshape(len(g), -1) @ matrix + nudge
+    z = gain * twin.ACTIVATIONS[get("activation", "relu")](h)
+    return h, pool(z, layer["pool"], get("pooling", "max")) if "pool" in layer else z
+
+
+def centre_tap(layer):
+    size = layer.get("kernel_size", 3)
+    return (size + 1) * ((size - 1) // 2)
+
+
+def read(z, layer):
+    """What a paired column sees of a layer's input, at each position of its pre-activations."""
+    if layer.get("lift") != "conv":
+        return z.reshape(len(z), -1) if layer.get("flatten") else z.mean((1, 2))
+    z = pool(z, layer.get("filter_pool", 1), "mean")
+    taps = patches(z, layer.get("kernel_size", 3), layer.get("stride", 1))
+    return taps.reshape(*taps.shape[:-1], -1, z.shape[-1])[..., centre_tap(layer), :]
+
+
+def swap_round(x, w, layers, weights, coefficients, step, rngs, lowest):
+    """One round of correction that swaps a column at a time, with every gradient a finite
+    difference. `weights` are each layer's [V, lift's matrix, gain, c], and are changed."""
+
+    def score(index, z, basis, nudge=0):
+        z = through(z, layers[index], basis, *weights[index][1:3], nudge)[1]
+        for layer, own in zip(layers[index + 1 :], weights[index + 1 :], strict=True):
+            z = through(z, layer, *own[:3])[1]
+        return (z.reshape(len(z), -1) @ coefficients * w).sum(1) / 2e-6
+
+    def rows(z):
+        return z.reshape(-1, z.shape[-1])
+
+    def size(z, basis):
+        return np.sqrt(((z.reshape(-1, len(basis)) @ basis) ** 2).mean(0))
+
+    inputs, deltas, importance, sizes = [x], [], [], []
+    for i, (layer, (basis, *lift, _)) in enumerate(zip(layers, weights, strict=True)):
+        z = inputs[i]
+        h, output = through(z, layer, basis, *lift)
+        nudges = 1e-6 * np.eye(h[0].size).reshape(-1, *h.shape[1:])
+        slopes = [score(i, z, basis, n) - score(i, z, basis, -n) for n in nudges]
+        deltas.append(np.transpose(slopes).reshape(-1, h.shape[-1]))
+        changes = basis * 1e-6 * np.eye(basis.shape[1])[:, None]
+        effects = [score(i, z, basis + c) - score(i, z, basis - c) for c in changes]
+        importance.append(np.square(effects).mean(1))
+        sizes.append(size(z, basis))
+        inputs.append(output)
+    norms = [np.linalg.norm(each) for each in sizes]
+
+    def swap(i, z, vector, entries):
+        (basis, matrix, gain, scale), gone = weights[i], importance[i].argmin()
+        importance[i][gone] = np.inf
+        sizes[i][gone] = step * sizes[i][np.isfinite(importance[i])].mean()
+        basis[:, gone] = sizes[i][gone] * vector / size(z, vector)
+        matrix[gone :: basis.shape[1]] = entries / (scale * gain * np.sqrt(matrix.shape[1]))
+
+    for i in reversed(range(lowest, len(layers))):
+        upper, z = layers[i], inputs[max(i - 1, 0)]
+        if i and upper.get("lift") == "conv":
+            seen = read(pool(read(z, layers[i - 1]), layers[i - 1].get("pool", 1), "mean"), upper)
+        else:
+            seen = z.mean((1, 2)) if i else read(z, upper)
+        gradient = deltas[i].T @ rows(seen)
+        right = twin.top_pairs(gradient.T @ gradient, 1)[1][:, 0]
+        left = gradient @ right / np.linalg.norm(gradient @ right)
+        taps = [len(matrix) // basis.shape[1] for basis, matrix, *_ in weights]
+        if i:
+            shape = (taps[i - 1], weights[i - 1][1].shape[1])
+            swap(i - 1, z, right, rngs[i - 1].standard_normal(shape, np.float32))
+            z = through(z, layers[i - 1], *weights[i - 1][:3])[1]
+        shares = np.full(taps[i], taps[i] ** -0.5)
+        if upper.get("lift") == "conv":
+            shares = np.sqrt(taps[i]) * np.eye(taps[i])[centre_tap(upper)]
+        paired = rows(read(z, upper)).T @ deltas[i] @ left
+        swap(i, z, paired, np.outer(shares, np.sqrt(len(left)) * left))
+    for layer, own, old, new in zip(layers, weights, norms, sizes, strict=True):
+        own[1] *= 1 if layer.get("normalize") else old / np.linalg.norm(new)

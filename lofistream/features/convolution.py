@@ -34,6 +34,11 @@ class Patches:
         return math.prod(self.kernel)
 
     @property
+    def centre(self) -> int:
+        """The middle tap, or the earlier of two."""
+        return int(np.ravel_multi_index([(size - 1) // 2 for size in self.kernel], self.kernel))
+
+    @property
     def counts(self) -> tuple[int, ...]:
         lost = [(size - 1) * (self.padding == "valid") for size in self.kernel]
         return tuple(
@@ -79,7 +84,7 @@ class ConvLift(SpatialMap):
         return self.pool.sides(self.patches.counts)
 
     def __call__(self, tile: Tile) -> Tile:
-        z = self._lifted(_take(_padded(tile["x"]), self._table, axis=1))
+        z = self._lifted(gathered(tile["x"], self._table))
         return tile.updated(x=z.reshape(len(tile), *self.sides, self.width))
 
     def at(self, x: Array, chosen: Array) -> Array:
@@ -151,6 +156,11 @@ class SamplePositions(SpatialMap):
         if self.lift:
             return drawing + self.lift.cost_at(before["x"], self.count)
         return drawing + Cost(traffic=2 * size, scratch=size)
+
+
+def gathered(x: Array, table: Array) -> Array:
+    """The positions of each row that part of a `Patches.table` lists, as [row, *table, channel]."""
+    return _take(_padded(x), table, axis=1)
 
 
 def _padded(x: Array) -> Array:

@@ -67,6 +67,24 @@ class Pool(SpatialMap):
         total *= 1 / x.shape[axis]
         return total
 
+    def back(self, x: Array, pooled: Array, signal: Array) -> Array:
+        """From a gradient in the output to the one in x. Equal maxima share it."""
+        xp, pairs = namespace(x), list(zip(pooled.shape[1:-1], self.window, strict=True))
+        whole = (slice(None), *(slice(count * size) for count, size in pairs))
+        windows = x[whole].reshape(len(x), *(n for pair in pairs for n in pair), -1)
+        single = (len(x), *(n for count, _ in pairs for n in (count, 1)), -1)
+        if self.kind == "max":
+            shares = (windows == pooled.reshape(single)).astype(x.dtype)
+        else:
+            shares = xp.ones(windows.shape, x.dtype)
+        within = tuple(range(2, windows.ndim, 2))
+        shares *= signal.reshape(single) / shares.sum(axis=within, keepdims=True)
+        if shares.size == x.size:
+            return shares.reshape(x.shape)
+        padded = xp.zeros(x.shape, x.dtype)
+        padded[whole] = shares.reshape(padded[whole].shape)
+        return padded
+
     def sides(self, before: tuple[int, ...]) -> tuple[int, ...]:
         return tuple(side // size for side, size in zip(before, self.window, strict=True))
 
@@ -83,9 +101,16 @@ class Normalize(SpatialMap):
     """Each position divided by √(Σ_channels x² + 10⁻⁸)."""
 
     def __call__(self, tile: Tile) -> Tile:
-        rows = tile["x"].reshape(-1, tile["x"].shape[-1])
-        gains = (square_norms(rows) + _NORM_FLOOR) ** -0.5
-        return tile.updated(x=(rows * gains[:, None]).reshape(tile["x"].shape))
+        return tile.updated(x=tile["x"] * self._gains(tile["x"]))
+
+    def back(self, x: Array, normalized: Array, signal: Array) -> Array:
+        """From a gradient in the output to the one in x."""
+        along = (normalized * signal).sum(axis=-1, keepdims=True)
+        return (signal - along * normalized) * self._gains(x)
+
+    def _gains(self, x: Array) -> Array:
+        squares = square_norms(x.reshape(-1, x.shape[-1]))
+        return ((squares + _NORM_FLOOR) ** -0.5).reshape(*x.shape[:-1], 1)
 
     def fields(self, before: Fields) -> Fields:
         return before

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from lofistream.arrays.device import array_bytes
-from lofistream.arrays.tile import placeholder
+from lofistream.arrays.tile import Field, placeholder
 from lofistream.data.selection import Subset
 from lofistream.engine.passes import Features
 from lofistream.engine.plan import Estimate, Plan
@@ -17,9 +17,12 @@ from lofistream.engine.runner import Runner
 from lofistream.engine.stream import run_once
 from lofistream.errors import InputError
 from lofistream.features.affine import Project
+from lofistream.features.backward import Backward
 from lofistream.features.base import FeatureMap
+from lofistream.features.convolution import ConvLift
 from lofistream.features.lift import RandomLift
-from lofistream.features.reversible import Backward, DenseLift, Reversible, Weights
+from lofistream.features.reversible import DenseLift, Reversible, Weights
+from lofistream.features.reversible_positions import Convolving, Flattening
 from lofistream.features.structured import StructuredLift
 from lofistream.lofi.correction_settings import CorrectionSettings
 from lofistream.lofi.labelling import target_spread, target_variance
@@ -51,8 +54,7 @@ class Correction:
     held_rows: int
 
     def applied(self, layers: Sequence[Layer]) -> tuple[Layer, ...]:
-        first = len(layers) - len(self.weights)
-        return (*layers[:first], *map(_with_weights, layers[first:], self.weights))
+        return (*layers[: len(layers) - len(self.weights)], *_changed(layers, self.weights))
 
     def doubt(self) -> str | None:
         if self.weights:
@@ -76,9 +78,10 @@ class _Search:
 
 @dataclass(frozen=True)
 class CorrectionTask:
-    """Its `features` are the input of the first layer that it changes, and `layers` are all."""
+    """Its `features` are the input of the `first` layer that it changes, and `layers` are all."""
 
     settings: CorrectionSettings
+    first: int
     solver: SolverSettings
     readout: ReadoutTask
     center: bool  # the labels, where they are the signal
@@ -88,18 +91,18 @@ class CorrectionTask:
 
     def held_bytes(self, layers: Sequence[Layer]) -> int:
         """The weights at the start and at their best, and a trial while it is copied twice."""
-        return 5 * array_bytes(self._start(layers, planned=True)[1])
+        return 5 * array_bytes(self._start(layers, planned=True))
 
     def plan(
         self, features: Features, layers: Sequence[Layer], resources: Resources
     ) -> tuple[str, Plan]:
         """A round's plan, with the estimate of them all."""
-        (fitted, held), (lifts, weights) = self._split(features), self._start(layers, planned=True)
-        maps = _maps(lifts, weights)
+        (fitted, held), weights = self._split(features), self._start(layers, planned=True)
+        maps = _maps(layers, weights)
         x, rounds = fitted.then(*maps).fields["x"], self.settings.rounds
         scores = planned_scores(x, self.readout.labels)
-        swapping = self._swapping(lifts, _Search((), 1, weights, scores), scores.intercept)
-        route, plan = swapping.plan(fitted, resources)
+        search = _Search((), 1, weights, scores)
+        route, plan = self._swapping(fitted, layers, search, scores.intercept).plan(resources)
         judging = self.readout.plan(fitted.then(*maps), resources, x.dtype).plan.estimate
         if held:
             work = scoring(self.readout.labels, scores, logistic=self._logistic)
@@ -108,10 +111,10 @@ class CorrectionTask:
         return route, replace(plan, estimate=sum(estimates, Estimate()))
 
     def planned_output(self, features: Features, layers: Sequence[Layer]) -> Features:
-        return features.then(*_maps(*self._start(layers, planned=True)))
+        return features.then(*_maps(layers, self._start(layers, planned=True)))
 
     def fit(self, features: Features, layers: Sequence[Layer], runner: Runner) -> Correction:
-        (fitted, held), (lifts, start) = self._split(features), self._start(layers)
+        (fitted, held), start = self._split(features), self._start(layers)
         labels, checkpoints = self.readout.labels, runner.checkpoints
         target_variance(fitted.source, labels, runner)
         centre = target_spread(fitted.source, labels, runner).mean * self.center
@@ -121,10 +124,10 @@ class CorrectionTask:
                 count = len(search.rounds)
                 with checkpoints.within(f"{'judge' if search.trial else 'swap'}{count}"):
                     if search.trial:
-                        search = self._judged(search, lifts, fitted, held, runner)
+                        search = self._judged(search, layers, fitted, held, runner)
                     else:
                         runner.progress.step(f"correction: round {count}")
-                        trial = self._swapping(lifts, search, centre).run(fitted, runner)
+                        trial = self._swapping(fitted, layers, search, centre).run(runner)
                         search = replace(search, trial=trial)
                 checkpoints.keep(search, 0)
         changed = any(each.kept for each in search.rounds[1:])
@@ -133,12 +136,12 @@ class CorrectionTask:
     def _judged(
         self,
         search: _Search,
-        lifts: tuple[Reversible, ...],
+        layers: Sequence[Layer],
         fitted: Features,
         held: Features | None,
         runner: Runner,
     ) -> _Search:
-        maps, labels, count = _maps(lifts, search.trial), self.readout.labels, len(search.rounds)
+        maps, labels, count = _maps(layers, search.trial), self.readout.labels, len(search.rounds)
         scores, verdict = None, Round(True, search.step * bool(count), None, None)
         if held or count < self.settings.rounds:  # the last readout is a stage of its own
             scores = self.readout.fit(fitted.then(*maps), runner).scores
@@ -159,15 +162,20 @@ class CorrectionTask:
         return len(rounds) > self.settings.rounds or not any(r.kept for r in rounds[-_PATIENCE:])
 
     def _swapping(
-        self, lifts: tuple[Reversible, ...], search: _Search, centre: np.ndarray
+        self, fitted: Features, layers: Sequence[Layer], search: _Search, centre: np.ndarray
     ) -> Swapping:
         assert search.scores
         settings, count = self.settings, len(search.rounds)
         against = search.scores if settings.signal == "residual" else centre
         pull = Pull(self.readout.labels, against, self._logistic)
-        backward = Backward(lifts, search.best, pull, search.scores.coefficients)
+        lifts, features = [], fitted
+        for layer in layers[self.first :]:
+            lifts.append(_reversible(layer, features.fields["x"]))
+            features = features.then(*layer.maps)
+        lowest = int(self.first == settings.first_layer)
+        backward = Backward(tuple(lifts), search.best, pull, search.scores.coefficients, lowest)
         seeds = split_seed(self.lift_seed, count), split_seed(self.solver_seed, count)
-        return Swapping(backward, settings.fraction, search.step, self.solver, *seeds)
+        return Swapping(backward, fitted, settings.fraction, search.step, self.solver, *seeds)
 
     @property
     def _logistic(self) -> bool:
@@ -186,44 +194,56 @@ class CorrectionTask:
         part = partial(Subset, features.source, count * copies, self.held_seed, copies=copies)
         return Features(part(rest=True), features.maps), Features(part(), features.maps)
 
-    def _start(
-        self, layers: Sequence[Layer], *, planned: bool = False
-    ) -> tuple[tuple[Reversible, ...], tuple[Weights, ...]]:
-        lifts, weights = [], []
-        for index, layer in list(enumerate(layers))[self.settings.first_layer :]:
-            lift, basis = layer.lift, layer.basis
-            if layer.after_filter is not None:
-                raise InputError(
-                    f"Backward correction cannot change layer {index}, which filters each position "
-                    "of a convolution's map. Give it flatten = true, or raise "
-                    "correction.first_layer."
-                )
-            assert isinstance(lift, RandomLift | StructuredLift)
+    def _start(self, layers: Sequence[Layer], *, planned: bool = False) -> tuple[Weights, ...]:
+        weights = []
+        for index, layer in list(enumerate(layers))[self.first :]:
+            lift, basis = _unit_lift(layer), layer.basis
             assert basis is not None
             if (columns := basis.shape[1]) < LEAST_COLUMNS:
                 raise InputError(
                     f"Backward correction needs filters of {LEAST_COLUMNS} directions, so that it "
                     f"can keep half, but layer {index} has {columns}. Raise layers.{index}.rank."
                 )
-            matrix = placeholder(columns, lift.width, dtype=basis.dtype)
-            if not planned:
-                matrix = (lift.dense() if isinstance(lift, StructuredLift) else lift).matrix
-            lifts.append(_reversible(layer))
+            if isinstance(lift, RandomLift):
+                matrix = lift.matrix
+            elif planned:
+                matrix = placeholder(lift.inputs, lift.width, dtype=basis.dtype)
+            else:
+                matrix = lift.dense().matrix
             weights.append(Weights(basis, matrix, layer.scale, np.ones(columns, bool)))
-        return tuple(lifts), tuple(weights)
+        return tuple(weights)
 
 
-def _maps(lifts: Sequence[Reversible], weights: Sequence[Weights]) -> tuple[FeatureMap, ...]:
-    pairs = zip(lifts, weights, strict=True)
-    return tuple(each for lift, own in pairs for each in (Project(own.basis), lift.map(own)))
-
-
-def _reversible(layer: Layer) -> DenseLift:
-    lift = layer.lift
+def _unit_lift(layer: Layer) -> RandomLift | StructuredLift:
+    """Of a whole row, or of one patch."""
+    lift = layer.lift.lift if isinstance(layer.lift, ConvLift) else layer.lift
     assert isinstance(lift, RandomLift | StructuredLift)
+    return lift
+
+
+def _dense(layer: Layer) -> DenseLift:
+    lift = _unit_lift(layer)
     return DenseLift(lift.bias, lift.activation, lift.gain)
 
 
-def _with_weights(layer: Layer, weights: Weights) -> Layer:
-    lift = _reversible(layer).map(weights)
-    return replace(layer, projection=Project(weights.basis), scale=weights.scale, lift=lift)
+def _reversible(layer: Layer, x: Field) -> Reversible:
+    if layer.after_filter is None:
+        return _dense(layer)
+    parts, lift = (_dense(layer), x.shape[:-1], layer.after_filter), layer.lift
+    if isinstance(lift, ConvLift):
+        return Convolving(*parts, lift.patches, lift.pool, lift.patches.table(lift.pool.window))
+    return Flattening(*parts)
+
+
+def _changed(layers: Sequence[Layer], weights: Sequence[Weights]) -> list[Layer]:
+    """The last of the layers, with these weights."""
+    changed = []
+    for layer, own in zip(layers[len(layers) - len(weights) :], weights, strict=True):
+        unit = _dense(layer).map(own)
+        lift = replace(layer.lift, lift=unit) if isinstance(layer.lift, ConvLift) else unit
+        changed.append(replace(layer, projection=Project(own.basis), scale=own.scale, lift=lift))
+    return changed
+
+
+def _maps(layers: Sequence[Layer], weights: Sequence[Weights]) -> tuple[FeatureMap, ...]:
+    return sum((layer.maps for layer in _changed(layers, weights)), ())

@@ -18,6 +18,12 @@ class CorrectionSettings(Settings):
     held_fraction: float = Field(default=0.1, gt=0, le=0.5)
     first_layer: Natural = 0
 
+    def first_filter(self, layers: Sequence[LayerSettings]) -> int:
+        """The first layer that changes. A convolution with no filter is only a boundary's lower
+        side."""
+        first = layers[self.first_layer]
+        return self.first_layer + (first.lift == "conv" and first.rank is None)
+
     def check(self, layers: Sequence[LayerSettings], readout: ReadoutSettings) -> None:
         """Raises ValueError, as a validator does, for a network that it cannot change."""
         if readout.kind not in ("ridge", "logistic"):
@@ -30,7 +36,7 @@ class CorrectionSettings(Settings):
                 "backward correction works between two layers, from correction.first_layer on. "
                 "Add a layer, or set correction.rounds = 0."
             )
-        for index in reversed(range(self.first_layer, len(layers))):
+        for index in reversed(range(self.first_filter(layers), len(layers))):
             if obstacle := _obstacle(layers[index]):
                 later = f"set correction.first_layer = {index + 1} to leave it as it is"
                 fix = later if index + 2 < len(layers) else "set correction.rounds = 0"
@@ -42,7 +48,7 @@ class CorrectionSettings(Settings):
 
 def _obstacle(layer: LayerSettings) -> str | None:
     obstacles = {
-        f'lift = "{layer.lift}"': layer.lift not in ("random", "sorf"),
+        f'lift = "{layer.lift}"': layer.lift not in ("random", "sorf", "conv"),
         "no rank": layer.rank is None,
         "no width": not layer.width,
         f'whiten = "{layer.whiten}"': layer.whiten != "none",

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 
 from lofistream.arrays.tile import Field
 from lofistream.errors import InputError
-from lofistream.features.base import FeatureMap
 from lofistream.features.convolution import ConvLift, Patches
 from lofistream.features.lift import RandomLift
 from lofistream.features.positions import Normalize, Pool
@@ -17,7 +16,7 @@ from lofistream.lofi.settings import LayerSettings
 class Geometry:
     """Of a layer that works on each position of its input."""
 
-    after_filter: tuple[FeatureMap, ...]  # pooling and normalising
+    after_filter: tuple[Pool | Normalize, ...]  # pooling and normalising
     sides: tuple[int, ...]  # of the map that enters the lift
     patches: Patches | None  # of a convolutional lift
     pool: Pool
@@ -73,7 +72,7 @@ def geometry_of(settings: LayerSettings, index: int, x: Field) -> Geometry | Non
         return each
 
     early = Pool(sizes("filter_pool", x.shape[:-1]), settings.filter_pooling)
-    after: tuple[FeatureMap, ...] = (early,) if max(early.window) > 1 else ()
+    after: tuple[Pool | Normalize, ...] = (early,) if max(early.window) > 1 else ()
     after += (Normalize(),) * settings.normalize
     sides, patches = early.sides(x.shape[:-1]), None
     if settings.lift == "conv":

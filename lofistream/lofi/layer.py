@@ -10,7 +10,7 @@ from lofistream.features.convolution import ConvLift
 from lofistream.features.hermite import HermiteLift
 from lofistream.features.lift import RandomLift
 from lofistream.features.nystrom import KernelLift
-from lofistream.features.positions import PerPosition
+from lofistream.features.positions import Normalize, PerPosition, Pool
 from lofistream.features.structured import StructuredLift
 from lofistream.lofi.filter import Filter
 from lofistream.lofi.refinement import Refinement
@@ -29,7 +29,7 @@ class Layer:
     lift: Lift | None
     refinement: Refinement | None = None
     # Pooling and normalising. None, unless the filter and whitening act on each position.
-    after_filter: tuple[FeatureMap, ...] | None = None
+    after_filter: tuple[Pool | Normalize, ...] | None = None
     mean_squares: np.ndarray | None = None  # Ê[φ²] of each eigenvector's feature, after a kernel
 
     @property

@@ -80,7 +80,7 @@ class Fitting:
         readout, correction = None, None
         if correcting := job.correction:
             before, stage = self.stages[-3:-1]
-            first, fit = correcting.settings.first_layer, correcting.fit
+            first, fit = correcting.first, correcting.fit
             arguments = (inputs[first], layers, self.runner)
             correction = self._stage(stage, before, "correction", fit, *arguments)
             layers = list(correction.applied(layers))

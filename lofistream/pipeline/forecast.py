@@ -83,7 +83,7 @@ def forecast(job: Job, resources: Resources) -> Forecast:
     features, lifted = Features(train, (first,)), []
     for task, layer in zip(job.layers, layers, strict=True):
         name = f"layer {task.index}"
-        if correction and task.index == correction.settings.first_layer:
+        if correction and task.index == correction.first:
             uncorrected = features
         if task.reads_rows:
             with _naming(name):

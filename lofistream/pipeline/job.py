@@ -89,7 +89,8 @@ class Job:
             return None
         seeds = [pipeline.stream_seed(each, "correction") for each in ("lift", "solver", "rows")]
         center = pipeline.layers[-1].center
-        return CorrectionTask(pipeline.correction, pipeline.solver, self.readout, center, *seeds)
+        settings, first = pipeline.correction, pipeline.correction.first_filter(pipeline.layers)
+        return CorrectionTask(settings, first, pipeline.solver, self.readout, center, *seeds)
 
     @property
     def costly_labels(self) -> bool:

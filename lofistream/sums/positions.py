@@ -25,21 +25,18 @@ _WIDEST_FORMED = 2**16  # bytes of a row's map that a tile may hold, and so a la
 
 
 @dataclass(frozen=True)
-class OverPositions(Statistic[list[Any]]):
-    """`statistics` over the `count` positions that `maps` make of each row, a slab at a time."""
+class OverSlabs(Statistic[list[Any]]):
+    """`statistics` of what `maps` make, which is never formed for more than a slab of rows."""
 
     statistics: tuple[Statistic[Any], ...]
     maps: tuple[FeatureMap, ...]
-    count: int
 
     def add(self, accumulator: list[Any] | None, tile: Tile) -> list[Any]:
         sums = accumulator or [None] * len(self.statistics)
         for slab in self._slabs(tile_fields(tile)).split(tile):
-            x = apply_maps(self.maps, slab)["x"]
-            labels = {n: a.repeat(self.count, axis=0) for n, a in slab.arrays.items() if n != "x"}
-            rows = Tile(slab.start * self.count, {**labels, "x": x.reshape(-1, x.shape[-1])})
+            rows = self._rows(slab)
             sums = [s.add(a, rows) for s, a in zip(self.statistics, sums, strict=True)]
-            del x, rows
+            del rows
         return sums
 
     def seal(self, accumulator: list[Any]) -> list[Any]:
@@ -49,17 +46,40 @@ class OverPositions(Statistic[list[Any]]):
         return Pass(self.statistics).merge(first, second)
 
     def finish(self, total: list[Any], rows: int) -> list[Any]:
-        return [s.finish(t, rows * self.count) for s, t in zip(self.statistics, total, strict=True)]
+        return [s.finish(t, rows) for s, t in zip(self.statistics, total, strict=True)]
 
     def cost(self, fields: Fields) -> Cost:
         return self._slabs(fields).cost
 
+    def _rows(self, slab: Tile) -> Tile:
+        return apply_maps(self.maps, slab)
+
+    def _summing(self, fields: Fields) -> Cost:
+        return Pass(self.statistics).cost(fields)
+
     def _slabs(self, fields: Fields) -> Slabs:
         fields, mapping = trace_maps(self.maps, fields)
-        sums = Pass(self.statistics).cost({**fields, "x": one_position(fields["x"])})
-        labels = Cost(scratch=row_bytes(fields) - fields["x"].nbytes)
-        whole = mapping + repeated(sums + labels, self.count)
-        return Slabs(whole, array_bytes(self) + sums.result // 2)
+        sums = self._summing(fields)
+        return Slabs(mapping + sums, array_bytes(self) + sums.result // 2)
+
+
+@dataclass(frozen=True)
+class OverPositions(OverSlabs):
+    """The same over the `count` positions that `maps` make of each row."""
+
+    count: int
+
+    def finish(self, total: list[Any], rows: int) -> list[Any]:
+        return super().finish(total, rows * self.count)
+
+    def _rows(self, slab: Tile) -> Tile:
+        x = super()._rows(slab)["x"]
+        labels = {n: a.repeat(self.count, axis=0) for n, a in slab.arrays.items() if n != "x"}
+        return Tile(slab.start * self.count, {**labels, "x": x.reshape(-1, x.shape[-1])})
+
+    def _summing(self, fields: Fields) -> Cost:
+        sums = super()._summing({**fields, "x": one_position(fields["x"])})
+        return repeated(sums + Cost(scratch=row_bytes(fields) - fields["x"].nbytes), self.count)
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from lofistream.engine.snapshots import load_snapshot, save_snapshot
 from lofistream.engine.table_scan import _Summed
 from lofistream.features.activations import ACTIVATIONS
 from lofistream.features.affine import Cast, Project, Standardize
+from lofistream.features.backward import Align, Backward, Reread
 from lofistream.features.base import FeatureMap
 from lofistream.features.convolution import ConvLift, Patches, SamplePositions
 from lofistream.features.draws import HoldOut, NullWeights
@@ -29,7 +30,8 @@ from lofistream.features.logistic import CurvatureWeights
 from lofistream.features.nystrom import KernelLift, Landmarks
 from lofistream.features.polynomial import Polynomial
 from lofistream.features.positions import InSlabs, Normalize, PerPosition, Pool
-from lofistream.features.reversible import Backward, DenseLift, Reread, Weights
+from lofistream.features.reversible import DenseLift, Weights
+from lofistream.features.reversible_positions import Convolving, Flattening
 from lofistream.features.structured import StructuredLift
 from lofistream.features.views import View
 from lofistream.features.weights import ClassWeights, Weigh
@@ -40,7 +42,7 @@ from lofistream.sums.crosses import Cross, Squares
 from lofistream.sums.fans import FanIn, FanOut
 from lofistream.sums.gradients import Gradient
 from lofistream.sums.moments import Linear, MeanSquare, Product, Quadratic, Trace
-from lofistream.sums.positions import OverPositions
+from lofistream.sums.positions import OverPositions, OverSlabs
 from lofistream.sums.residuals import Residuals
 from lofistream.sums.rows import BadRows, Collect, Distinct
 from lofistream.sums.spread import Covariance, Spread
@@ -96,7 +98,7 @@ MAPS = [
     Weigh(UserFunction("numpy:sinc")),
     Weigh("tanh", np.ones(1), np.ones(1), np.ones(1), normal(1, 2).astype(float)),
     ClassWeights(*normal(2, WIDTH).astype(float)),
-    HoldOut(3, 0.3),
+    *(HoldOut(3, 0.3, copies) for copies in (1, 2)),
     NullWeights(3, normal(50).astype(float), 0.1, np.arange(4.0)),
     Targets(LABELS),
     Scores(normal(WIDTH), normal(WIDTH, 2), np.ones(2)),
@@ -139,7 +141,20 @@ CONVOLUTIONS = [
     )
     for name, padding, kind in (("relu", "same", "max"), ("gelu", "valid", "mean"))
 ]
+PATCHES, POOL = Patches((2, 3), (3, 2), (1, 1), "same"), Pool((2, 1), "max")
+AFTER_FILTER = Pool((2, 2), "max"), Normalize()
+LAYERS = (
+    Convolving(DENSE[0], (5, 6), AFTER_FILTER, PATCHES, POOL, PATCHES.table(POOL.window)),
+    Flattening(DENSE[0], (1, 3), ()),
+)
+LAYER_WEIGHTS = tuple(
+    Weights(normal(inputs, 4), normal(4 * taps, WIDTH) / 5, 1.0, np.ones(4, bool))
+    for inputs, taps in ((2, 6), (WIDTH, 3))
+)
 SPATIAL = [
+    Backward(LAYERS, LAYER_WEIGHTS, PULLS[0], normal(WIDTH, WIDTH), lowest=0),
+    Align("x", LAYERS[0]),
+    Align("x", LAYERS[1], LAYERS[0]),
     *CONVOLUTIONS,
     *(Pool((2, 4), kind) for kind in ("max", "mean")),
     *(SamplePositions(3, 1, lift) for lift in (None, CONVOLUTIONS[0])),
@@ -149,6 +164,7 @@ SPATIAL = [
 ]
 MAPS += SPATIAL
 STATISTICS.append(OverPositions((Linear(), Quadratic(), Spread()), (CONVOLUTIONS[0],), 6))
+STATISTICS.append(OverSlabs((Cross("x", "x"), Squares("x", normal(4, 2))), (CONVOLUTIONS[0],)))
 GENERATORS = [
     {"generator": "planted", "dimension": 9, "strengths": [1, -0.5], "noise": 0.1},
     {"generator": "planted", "dimension": 300, "strengths": [1], "link": "numpy:sinc"},
@@ -163,7 +179,8 @@ def name_of(part):
 
 
 def tile_for(part):
-    return IMAGES if isinstance(part, (OverPositions, *map(type, SPATIAL))) else TILE
+    spatial = isinstance(part, OverSlabs) or any(part is each for each in SPATIAL)
+    return IMAGES if spatial else TILE
 
 
 def arrays_in(value):

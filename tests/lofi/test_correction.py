@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import twin
+import twin_convolutions
 from samples import fit, quadratic_rows, without_times
 from scipy import special
 
@@ -15,7 +16,9 @@ from lofistream.arrays.tile import Tile
 from lofistream.data.labels import Labels
 from lofistream.engine.stopping import WARNED
 from lofistream.errors import Stopped
-from lofistream.features.reversible import Backward, DenseLift, Weights
+from lofistream.features.backward import Backward
+from lofistream.features.positions import Pool
+from lofistream.features.reversible import DenseLift, Weights
 from lofistream.lofi.correction_settings import CorrectionSettings
 from lofistream.lofi.outputs import Pull
 from lofistream.naming import split_seed
@@ -41,7 +44,7 @@ def test_the_signal_is_the_gradient_of_the_weighted_scores(activation):
         return (z @ top * y).sum(1)
 
     slopes = [(score(nudge) - score(-nudge)) / 2e-6 for nudge in 1e-6 * np.eye(6)]
-    np.testing.assert_allclose(tile["signal0"], np.transpose(slopes), atol=1e-7)
+    np.testing.assert_allclose(tile["signal1"], np.transpose(slopes), atol=1e-7)
 
 
 @pytest.mark.usefixtures("_many_lanes")
@@ -147,14 +150,58 @@ def test_the_docs_list_its_settings_and_the_papers_preset_changes_only_defaults(
     assert (resolved.signal, resolved.guard) == ("label", True)
 
 
-def test_dense_layers_are_corrected_on_top_of_convolutions_which_are_refused(tmp_path):
-    images = TRAIN[0].reshape(-1, 3, 2, 2), TRAIN[1]
-    conv, later = {"lift": "conv", "width": 8}, {"rounds": 1, "first_layer": 1, "guard": False}
-    with pytest.raises(ValueError, match='layer 0, which has lift = "conv"'):
-        fit(tmp_path, images, None, [conv, *LAYERS], correction={"rounds": 1})
-    with pytest.raises(InputError, match="layer 1, which filters each position"):
-        fit(tmp_path, images, None, [conv, *LAYERS], correction=later)
-    layers = [conv, {**LAYERS[0], "flatten": True}, LAYERS[1]]
-    model = fit(tmp_path, images, images, layers, correction=later)
-    assert [weights.forward.sum() for weights in model.correction.weights] == [7, 7]
-    assert model.result["test"]["mse"] == pytest.approx(model.result["train"]["mse"])
+CONV = {"lift": "conv", "width": 5}
+MAPS = {
+    "BackLoFi's": [CONV, {**CONV, "rank": 3, "pool": 2}, {"rank": 3, "width": 6}],
+    "flattened": [CONV, {"rank": 3, "width": 6, "flatten": True}],
+    "two convolutions": [
+        {**CONV, "rank": 3, "stride": [2, 1], "pool": [1, 2], "pooling": "mean"},
+        {
+            **CONV,
+            "rank": 3,
+            "filter_pool": [2, 1],
+            "normalize": True,
+            "kernel_size": 2,
+            "activation": "gelu",
+        },
+        {"rank": 3, "width": 6, "flatten": True},
+    ],
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "route", "device"),
+    [
+        ("BackLoFi's", "dense", "cpu"),
+        ("flattened", "dense", "cpu"),
+        ("two convolutions", "matrix-free", "cuda"),
+    ],
+    indirect=["device"],
+)
+def test_a_round_on_maps_matches_finite_differences(name, route, device, tmp_path, monkeypatch):
+    monkeypatch.setattr("lofistream.features.positions._CACHED_BYTES", 2**18)  # several slabs
+    x, y = np.random.default_rng(0).standard_normal((60, 5, 4, 4)), TRAIN[1][:60]
+    job = {"solver": {"route": route, "tolerance": 1e-10}, "readout": {"penalty": 0.5}}
+    forward = fit(tmp_path, (x, y), None, MAPS[name], {"standardize": False}, **job)
+    job["correction"] = {"rounds": 1, "guard": False}
+    model = fit(tmp_path, (x, y), None, MAPS[name], {"standardize": False}, **job)
+
+    fixed = "rank" not in MAPS[name][0]
+    z, layers, weights = forward.transform(x, 0) if fixed else x, MAPS[name][fixed:], []
+    for layer in forward.layers[fixed:]:
+        lift = getattr(layer.lift, "lift", layer.lift)
+        weights.append([layer.basis.copy(), lift.matrix.copy(), lift.gain, layer.scale])
+    seed = lofistream.Pipeline(data={"train": ""}).stream_seed("lift", "correction")
+    rngs = [np.random.default_rng(split_seed(split_seed(seed, 1), i)) for i in range(2)]
+    w, top = y[:, None] - forward.scores(x), forward.readout.scores.coefficients
+    twin_convolutions.swap_round(z, w, layers, weights, top, 0.25, rngs, int(not fixed))
+    for layer, own in zip(layers, weights, strict=True):
+        z = twin_convolutions.through(z, layer, *own[:3])[1]
+    np.testing.assert_allclose(model.transform(x), z, atol=1e-5)
+    assert abs(forward.transform(x) - z).max() > 0.01
+
+
+def test_equal_maxima_share_the_signal():
+    x, pool = np.array([[[1.0], [1], [0], [2], [9]]]), Pool((2,), "max")
+    back = pool.back(x, pool(Tile(0, {"x": x}))["x"], np.array([[[4.0], [3]]]))
+    assert back.ravel().tolist() == [2, 2, 0, 3, 0]
