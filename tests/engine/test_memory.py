@@ -101,15 +101,6 @@ JOBS = {
             {"rank": 0, "positions": 9, "filter_pool": 2, "lift": "conv", "width": 8, "pool": 256},
         ],
     },
-    "corrected convolutions, whose maps and signals would take 400 MB": {
-        "data": {"train": {"generator": "random-hierarchy", "rows": 24, **GRAMMAR, "depth": 11}},
-        "layers": [
-            {"lift": "conv", "width": 1024, "kernel_size": 1},
-            {"rank": 4, "positions": 9, "lift": "conv", "width": 1024, "pool": 2048},
-        ],
-        "correction": {"rounds": 1, "guard": False},
-        "solver": {"route": "dense"},
-    },
     "write-back": {
         "data": planted(30_000, 20),
         "layers": [{"rank": 3, "width": 2000, "store": "lifted"}, {"rank": 0}],

@@ -1,6 +1,7 @@
 """Backward correction against its dense twin, and its guards."""
 
 import re
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +22,7 @@ from lofistream.features.positions import Pool
 from lofistream.features.reversible import DenseLift, Weights
 from lofistream.lofi.correction_settings import CorrectionSettings
 from lofistream.lofi.outputs import Pull
+from lofistream.lofi.swapping import Swapping
 from lofistream.naming import split_seed
 
 TRAIN, TEST = quadratic_rows(600), quadratic_rows(300, seed=1)
@@ -130,6 +132,7 @@ def test_harmful_rounds_are_undone_and_without_the_guard_cannot_take_over(tmp_pa
     [
         ([{"lift": "kernel"}, *LAYERS], {}, 'layer 0, which has lift = "kernel".*first_layer = 1'),
         ([LAYERS[0], {**LAYERS[1], "whiten": "std"}], {}, "layer 1, which has whiten"),
+        ([{"lift": "conv", "width": 5}] * 2, {}, "layer 1, which has no rank"),
         (LAYERS[:1], {}, "between two layers"),
         (LAYERS, {"readout": {"kind": "polynomial"}}, "ridge or logistic"),
         ([{"rank": 2, "width": 9}] * 2, {}, "Raise layers.0.rank"),
@@ -205,3 +208,24 @@ def test_equal_maxima_share_the_signal():
     x, pool = np.array([[[1.0], [1], [0], [2], [9]]]), Pool((2,), "max")
     back = pool.back(x, pool(Tile(0, {"x": x}))["x"], np.array([[[4.0], [3]]]))
     assert back.ravel().tolist() == [2, 2, 0, 3, 0]
+
+
+def test_a_round_never_holds_the_wide_maps_of_a_tile(tmp_path, monkeypatch):
+    x, y = np.random.default_rng(0).standard_normal((64, 256, 1), np.float32), TRAIN[1][:64]
+    wide = {"lift": "conv", "width": 400}
+    run, peaks = Swapping.run, []
+
+    def measured(*arguments):
+        tracemalloc.start()
+        try:
+            return run(*arguments)
+        finally:
+            peaks.append(tracemalloc.get_traced_memory()[1])
+            tracemalloc.stop()
+
+    monkeypatch.setattr(Swapping, "run", measured)
+    monkeypatch.setattr("lofistream.engine.rates.TASK_SECONDS", {"threads": 1e6})  # one lane
+    job = {"correction": {"rounds": 1, "guard": False}, "readout": {"penalty": 1.0}}
+    layers = [wide, {**wide, "rank": 3, "pool": 256}]
+    fit(tmp_path, (x, y), None, layers, **job)
+    assert max(peaks) < x.nbytes * wide["width"] / 4
