@@ -42,7 +42,7 @@ class Flattening(Reversible):
         signal = self.lift.to_columns(weights, [], signal.reshape(-1, weights.units))
         signal = self._scattered(signal, trace[len(self.after_filter)])
         for index, step in reversed(list(enumerate(self.after_filter))):
-            signal = step.back(*trace[index : index + 2], signal)
+            signal = step.back(trace[index], trace[index + 1], signal)
         return signal
 
     def rows(self, weights: Weights, entries: Array) -> Array:
