@@ -207,6 +207,8 @@ class ClusterRunner(Runner):
         try:
             yield
         except (CancelledError, KilledWorker, OSError, KeyError) as error:
+            if self._client.status in ("closing", "closed"):  # a call to it now may never return
+                raise ClusterError("The Dask client was closed during the run.") from error
             # The last two are the task's own, a full disk say, unless a worker has gone.
             if isinstance(error, OSError | KeyError) and set(self._addresses) <= set(
                 self._client.nthreads()
