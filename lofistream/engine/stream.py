@@ -7,7 +7,7 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from lofistream.arrays.device import Array, map_arrays, namespace, to_host
+from lofistream.arrays.device import Array, array_bytes, map_arrays, namespace, to_host
 from lofistream.data.places import is_url, reaching_stores, remove
 from lofistream.data.trees import content_digest
 from lofistream.data.writing import Draft, Sink, new_store
@@ -16,12 +16,14 @@ from lofistream.engine.lanes import Lanes
 from lofistream.engine.passes import Features, Pass, Result, Statistic
 from lofistream.engine.plan import Plan
 from lofistream.engine.planner import plan_passes
-from lofistream.engine.runner import Runner
+from lofistream.engine.runner import Runner, trim_heap
 from lofistream.engine.snapshots import load_snapshot
 from lofistream.engine.tally import Tally
 from lofistream.errors import ClusterError, InputError, some_of
 from lofistream.linalg.keeper import Keeper
 from lofistream.naming import digest
+
+_LARGE_SUM_BYTES = 2**23
 
 
 class Stream:
@@ -160,6 +162,8 @@ class Stream:
             if tally.left or not work.writes:  # a finished store is committed instead
                 runner.checkpoints.pause(where, where and tally)
         self.passes += 1
+        if array_bytes(tally.total) >= _LARGE_SUM_BYTES:
+            trim_heap()  # the plan gives the lanes' freed accumulators to the finished sum
         map_arrays(_refuse_overflow, tally.total)
         return [s.finish(t, plan.rows) for s, t in zip(work.statistics, tally.total, strict=True)]
 
