@@ -78,7 +78,7 @@ JOBS = {
         "layers": [{"width": 3000, "activation": "gelu", "store": "filtered"}, {"rank": 32}],
         "solver": {"route": "matrix-free", "max_passes": 3},
     },
-    "readout": {"data": planted(5000, 20), "layers": [{"width": 2500}]},
+    "readout": {"data": planted(5000, 20), "layers": [{"width": 3400}]},
     "readout with few rows": {"data": planted(1500, 20), "layers": [{"width": 2000}]},
     "readout too wide for its Gram matrix": {
         "data": planted(1500, 20),
@@ -91,14 +91,14 @@ JOBS = {
         "readout": {"kind": "logistic", "max_passes": 14},
     },
     "kernel lift and backward correction": {
-        "data": planted(5000, 20),
+        "data": planted(10_000, 20),
         "layers": [{"lift": "kernel", "width": 1500}, *[{"rank": 8, "width": 800}] * 2],
         "correction": {"rounds": 1, "first_layer": 1, "guard": False},
     },
-    "convolutions, whose wide maps would take 540 MB": {
+    "convolutions, whose wide maps would take 1 GB": {
         "data": {"train": {"generator": "random-hierarchy", "rows": 16, **GRAMMAR, "depth": 11}},
         "layers": [
-            {"lift": "conv", "width": 4096, "kernel_size": 1},
+            {"lift": "conv", "width": 8192, "kernel_size": 1},
             {"rank": 0, "positions": 9, "filter_pool": 2, "lift": "conv", "width": 8, "pool": 256},
         ],
     },
