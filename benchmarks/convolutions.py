@@ -71,11 +71,20 @@ def conv_best(data, repeats):
         report("Best convolutional CIFAR-10", f"{error_of(ours):.2%}, {ours}", "7.5%, 1,800 s", met)
 
 
-def conv_fashion(data, repeats):
+def fashion_error(data, name, target):
     if paths := stores(data, "fashion-mnist"):
-        ours = job("fashion-mnist-conv", paths)()
+        ours = job(name, paths)()
         measured = f"{error_of(ours):.2%}, {ours}"
-        report("Convolutional Fashion-MNIST", measured, "8.5%", error_of(ours) <= 0.085)
+        report(f"`{name}.toml`", measured, f"{target:.1%}", error_of(ours) <= target)
+
+
+def fashion(data, repeats):
+    """The dense network that convolutions are compared with."""
+    fashion_error(data, "fashion-mnist", 0.115)
+
+
+def conv_fashion(data, repeats):
+    fashion_error(data, "fashion-mnist-conv", 0.085)
 
 
 def conv_classes(data, repeats):

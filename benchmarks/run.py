@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
-from convolutions import celeba, conv, conv_best, conv_classes, conv_fashion, grammar
+from convolutions import celeba, conv, conv_best, conv_classes, conv_fashion, fashion, grammar
 from dense import corrected, kernel, nystrom, structured
 from estimators import latency, tables
 from hierarchy import authors, large, planning, recovery, spectral
@@ -96,7 +96,7 @@ def scaling(data, repeats):
 if __name__ == "__main__":
     runs = (cifar10, directions, moments, scaling, spectral, large, recovery, authors, planning)
     runs += (kernel, nystrom, corrected, structured)
-    runs += (conv, conv_best, conv_fashion, conv_classes, celeba, grammar)
+    runs += (conv, conv_best, fashion, conv_fashion, conv_classes, celeba, grammar)
     chosen, options = choose(__doc__, (*runs, latency, tables), data=ROOT / "data", repeats=3)
     options.data.mkdir(parents=True, exist_ok=True)
     for benchmark in chosen:
