@@ -48,8 +48,8 @@ def hosting(cluster: Any, meeting: Meeting) -> Iterator[Client]:
             yield client
         finally:
             meeting.withdraw_key()
-            # Workers greet their scheduler's end with tracebacks, which would end every log.
-            logging.getLogger("distributed.batched").setLevel(logging.WARNING)  # so does it theirs
+            # The scheduler and its workers report each other's end with tracebacks.
+            logging.getLogger("distributed.batched").setLevel(logging.WARNING)
             for nanny in (False, True):
                 hush = partial(client.run, logging.disable, nanny=nanny, on_error="ignore")
                 with suppress(OSError):  # a timeout too: a node may be out of reach
