@@ -1,0 +1,1 @@
+"""Gaussian multi-index models: links, their theory, and the estimators."""
