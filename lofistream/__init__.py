@@ -25,10 +25,13 @@ _HOMES = {
     "InputError": "errors",
     "LofiWarning": "errors",
 }
-__all__ = ["__version__", *_HOMES]
+_MODULES = ("diagnostics", "multiindex")
+__all__ = ["__version__", *_HOMES, *_MODULES]
 
 
 def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return import_module(f"lofistream.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'lofistream' has no attribute {name!r}")
     return getattr(import_module(f"lofistream.{_HOMES[name]}"), name)

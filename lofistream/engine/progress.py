@@ -9,6 +9,8 @@ from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from typing import Any
 
+from lofistream.engine.meter import Meter
+
 logger = logging.getLogger("lofistream")
 LINE_SECONDS = 10.0
 
@@ -21,6 +23,12 @@ class Progress:
         self._task = bar.add_task("starting", total=None, left="") if bar is not None else None
         self._label, self._position, self._total, self._done = "", "", 0.0, 0.0
         self._started = self._last_line = time.monotonic()
+        self.meter: Meter | None = None
+
+    def enter(self, step: str) -> None:
+        """Say that the step of the plan with this name begins, so that it can be measured."""
+        if self.meter:
+            self.meter.enter(step)
 
     def expect(self, seconds: float) -> None:
         """Start counting towards `seconds` of work."""

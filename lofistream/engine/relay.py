@@ -20,6 +20,9 @@ class Relay(Progress):
     def step(self, label: str, seconds: float = 0) -> None:
         self._send("step", label, float(seconds))
 
+    def enter(self, step: str) -> None:
+        self._send("enter", step)
+
     def locate(self, position: str) -> None:
         self._send("locate", position)
 
