@@ -1,0 +1,86 @@
+"""What every multi-index estimator is: settings that make a task, and a task that fits a record."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from lofistream.arrays.tile import Field
+from lofistream.data.labels import Labels
+from lofistream.engine.passes import Features
+from lofistream.engine.plan import Plan
+from lofistream.engine.resources import Resources
+from lofistream.engine.runner import Runner
+from lofistream.features.base import FeatureMap
+from lofistream.lofi.readout import Readout, ReadoutTask
+from lofistream.lofi.settings import SolverSettings
+from lofistream.settings import Settings
+from lofistream.user_code import UserFunction
+
+Steps = dict[str, tuple[str, Plan]]  # by name: the route, if any, and the plan
+
+
+@dataclass(frozen=True)
+class Recovery:
+    """A fitted estimator. `facts` and `history` hold numbers and arrays, and go to result.json."""
+
+    kind: str
+    maps: tuple[FeatureMap, ...]  # from x to what layers and the readout see
+    basis: np.ndarray | None  # [feature, direction], orthonormal
+    facts: dict[str, Any] = field(default_factory=dict)
+    history: dict[str, np.ndarray] = field(default_factory=dict)  # each [iteration, ...]
+    doubts: tuple[str, ...] = ()
+    readout: Readout | None = None  # if the estimator fits its own
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What an estimator is told besides its own settings."""
+
+    labels: Labels
+    seed: Callable[..., int]  # of a stream ("solver", "lift" or "rows"), and any further names
+    solver: SolverSettings
+    readout: ReadoutTask | None = None  # for an estimator that fits its own
+    folder: Path = Path()  # where the user's own code is looked for
+    link: Any = None  # the Link that made the labels, if it is known
+    teacher: Callable[[], np.ndarray | None] = lambda: None  # U [feature, direction], likewise
+
+
+class EstimatorTask(ABC):
+    """Planned from shapes, then fitted from rows. Their features hold x and the encoded y."""
+
+    @abstractmethod
+    def planned(self, x: Field) -> tuple[FeatureMap, ...]:
+        """Maps with the costs and shapes of the fitted ones, and no parameters."""
+
+    @abstractmethod
+    def plan(self, features: Features, resources: Resources) -> Steps: ...
+
+    @abstractmethod
+    def fit(self, features: Features, runner: Runner, scratch: Path | None) -> Recovery:
+        """`scratch` is a folder for per-row state, which workers see and a resumed run finds."""
+
+    def theory(self, dimension: int, rows: int) -> dict[str, Any]:
+        """Limits for large d, by the dotted key in result.json of the number that each predicts."""
+        return {}
+
+    def functions(self) -> list[UserFunction]:
+        """The user's own code that it runs."""
+        return []
+
+
+class EstimatorSettings(Settings):
+    kind: str
+    default_readout: ClassVar[str] = "polynomial"  # where no layer follows
+    own_readout: ClassVar[bool] = False  # whether it then fits the readout itself
+
+    @abstractmethod
+    def task(self, setup: Setup) -> EstimatorTask: ...
+
+
+def overlap(basis: np.ndarray, directions: np.ndarray) -> float:
+    """‖VᵀU‖²/r for orthonormal V and U [feature, r]: a mean squared cosine."""
+    return float(np.linalg.norm(basis.T @ directions) ** 2 / directions.shape[1])
