@@ -8,6 +8,7 @@ from typing import Any
 
 from lofistream.errors import some_of
 from lofistream.lofi.describing import correction_summary
+from lofistream.multiindex.model import estimator_summary
 from lofistream.pipeline.forecast import Forecast
 
 _SHOWN_EIGENVALUES, _NAMED_DIRECTIONS = 6, 3
@@ -18,6 +19,10 @@ def summarize_result(result: dict[str, Any], out: str) -> str:
     lines += [f"Label: {some_of(result['labels'])}"] * bool(result["labels"])
     if classes := result["classes"]:
         lines.append(f"Classes: {some_of(map(str, classes), 12)}")
+    if estimator := result.get("estimator"):
+        lines.append(f"Estimator: {estimator_summary(estimator['kind'], estimator)}")
+    if limits := _limits(result.get("theory", {})):
+        lines.append(f"Theory, for large d: {limits}")
     lines += [f"Layer {index}: {_layer(layer)}" for index, layer in enumerate(result["layers"])]
     for kind, tops in result.get("top_features", {}).items():
         for number, top in enumerate(tops[:_NAMED_DIRECTIONS], 1):
@@ -43,6 +48,15 @@ def summarize_result(result: dict[str, Any], out: str) -> str:
     return "\n".join(
         [*lines, f"Done in {result['seconds']:.1f} s. The model and result.json are in {out}"]
     )
+
+
+def _limits(theory: dict[str, Any]) -> str:
+    named = {
+        "overlap": theory.get("estimator", {}).get("overlap"),
+        "test MSE": theory.get("test", {}).get("mse"),
+        "threshold n/d": theory.get("threshold"),
+    }
+    return ", ".join(f"{name} {value:.3g}" for name, value in named.items() if value is not None)
 
 
 def _layer(layer: dict[str, Any]) -> str:
@@ -90,7 +104,7 @@ def summarize_sweep(results: Any, out: str) -> str:
         + " x ".join(f"{n} {axis}" for axis, n in converged.sizes.items())
     ]
     for name in default_quantities(results):
-        if "direction" not in (values := results[name]).dims:
+        if (values := results[name]).dims == converged.dims:
             lines.append(f"{name}: {float(values.min()):.3g} to {float(values.max()):.3g}")
     # A warning's kind is its opening, without the figures.
     kinds = Counter(

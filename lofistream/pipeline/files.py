@@ -107,6 +107,7 @@ class Draft:
                         f"The sweep's {key} would undo {undone[0]}. Remove one of them."
                     )
                 assigned[path] = key
+        values.pop("report", None)  # it has no part in the fit
         origin = self.origin + " with --set" * bool(typed)
         if isinstance(data := values.get("data"), dict):
             for role in (role for role in _LOCATIONS if isinstance(data.get(role), dict)):

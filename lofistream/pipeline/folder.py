@@ -25,6 +25,7 @@ from lofistream.data.writing import discard, is_vacant, output_path
 from lofistream.engine.runner import Runner
 from lofistream.errors import Damaged, InputError
 from lofistream.lofi.model import Model
+from lofistream.multiindex.model import with_recovery
 from lofistream.naming import digest
 from lofistream.pipeline.records import load_record
 from lofistream.version import FORMAT, VERSION
@@ -33,7 +34,7 @@ CHECKPOINTS = ".lofistream-checkpoints"
 RUN_AGAIN = "Run the same command again to recompute it."
 # Only entries with names like these are ever deleted.
 _OURS = re.compile(
-    r"(?P<stage>(intake|layer\d+|spectrum|correction|readout)-[0-9a-f]{16})(-\w+)?\.zarr(\.[0-9a-f]{8}\.partial)?"
+    r"(?P<stage>(intake|estimator|layer\d+|spectrum|correction|readout)-[0-9a-f]{16})(-\w+)?\.zarr(\.[0-9a-f]{8}\.partial)?"
 )
 
 
@@ -145,10 +146,11 @@ class RunFolder:
                 raise Damaged(str(record), "was fitted on a stage that has since been redone.")
             before = mark.get("content")
         intake, *rest = parts
+        recovery = rest.pop(0) if any(s.startswith("estimator") for s in stages) else None
         readout = rest.pop() if stages[-1].startswith("readout") else None
         correction = rest.pop() if any(s.startswith("correction") for s in stages) else None
         layers = correction.applied(rest) if correction else tuple(rest)
-        return Model(intake, layers, readout, correction=correction)
+        return with_recovery(Model(intake, layers, readout, correction=correction), recovery)
 
     def _is_ours(self, kind: str) -> bool:
         """Any one sign will do, since another may be damaged."""

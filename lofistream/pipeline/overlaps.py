@@ -17,6 +17,7 @@ from lofistream.features.hermite import HermiteLift
 from lofistream.features.views import fuse
 from lofistream.lofi.filter import filter_basis
 from lofistream.lofi.model import Model
+from lofistream.multiindex.estimator import overlap
 from lofistream.sums.spread import Covariance
 
 Overlap = dict[str, float | None]
@@ -60,18 +61,13 @@ def overlaps(
             bases.append(filter_basis(spectral.linear, spectral.pairs.vectors, bases[0].dtype))
         scores = [
             {
-                "subspace": subspace_overlap(basis, level.directions) if comparable else None,
+                "subspace": overlap(basis, level.directions) if comparable else None,
                 **_on_rows((*before, Project(basis)), hidden, test, runner),
             }
             for basis in bases
         ]
         found[index] = {"overlap": scores[0], "spectral_overlap": scores[-1]}
     return found
-
-
-def subspace_overlap(basis: np.ndarray, directions: np.ndarray) -> float:
-    """‖VᵀA‖²/d₁ for orthonormal V and A."""
-    return float(np.linalg.norm(basis.T @ directions) ** 2 / directions.shape[1])
 
 
 def correlation_overlaps(scatter: np.ndarray, count: int) -> Overlap:

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from lofistream.data.generators.gaussian import Level, Truth
 from lofistream.data.generators.grammar import Grammar
 from lofistream.data.labels import Labels
@@ -26,6 +28,7 @@ from lofistream.lofi.model import Intake
 from lofistream.lofi.outputs import Scores
 from lofistream.lofi.readout import Readout
 from lofistream.lofi.refinement import Refinement
+from lofistream.multiindex.estimator import Recovery
 from lofistream.naming import digest
 from lofistream.user_code import UserFunction
 
@@ -54,6 +57,7 @@ _TYPES = {
         Project,
         RandomLift,
         Readout,
+        Recovery,
         Refinement,
         Round,
         Schema,
@@ -72,14 +76,21 @@ def save_record(path: Path, value: Any, follows: str | None = None) -> None:
     def describe(part: Any) -> Any:
         if isinstance(part, UserFunction):
             return {"function": part.reference, "folder": part.folder, "source": part.source}
-        return None
+        if isinstance(part, np.generic):
+            return {"number": part.item()}
+        return {"items": tuple(part.items())} if isinstance(part, dict) else None
 
     content = digest(follows, content_digest(value))
     save_tree(path, value, "record", describe, content=content, follows=follows)
 
 
 def load_record(path: Path | str, *, allow_code: bool, code_folder: Path | None = None) -> Any:
-    return load_tree(path, _TYPES, lambda n: _function(n, allow_code, code_folder))
+    def rebuild(node: dict[str, Any]) -> Any:
+        if "function" in node:
+            return _function(node, allow_code, code_folder)
+        return dict(node["items"]) if "items" in node else node["number"]
+
+    return load_tree(path, _TYPES, rebuild)
 
 
 def _function(node: dict[str, str], allow_code: bool, folder: Path | None) -> UserFunction:

@@ -15,11 +15,14 @@ from lofistream.engine.runner import Runner
 from lofistream.errors import LofiWarning, format_bytes, some_of
 from lofistream.lofi.labelling import target_variance
 from lofistream.lofi.model import Model
+from lofistream.multiindex.model import RecoveredModel, describe_recovery
+from lofistream.pipeline.estimating import estimator_task, teacher
 from lofistream.pipeline.files import read_pipeline
 from lofistream.pipeline.fitting import Fitting
 from lofistream.pipeline.folder import RunFolder
 from lofistream.pipeline.forecast import Forecast, forecast
 from lofistream.pipeline.job import Job, drop_bad_rows, make_job, open_sources
+from lofistream.pipeline.measuring import measuring
 from lofistream.pipeline.overlaps import overlaps
 from lofistream.pipeline.results import describe_model, describe_task
 from lofistream.pipeline.settings import Pipeline
@@ -96,18 +99,13 @@ def run_job(
 ) -> Model:
     folder.refuse_as_input([at for source in job.sources.values() for at in source.locations()])
     with runner.leasing(folder.path) as lease:
-        rows = job.train().rows
-        _begin(folder, job, rows, inputs, planned, runner)
-        model = runner.drive(lambda driver: Fitting(job, planned, inputs, folder, driver).model())
         stages = stage_names(inputs)
-        result = describe_model(job, rows, model)
-        if test := job.test():
-            with runner.checkpoints.stage(folder.checkpoints / f"test-{folder.path.name}"):
-                result["test"] = model.evaluate(test, runner)
-        if isinstance(truth := job.truth(), Truth):
-            runner.progress.step("comparing with the truth")
-            for index, facts in overlaps(model, truth, job.sources.get("test"), runner).items():
-                result["layers"][index] |= facts
+        with measuring(folder, runner, lease):
+            _begin(folder, job, job.train().rows, inputs, planned, runner)
+            model = runner.drive(
+                lambda driver: Fitting(job, planned, inputs, folder, driver).model()
+            )
+            result = _evaluate(job, model, folder, runner)
         lease.check()
         if folder.shared:
             result["in_sweep"] = True
@@ -116,6 +114,24 @@ def run_job(
         result |= {"stages": stages, "seconds": round(time.monotonic() - started, 3)}
         model.result.update(folder.write("result.json", result))
     return model
+
+
+def _evaluate(job: Job, model: Model, folder: RunFolder, runner: Runner) -> dict[str, Any]:
+    rows = job.train().rows
+    result = describe_model(job, rows, model)
+    if test := job.test():
+        runner.progress.enter("test")
+        with runner.checkpoints.stage(folder.checkpoints / f"test-{folder.path.name}"):
+            result["test"] = model.evaluate(test, runner)
+    if isinstance(truth := job.truth(), Truth):
+        runner.progress.enter("truth")
+        runner.progress.step("comparing with the truth")
+        for index, facts in overlaps(model, truth, job.sources.get("test"), runner).items():
+            result["layers"][index] |= facts
+    if isinstance(model, RecoveredModel) and (task := estimator_task(job)):
+        result |= describe_recovery(model, task, teacher(job), rows)
+        result["warnings"] += model.recovery.doubts
+    return result
 
 
 def _begin(
@@ -138,11 +154,15 @@ def _begin(
     progress.note(f"running on {where} with {resources.threads} thread(s); memory budget {budget}")
     if (earlier := folder.read("run.json")) and (changed := differences(earlier["inputs"], inputs)):
         progress.note(f"changed since the last run: {some_of(changed, 10)}")
-    remove(folder.path / "result.json")
+    for name in ("result.json", "report.html"):
+        remove(folder.path / name)
     plans = {
         name: {"route": route, **asdict(plan)} for name, (route, plan) in planned.steps.items()
     }
-    folder.write("run.json", {"inputs": inputs, "plan": plans, "scratch": folder.scratches()})
+    asked = {"settings": job.pipeline.model_dump(mode="json"), "folder": str(job.folder.resolve())}
+    folder.write(
+        "run.json", {"inputs": inputs, "plan": plans, "scratch": folder.scratches(), **asked}
+    )
     folder.require_shared(runner)
     runner.resources = planned.resources
     progress.expect(planned.total.seconds)

@@ -12,6 +12,7 @@ from lofistream.lofi.correction_settings import CorrectionSettings
 from lofistream.lofi.readout import GRID
 from lofistream.lofi.settings import LayerSettings, ReadoutSettings, SolverSettings
 from lofistream.lofi.tensor_cores import Precision
+from lofistream.multiindex.kinds import estimator_settings
 from lofistream.naming import split_seed
 from lofistream.settings import Count, Natural, Settings
 
@@ -86,6 +87,7 @@ class Pipeline(Settings):
     preset: Literal["default", "paper"] = "default"
     keep_features: bool = False
     data: DataSettings
+    estimator: Annotated[Any, PlainValidator(estimator_settings)] | None = None
     layers: list[LayerSettings] = Field([], max_length=MOST_LAYERS)
     solver: SolverSettings = SolverSettings()
     correction: CorrectionSettings = CorrectionSettings()
@@ -96,12 +98,17 @@ class Pipeline(Settings):
         names = [layer.name for layer in self.layers if layer.name]
         if len(names) > len(set(names)):
             raise ValueError("two layers have the same name. Rename one.")
-        if not self.layers and self.readout.kind == "none":
+        if not (self.layers or self.estimator) and self.readout.kind == "none":
             raise ValueError("there is nothing to fit. Add [[layers]], or a readout.")
         if any(layer.null_draws for layer in [a for a in self.layers if a.rank is not None][1:]):
             raise ValueError(
                 "null_draws is a fair test only in the first filter, whose input was not fitted "
                 "to the labels. Remove it from later layers."
+            )
+        if self.estimator and any(layer.null_draws for layer in self.layers):
+            raise ValueError(
+                "null_draws is no fair test after an estimator, which was fitted to the labels. "
+                "Remove it."
             )
         if self.correction.rounds:
             self.correction.check(self.layers, self.readout)
@@ -111,6 +118,11 @@ class Pipeline(Settings):
                     "and write them with the fitted model's write_features."
                 )
         return self
+
+    @property
+    def estimator_reads_out(self) -> bool:
+        """Whether the estimator fits the readout, which then is no stage of its own."""
+        return bool(self.estimator and self.estimator.own_readout and not self.layers)
 
     def stream_seed(self, stream: str, *index: str | int) -> int:
         own = getattr(self.seeds, stream)
@@ -128,6 +140,8 @@ class Pipeline(Settings):
                 changes["center"] = False
             layers.append(layer.model_copy(update=changes))
         readout = self.readout
+        if self.estimator and not layers and "kind" not in readout.model_fields_set:
+            readout = readout.model_copy(update={"kind": self.estimator.default_readout})
         if paper and readout.penalty == "gcv":
             readout = readout.model_copy(update={"penalty": GRID.tolist()})
         correction = self.correction

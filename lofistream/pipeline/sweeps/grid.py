@@ -5,7 +5,7 @@ import itertools
 import json
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -14,7 +14,7 @@ from lofistream.errors import InputError, suggest
 from lofistream.settings import Natural, Settings
 
 MOST_POINTS = 10_000
-_RESERVED = ("direction", "folder", "converged", "warnings", "seconds")
+_RESERVED = ("direction", "iteration", "folder", "converged", "warnings", "seconds")
 _Name = Annotated[str, Field(pattern=r"^\w[\w .,='()+-]{0,59}$")]
 
 
@@ -63,6 +63,11 @@ class Grid:
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(len(axis.labels) for axis in self.axes)
+
+    def as_json(self) -> dict[str, Any]:
+        """A setting that JSON lacks, such as a date, becomes text."""
+        whole = {"axes": list(map(asdict, self.axes)), "plot": self.plot.model_dump()}
+        return json.loads(json.dumps(whole, default=str), parse_constant=str)
 
     def points(self) -> Iterator[tuple[str, dict[str, Any]]]:
         """Each point's description and overrides, with the last axis moving fastest."""

@@ -68,7 +68,8 @@ class Point:
         return digest(self.stages, self.fingerprints, self.job.pipeline.model_dump(mode="json"))
 
     def spectrum(self, index: int, *, any_rank: bool = False) -> str:
-        return spectrum_name(self.stages[index], self.inputs[f"layer{index}"], any_rank=any_rank)
+        before = self.stages[list(self.inputs).index(f"layer{index}") - 1]
+        return spectrum_name(before, self.inputs[f"layer{index}"], any_rank=any_rank)
 
     @property
     def family(self) -> str:

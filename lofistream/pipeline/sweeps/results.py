@@ -1,5 +1,6 @@
 """A sweep's results as one Dataset and one table."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from lofistream.data.writing import new_store
 from lofistream.pipeline.sweeps.grid import Grid
 
 OUTPUTS = ("results.csv", "plot.png")
-_MEASURED = ("train", "test", "layers", "correction", "readout", "seconds")
+_MEASURED = ("train", "test", "estimator", "theory", "layers", "correction", "readout", "seconds")
 _TABLED_DIRECTIONS = 8
 
 
@@ -23,27 +24,26 @@ def gather_results(grid: Grid, points: list[tuple[str, dict[str, Any]]]) -> xarr
         for _, result in points
     ]
     dims = tuple(axis.name for axis in grid.axes)
-    longest = max(
-        (len(v) for each in numbers for v in each.values() if isinstance(v, list)), default=0
-    )
+    longest: dict[str, int] = defaultdict(int)
+    for key, value in (item for each in numbers for item in each.items()):
+        if isinstance(value, list):
+            longest[_list_axis(key)] = max(longest[_list_axis(key)], len(value))
     coordinates = {axis.name: (axis.name, _array(axis.labels)) for axis in grid.axes}
     for axis in grid.axes:
         coordinates |= {key: (axis.name, _array(labels)) for key, labels in axis.zipped.items()}
     variables: dict[str, Any] = {}
     for key in {key: None for each in numbers for key in each}:
         listed = any(isinstance(each.get(key), list) for each in numbers)
-        values = np.full((len(points), longest if listed else 1), np.nan)
+        along = _list_axis(key)
+        values = np.full((len(points), longest[along] if listed else 1), np.nan)
         for row, each in zip(values, numbers, strict=True):
             row[: np.size(each.get(key, ()))] = each.get(key, ())
-        shape = (*grid.shape, longest) if listed else grid.shape
+        shape = (*grid.shape, longest[along]) if listed else grid.shape
         # A swept number is its own result, but "gcv" or a formula leads to one.
         if key not in coordinates or coordinates[key][1].dtype == object:
             name = f"{key}.value" if key in coordinates else key
-            variables[name] = ((*dims, "direction")[: len(shape)], values.reshape(shape))
-    converged = [
-        bool(result) and all(layer.get("converged", True) for layer in result["layers"])
-        for _, result in points
-    ]
+            variables[name] = ((*dims, along)[: len(shape)], values.reshape(shape))
+    converged = [bool(result) and _converged(result) for _, result in points]
     variables["converged"] = dims, np.reshape(converged, grid.shape)
     variables["folder"] = dims, _array([f"points/{name}" for name, _ in points]).reshape(grid.shape)
     texts = ["\n".join(result.get("warnings", ())) for _, result in points]
@@ -55,7 +55,7 @@ def write_results(results: xarray.Dataset, folder: Path) -> None:
     with new_store(folder / "results.zarr", "sweep") as draft:
         marked = results.assign_attrs(draft.group.attrs.asdict())
         marked.to_zarr(draft.group.store, mode="a", consolidated=False)
-    table = results.drop_dims("direction", errors="ignore")
+    table = results.drop_dims(["direction", "iteration"], errors="ignore")
     for name, values in results.items():
         if str(name).endswith(".eigenvalues"):
             for index in range(min(values.sizes["direction"], _TABLED_DIRECTIONS)):
@@ -71,8 +71,17 @@ def _numbers(node: Any, key: str = "") -> Iterator[tuple[str, Any]]:
     if isinstance(node, dict):
         for name, value in node.items():
             yield from _numbers(value, f"{key}.{name}".lstrip("."))
-    elif isinstance(node, int | float) or (isinstance(node, list) and node):
+    elif isinstance(node, int | float) or (node and np.ndim(node) == 1):
         yield key, node
+
+
+def _list_axis(key: str) -> str:
+    return "iteration" if ".history." in key else "direction"
+
+
+def _converged(result: dict[str, Any]) -> bool:
+    parts = (result.get("estimator", {}), *result["layers"])
+    return all(part.get("converged", True) for part in parts)
 
 
 def _array(labels: list[Any]) -> np.ndarray:

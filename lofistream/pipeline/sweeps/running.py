@@ -45,7 +45,7 @@ def sweep(
         with runner.leasing(folder.path):
             for point in running_points(folder):  # of a job array
                 refuse_if_held(point)
-            _begin(points, folder)
+            _begin(grid, points, folder)
             failures = _run_all(small, large, len(distinct), folder, runner)
             results = _finish(grid, points, folder, plot=not failures)
     _raise_failures(failures, len(distinct))
@@ -67,7 +67,7 @@ def sweep_part(
         mine = {point.name: point for point in share.of(distinct)}
         small, large = _divide([p for p in mine.values() if not _result(p, folder)], runner)
         with taking_turns(folder), runner.leasing(folder.path):
-            _begin(points, folder)
+            _begin(grid, points, folder)
         theirs = {stage for p in distinct if p.name not in mine for stage in p.stages}
         failures = _run_all(small, large, len(mine), folder, runner, needed=theirs)
         with taking_turns(folder):
@@ -99,9 +99,10 @@ def _distinct(points: list[Point]) -> list[Point]:
     return list({point.name: point for point in points}.values())
 
 
-def _begin(points: list[Point], folder: RunFolder) -> None:
-    folder.write("sweep.json", {"points": {point.description: point.name for point in points}})
-    for name in (*OUTPUTS, "results.zarr"):
+def _begin(grid: Grid, points: list[Point], folder: RunFolder) -> None:
+    names = {point.description: point.name for point in points}
+    folder.write("sweep.json", {"points": names, "grid": grid.as_json()})
+    for name in (*OUTPUTS, "results.zarr", "report.html"):
         remove(folder.path / name)
 
 
@@ -125,8 +126,9 @@ def _raise_failures(failures: list[str], total: int) -> None:
 def _warning_of_unconverged(results: xarray.Dataset) -> xarray.Dataset:
     converged = results["converged"]
     if unconverged := int((~converged).sum()):
+        limit = "estimator" if "estimator.history.estimated_overlap" in results else "solver"
         text = (
-            f"{unconverged} of {converged.size} points did not converge. Raise solver.max_passes."
+            f"{unconverged} of {converged.size} points did not converge. Raise {limit}.max_passes."
         )
         warnings.warn(text, LofiWarning, stacklevel=3)
     return results
