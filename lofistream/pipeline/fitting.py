@@ -98,6 +98,8 @@ class Fitting:
         follows = before and self._content(before)
         with self.folder.claim(record := self.folder.record(stage)):
             if not _holds(record, follows):
+                if step:
+                    self.runner.progress.enter(step)
                 discard(record)
                 with self.runner.checkpoints.stage(
                     saved := self.folder.checkpoints / f"{stage}-{follows}"
@@ -140,6 +142,7 @@ class Fitting:
             return train
         with self.folder.claim(path := self.folder.store(self.stages[0], "labels")):
             if not _holds(path, None):
+                self.runner.progress.enter("labels")
                 labels = Features(train.only("y"))
                 write_once(labels, WRITE_LABELS, self.runner, path, "labels", "generating labels")
         return Zip(train.only("x"), *open_arrays(str(path), {"y": "y"}))
@@ -175,6 +178,7 @@ class Fitting:
                 follows = content_digest(layer.projection) if early else self._content(stage)
                 with self.folder.claim(path := self.folder.store(stage, name)):
                     if not _holds(path, follows):
+                        self.runner.progress.enter(f"layer {index} write-back")
                         step = f"layer {index}: writing the {name} features"
                         facts = {"stage": name, "follows": follows}
                         write_once(
