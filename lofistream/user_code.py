@@ -3,6 +3,7 @@
 import inspect
 import sys
 import sysconfig
+from collections.abc import Callable
 from importlib import import_module, invalidate_caches
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import decode_source, find_spec, module_from_spec
@@ -47,16 +48,35 @@ class UserFunction:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_function": None}
 
-    def __call__(self, values: Array) -> Array:
+    @classmethod
+    def of(cls, function: Callable[..., Any]) -> "UserFunction":
+        """A function that was passed as an object. What it has captured is part of its `source`."""
+        self = cls.__new__(cls)
+        self.reference, self.folder = getattr(function, "__name__", type(function).__name__), "."
+        try:
+            self._function, self._pickled = function, cloudpickle.dumps(function)
+        except Exception as error:
+            raise InputError(
+                f"{self.reference!r} cannot be pickled, so it cannot reach the workers: {error!r}. "
+                "Use a plain function."
+            ) from error
+        self.source = digest(self._pickled.hex(), _script_code(function))
+        return self
+
+    def unchecked(self, *arrays: Array) -> Any:
+        """Whatever the function returns, for a caller that expects another shape."""
         self._function = self._function or cloudpickle.loads(self._pickled)
         try:
-            result = self._function(values)
+            return self._function(*arrays)
         except Exception as error:
             fix = "On a GPU it gets a CuPy array: use operators and NumPy's ufuncs."
             raise InputError(
                 f"{self.reference!r} raised {error!r}. "
-                + (fix if on_gpu(values) else "Fix that function.")
+                + (fix if on_gpu(arrays[0]) else "Fix that function.")
             ) from error
+
+    def __call__(self, values: Array) -> Array:
+        result = self.unchecked(values)
         if getattr(result, "shape", None) != values.shape:
             raise InputError(
                 f"{self.reference!r} must return an array of its argument's shape, {values.shape}, "
@@ -107,5 +127,5 @@ def _script_code(function: Any) -> str:
         used = inspect.getclosurevars(function).globals
         values = {k: v for k, v in used.items() if isinstance(v, int | float | str | tuple)}
         return inspect.getsource(function) + repr(sorted(values.items()))
-    except (OSError, TypeError):
+    except (OSError, TypeError, ValueError):
         return cloudpickle.dumps(function).hex()

@@ -13,7 +13,7 @@ _RIDGE = 1e-6
 
 
 @dataclass(frozen=True)
-class Link:
+class LearnedLink:
     """φ(s) = coefficients · (1, t, tanh(t − knot), ...), for t = (s − centre)/spread."""
 
     centre: float
@@ -34,13 +34,13 @@ class Link:
         steps = self.coefficients[2:].astype(terms.dtype)
         return (self.coefficients[1] + steps @ (1 - terms[2:] ** 2)) / self.spread
 
-    def refitted(self, gram: np.ndarray) -> "Link":
+    def refitted(self, gram: np.ndarray) -> "LearnedLink":
         """The best link for the rows whose (terms, y) have the Gram matrix `gram`, with its knots
         moved to where their scores lie."""
         mean, square = gram[1, :2] / gram[0, 0]
         spread = self.spread * float(np.sqrt(max(square - mean**2, 1e-12)))
         fitted = replace(self, coefficients=best_coefficients(gram))
-        moved = Link(self.centre + self.spread * float(mean), spread)
+        moved = LearnedLink(self.centre + self.spread * float(mean), spread)
         t = np.linspace(-5, 5, 101)
         scores, weights = moved.centre + spread * t, np.exp(-np.abs(t) / 2)
         both = (

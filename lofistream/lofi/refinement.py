@@ -12,7 +12,7 @@ from lofistream.engine import rates
 from lofistream.engine.passes import Pass
 from lofistream.engine.planner import Client
 from lofistream.features.draws import HoldOut
-from lofistream.features.link import Link
+from lofistream.features.link import LearnedLink
 from lofistream.features.views import View
 from lofistream.linalg.convergence import Goal
 from lofistream.linalg.lanczos import Eigenpairs, Lanczos
@@ -64,7 +64,7 @@ class RefinementTask:
         width = view.feature_count(x)
         lanczos = self._lanczos(width)
         block = placeholder(width, lanczos.block + self.linear, dtype=x.dtype)
-        residuals = Residuals(block, block[0], 0, Link(0, 1), 0, 1, view)
+        residuals = Residuals(block, block[0], 0, LearnedLink(0, 1), 0, 1, view)
         work = Pass((residuals,), (HoldOut(0, 0),))
         held = max(lanczos.nbytes, (2 * HISTORY + 12) * 8 * block.size)
         seconds = self.most_passes * 12 * HISTORY * block.nbytes / rates.CACHING[device] / 2
@@ -176,7 +176,7 @@ class RefinementTask:
         sizes[self.linear + self.rank :] *= _SPARE_SIZE**2
         sizes /= math.sqrt(sizes**2 @ variances) or 1.0
         block = columns * np.where(signs == 0, sizes, np.sqrt(sizes))
-        problem = SingleIndex(signs, labels, float(square[0]) / width or 1.0, Link(0, 1))
+        problem = SingleIndex(signs, labels, float(square[0]) / width or 1.0, LearnedLink(0, 1))
         centre = sizes @ np.where(signs == 0, mean, signs * (variance + mean**2))
         position = np.append(block.ravel(), centre - problem.isotropic_mean(block))
         return problem, to_device(position, stream.device)

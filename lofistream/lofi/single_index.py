@@ -8,7 +8,7 @@ import numpy as np
 
 from lofistream.arrays.device import Array, beside, namespace, to_host
 from lofistream.engine.passes import Pass
-from lofistream.features.link import Link, best_coefficients, mean_square_error
+from lofistream.features.link import LearnedLink, best_coefficients, mean_square_error
 from lofistream.linalg.orthogonal import fix_signs
 from lofistream.sums.operators import StreamedMoment
 from lofistream.sums.residuals import Residuals, ResidualSums
@@ -28,7 +28,7 @@ class SingleIndex:
     signs: np.ndarray  # of the columns; a linear one is first, with sign 0
     labels: Columns
     feature_square: float  # Ê z², for one feature
-    link: Link
+    link: LearnedLink
     penalty: float = 0.0
 
     def isotropic_mean(self, block: Array) -> float:

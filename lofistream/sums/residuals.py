@@ -10,7 +10,7 @@ from lofistream.arrays.cost import Cost, product_cost, sum_cost
 from lofistream.arrays.device import Array, namespace, to_host
 from lofistream.arrays.tile import Fields, Tile
 from lofistream.engine.passes import Statistic
-from lofistream.features.link import TERMS, Link
+from lofistream.features.link import TERMS, LearnedLink
 from lofistream.features.views import View
 
 
@@ -39,7 +39,7 @@ class Residuals(Statistic[ResidualSums]):
     block: Array
     signs: Array
     offset: float
-    link: Link
+    link: LearnedLink
     mean: float
     deviation: float
     view: View

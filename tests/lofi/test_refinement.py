@@ -13,7 +13,7 @@ from lofistream.engine.passes import Features, Pass
 from lofistream.engine.stream import single_pass
 from lofistream.features.draws import HoldOut
 from lofistream.features.hermite import HermiteLift
-from lofistream.features.link import Link
+from lofistream.features.link import LearnedLink
 from lofistream.features.views import View
 from lofistream.features.weights import Weigh
 from lofistream.linalg.lbfgs import Descent
@@ -30,7 +30,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:The best ridge penalty")
 def test_the_objective_and_its_gradient_match_a_twin_without_the_held_rows(view, device):
     rng, (x, y) = np.random.default_rng(1), quadratic_rows(400, 5)
     z = twin.hermite(x, view.degree) if isinstance(view, HermiteLift) else x
-    signs, link = np.array([0.0, 1, -1]), Link(0.2, 1.5, rng.standard_normal(11))
+    signs, link = np.array([0.0, 1, -1]), LearnedLink(0.2, 1.5, rng.standard_normal(11))
     position, hold_out = 0.2 * rng.standard_normal(3 * z.shape[1] + 1), HoldOut(0, 0.25)
     labels, listing = (
         Columns(400, np.array([0.5]), np.array([4.0])),
@@ -62,7 +62,7 @@ def test_the_objective_and_its_gradient_match_a_twin_without_the_held_rows(view,
 
 def test_a_refitted_link_follows_the_labels_when_its_knots_move():
     scores = 3 + 0.7 * np.random.default_rng(0).standard_normal(5000)
-    link, y = Link(2.8, 1.0), np.tanh(scores - 3)
+    link, y = LearnedLink(2.8, 1.0), np.tanh(scores - 3)
     both = np.vstack([link.terms(scores), y])
     moved = link.refitted(both @ both.T)
     assert (moved.centre, moved.spread) == pytest.approx((scores.mean(), scores.std()))

@@ -9,7 +9,7 @@ from lofistream.features.backward import Backward, Reread
 from lofistream.features.draws import HoldOut, NullWeights
 from lofistream.features.hermite import HermiteLift
 from lofistream.features.lift import RandomLift
-from lofistream.features.link import Link
+from lofistream.features.link import LearnedLink
 from lofistream.features.logistic import CurvatureWeights
 from lofistream.features.nystrom import KernelLift, Landmarks
 from lofistream.features.polynomial import Polynomial
@@ -70,7 +70,7 @@ MAPS = [
     *(CurvatureWeights(normal(WIDTH, n), np.ones(n)) for n in (1, 3)),
     _Beside("beside", (Project(normal(WIDTH, 2)),)),
 ]
-SIGNS, LINK = np.array([0.0, 1, -1]), Link(0.1, 2.0, normal(11).astype(float))
+SIGNS, LINK = np.array([0.0, 1, -1]), LearnedLink(0.1, 2.0, normal(11).astype(float))
 STATISTICS = [
     *(kind(view=view) for kind in (Linear, Trace) for view in VIEWS),
     *(MeanSquare("x", view) for view in VIEWS),

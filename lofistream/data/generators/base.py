@@ -16,23 +16,32 @@ from lofistream.naming import digest
 from lofistream.settings import Count, Settings
 
 MOST_ROWS = 2**42
+ROW_KEYS = ("rows", "rows_ratio", "rows_exponent")  # the ways to give n
 
 
 class Recipe(Settings):
     generator: str
     rows: Count | None = Setting(None, le=MOST_ROWS)
     rows_exponent: float | None = Setting(None, gt=0, le=42)
+    rows_ratio: float | None = Setting(None, gt=0)
 
     @model_validator(mode="after")
     def _check_rows(self) -> Self:
-        if (self.rows is None) == (self.rows_exponent is None):
-            raise ValueError("needs either rows (n) or rows_exponent (α in n = d^α), but not both.")
+        if sum(getattr(self, key) is not None for key in ROW_KEYS) != 1:
+            raise ValueError(
+                "needs either rows (n), rows_ratio (n/d) or rows_exponent (α in n = d^α), "
+                "and only one of them."
+            )
+        if (self.rows_ratio or 0) * self.width > MOST_ROWS:
+            raise ValueError(f"rows_ratio gives more than {MOST_ROWS:,} rows. Lower it.")
         if (self.rows_exponent or 0) * math.log(self.width) > math.log(MOST_ROWS):
             raise ValueError(f"rows_exponent gives more than {MOST_ROWS:,} rows. Lower it.")
         return self
 
     @property
     def count(self) -> int:
+        if self.rows_ratio:
+            return max(round(self.rows_ratio * self.width), 1)
         return self.rows or round(self.width ** (self.rows_exponent or 0))
 
     @property
@@ -59,7 +68,7 @@ class Recipe(Settings):
     def source(self, draw: "Draw") -> "Generated": ...
 
     def teacher_settings(self) -> dict[str, Any]:
-        return self.model_dump(mode="json", exclude={"rows", "rows_exponent", "link_folder"})
+        return self.model_dump(mode="json", exclude={*ROW_KEYS, "link_folder"})
 
 
 @dataclass(frozen=True)

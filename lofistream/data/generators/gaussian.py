@@ -1,4 +1,4 @@
-"""Generators whose rows are x ~ N(0, I), and whose label is a link of one hidden score."""
+"""Generators whose rows are x ~ N(0, I), and whose label is a link of hidden features."""
 
 from abc import abstractmethod
 from collections.abc import Callable
@@ -16,18 +16,12 @@ from lofistream.arrays.hermite import Hermite, Packed
 from lofistream.arrays.kernels import matmul
 from lofistream.arrays.tile import Field, even_ranges
 from lofistream.data.generators.base import Draw, Generated, Recipe
+from lofistream.data.generators.catalogue import ACTIVATIONS
 from lofistream.data.source import ReadCost
 from lofistream.naming import split_seed
 from lofistream.settings import Count, name_or_function
 from lofistream.user_code import UserFunction, named_function
 
-_LINKS: dict[str, Callable[[Array], Array]] = {
-    "tanh": np.tanh,
-    "identity": np.positive,
-    "sign": lambda s: 2.0 * (s > 0) - 1,
-    "relu": lambda s: s.clip(0),
-    "abs": np.abs,
-}
 SLAB_ROWS = 1024
 _GPU_SLAB_BYTES = 2**27
 _GPU_GAIN = 200  # over a core, at drawing and at products alike
@@ -74,15 +68,26 @@ class Truth:
         return features[1:]
 
 
+def random_level(seed: int, dimension: int, rank: int) -> Level:
+    """`rank` orthonormal directions, drawn uniformly."""
+    gaussian = np.random.default_rng(seed).standard_normal((dimension, rank))
+    return Level(dimension, 1, np.linalg.qr(gaussian)[0].astype(np.float32))
+
+
 class GaussianRecipe(Recipe):
     dimension: Count = Setting(le=2**20)
-    link: Annotated[str, BeforeValidator(lambda name: name_or_function(name, _LINKS))] = "tanh"
-    link_folder: str | None = None  # of the user's own link; a recipe file's own folder by default
-    noise: float = Setting(0.0, ge=0)
 
     @property
     def width(self) -> int:
         return self.dimension
+
+
+class ScoreRecipe(GaussianRecipe):
+    """The label is a link of one score."""
+
+    link: Annotated[str, BeforeValidator(lambda name: name_or_function(name, ACTIVATIONS))] = "tanh"
+    link_folder: str | None = None  # of the user's own link; a recipe file's own folder by default
+    noise: float = Setting(0.0, ge=0)
 
     @property
     def classes(self) -> tuple[Any, ...]:
@@ -96,20 +101,17 @@ class GaussianRows(Generated):
         single = np.dtype(np.float32)
         fields = {"x": Field((recipe.dimension,), single), "y": Field((), single)}
         super().__init__(recipe, draw, fields)
-        self._link = named_function(recipe.link, recipe.link_folder or draw.folder)
 
     @abstractmethod
-    def signal(self, x: Array) -> Array:
-        """The labels before noise."""
+    def labels(self, x: Array, numbers: Array) -> Array:
+        """y for the rows `numbers`, whose features are x."""
 
     @abstractmethod
     def signal_cost(self, rows: int) -> ReadCost:
         """Its seconds are those of one core, on either device."""
 
-    def link(self, scores: Array) -> Array:
-        if isinstance(self._link, str):
-            return _LINKS[self._link](scores)
-        return beside(scores, self._link(to_host(scores)))  # the user's code may need NumPy
+    def unit_noise(self, numbers: Array) -> Array:
+        return normal_rows(split_seed(self.draw.row_seed, "noise"), numbers, 1)[:, 0]
 
     def compute(self, numbers: Array) -> dict[str, Array]:
         seed, width = self.draw.row_seed, self.recipe.dimension
@@ -117,9 +119,8 @@ class GaussianRows(Generated):
             return {"x": normal_rows(seed, numbers, width)}
         y = namespace(numbers).empty(len(numbers), np.float32)
         for low, high in even_ranges(len(numbers), self._held_rows(len(numbers))):
-            y[low:high] = self.signal(x := normal_rows(seed, numbers[low:high], width))
-        if self.recipe.noise:
-            y += self.recipe.noise * normal_rows(split_seed(seed, "noise"), numbers, 1)[:, 0]
+            x = normal_rows(seed, numbers[low:high], width)
+            y[low:high] = self.labels(x, numbers[low:high])
         return {"x": x, "y": y}
 
     def read_cost(self, rows: int) -> ReadCost:
@@ -136,6 +137,27 @@ class GaussianRows(Generated):
             return rows
         on_card = _GPU_SLAB_BYTES // (4 * self.recipe.dimension)
         return min(rows, max(on_card, 1) if self.device == "cuda" else 4 * SLAB_ROWS)
+
+
+class ScoreRows(GaussianRows):
+    recipe: ScoreRecipe
+
+    def __init__(self, recipe: ScoreRecipe, draw: Draw) -> None:
+        super().__init__(recipe, draw)
+        self._link = named_function(recipe.link, recipe.link_folder or draw.folder)
+
+    @abstractmethod
+    def signal(self, x: Array) -> Array:
+        """The labels before noise."""
+
+    def link(self, scores: Array) -> Array:
+        if isinstance(self._link, str):
+            return ACTIVATIONS[self._link](scores)
+        return beside(scores, self._link(to_host(scores)))  # the user's code may need NumPy
+
+    def labels(self, x: Array, numbers: Array) -> Array:
+        y = self.signal(x).astype(np.float32)
+        return y + self.recipe.noise * self.unit_noise(numbers) if self.recipe.noise else y
 
     def origin(self) -> dict[str, Any]:
         origin = super().origin()

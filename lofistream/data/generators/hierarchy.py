@@ -15,8 +15,8 @@ from lofistream.arrays.tile import aligned_ranges
 from lofistream.data.generators.base import Draw
 from lofistream.data.generators.gaussian import (
     SLAB_ROWS,
-    GaussianRecipe,
-    GaussianRows,
+    ScoreRecipe,
+    ScoreRows,
     Level,
     Truth,
     slab_rows,
@@ -30,7 +30,7 @@ MOST_TEACHER_VALUES = 2**30
 _ROW_FLOPS = 100e9
 
 
-class HierarchyRecipe(GaussianRecipe):
+class HierarchyRecipe(ScoreRecipe):
     generator: Literal["hierarchy"]
     degree: Annotated[Count, Setting(ge=2, le=3)] = 2
     epsilon: float = Setting(0.5, ge=0, le=3)
@@ -68,7 +68,7 @@ class HierarchyRecipe(GaussianRecipe):
         return Hierarchy(self, draw)
 
 
-class Hierarchy(GaussianRows):
+class Hierarchy(ScoreRows):
     """The teacher is drawn where it is first needed, so planning and pickling cost nothing."""
 
     recipe: HierarchyRecipe

@@ -8,11 +8,11 @@ from pydantic import model_validator
 
 from lofistream.arrays.device import Array, beside
 from lofistream.data.generators.base import Draw
-from lofistream.data.generators.gaussian import GaussianRecipe, GaussianRows, Level, Truth
+from lofistream.data.generators.gaussian import ScoreRecipe, ScoreRows, Truth, random_level
 from lofistream.data.source import ReadCost
 
 
-class PlantedRecipe(GaussianRecipe):
+class PlantedRecipe(ScoreRecipe):
     """y = link(Σ_j c_j (z_j² − 1)) + noise, with x ~ N(0, I) and z its hidden coordinates."""
 
     generator: Literal["planted"]
@@ -28,13 +28,11 @@ class PlantedRecipe(GaussianRecipe):
         return Planted(self, draw)
 
 
-class Planted(GaussianRows):
+class Planted(ScoreRows):
     def __init__(self, recipe: PlantedRecipe, draw: Draw) -> None:
         super().__init__(recipe, draw)
         self._strengths = np.array(recipe.strengths)
-        shape = (recipe.dimension, len(recipe.strengths))
-        gaussian = np.random.default_rng(draw.teacher_seed).standard_normal(shape)
-        self._level = Level(recipe.dimension, 1, np.linalg.qr(gaussian)[0].astype(np.float32))
+        self._level = random_level(draw.teacher_seed, recipe.dimension, len(recipe.strengths))
 
     def truth(self) -> Truth:
         return Truth((self._level,))

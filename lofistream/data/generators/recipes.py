@@ -6,12 +6,14 @@ from typing import Any
 from lofistream.data.generators.base import Recipe
 from lofistream.data.generators.grammar import GrammarRecipe
 from lofistream.data.generators.hierarchy import HierarchyRecipe
+from lofistream.data.generators.multi_index import MultiIndexRecipe
 from lofistream.data.generators.planted import PlantedRecipe
 from lofistream.errors import InputError
 from lofistream.settings import choose
 
 RECIPES: dict[str, type[Recipe]] = {
     "planted": PlantedRecipe,
+    "multi-index": MultiIndexRecipe,
     "hierarchy": HierarchyRecipe,
     "random-hierarchy": GrammarRecipe,
 }
