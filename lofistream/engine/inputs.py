@@ -13,6 +13,7 @@ from array_api_compat import is_cupy_array, is_dask_array
 
 from lofistream.arrays.device import library
 from lofistream.data.files.formats import open_files
+from lofistream.data.generators.base import Generated
 from lofistream.data.memory import MemoryArray
 from lofistream.data.reading import Files, Request
 from lofistream.data.schema import Column, Schema, name_key
@@ -32,6 +33,8 @@ _QUIET_CALLS = 8
 def open_data(data: Any, x: str = "x", y: str | None = "y", *, absent: str = "error") -> Source:
     """`data` is a store or a file, an xarray Dataset or a pair (x, y); a lone x if `y` is None."""
     names = {"x": x} if y is None else {"x": x, "y": y}
+    if isinstance(data, Generated):
+        return data if y else data.only("x")
     if files := _as_files(data, {**names, "absent": absent}):
         return open_path(files, labelled=y is not None)
     arrays = _arrays_in(data, names)

@@ -1,1 +1,21 @@
 """Gaussian multi-index models: links, their theory, and the estimators."""
+
+from importlib import import_module
+from typing import Any
+
+# Imported on first use, so that the theory does not wait for Dask and Zarr.
+_HOMES = {
+    "Link": "data.generators.link",
+    "synthetic": "data.generators.multi_index",
+}
+__all__ = [*_HOMES]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'lofistream.multiindex' has no attribute {name!r}")
+    return getattr(import_module(f"lofistream.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -29,8 +29,8 @@ class Recipe(Settings):
     def _check_rows(self) -> Self:
         if sum(getattr(self, key) is not None for key in ROW_KEYS) != 1:
             raise ValueError(
-                "needs either rows (n), rows_ratio (n/d) or rows_exponent (α in n = d^α), "
-                "and only one of them."
+                "needs either rows (n) or a rule for it, rows_ratio (n/d) or rows_exponent "
+                "(α in n = d^α), but not both."
             )
         if (self.rows_ratio or 0) * self.width > MOST_ROWS:
             raise ValueError(f"rows_ratio gives more than {MOST_ROWS:,} rows. Lower it.")

@@ -1,7 +1,6 @@
 """Generators whose rows are x ~ N(0, I), and whose label is a link of hidden features."""
 
 from abc import abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, Any

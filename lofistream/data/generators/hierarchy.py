@@ -15,9 +15,9 @@ from lofistream.arrays.tile import aligned_ranges
 from lofistream.data.generators.base import Draw
 from lofistream.data.generators.gaussian import (
     SLAB_ROWS,
+    Level,
     ScoreRecipe,
     ScoreRows,
-    Level,
     Truth,
     slab_rows,
 )

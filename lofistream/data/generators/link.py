@@ -54,7 +54,8 @@ class Link:
         try:
             settle({key: self._code(key) for key in _CODE})
             settle(coefficients=tuple(map(float, self.coefficients)))
-            settle(rank=self._checked_rank(), noise=float(self.noise), folder=str(self.folder))
+            settle(rank=self._checked_rank(), noise=float(self.noise))
+            settle(folder=".")  # the code is loaded, and where it lay must not name checkpoints
             if self.function == "two-layer":
                 settle(activation=choose(self.activation or "tanh", ACTIVATIONS))
                 settle(coefficients=self.coefficients or (1.0,) * self.rank)

@@ -10,6 +10,7 @@ from types import ModuleType, SimpleNamespace
 import host_kernels
 import numpy as np
 import scipy.linalg
+import scipy.special
 import strict_array
 from strict_array import LEDGER, ndarray, on_device
 
@@ -69,6 +70,7 @@ _runtime = SimpleNamespace(
 )
 _module("cupyx", empty_pinned=np.empty, errstate=lambda linalg: nullcontext())
 _module("cupyx.scipy.linalg", scipy.linalg)
+_module("cupyx.scipy.special", scipy.special)
 _cublas = SimpleNamespace(
     gemmEx=host_kernels.gemm_ex,
     CUBLAS_COMPUTE_32F=host_kernels.COMPUTE_32,
