@@ -25,6 +25,8 @@ from lofistream.lofi.layer import Layer
 from lofistream.lofi.layer_task import LayerTask
 from lofistream.lofi.model import Intake, Model
 from lofistream.lofi.whitening import standardizer
+from lofistream.multiindex.model import with_recovery
+from lofistream.pipeline.estimating import estimator_task
 from lofistream.pipeline.folder import RunFolder
 from lofistream.pipeline.forecast import WRITE_BACK, WRITE_LABELS, Forecast
 from lofistream.pipeline.job import Job
@@ -46,6 +48,10 @@ class Fitting:
     @cached_property
     def stages(self) -> list[str]:
         return stage_names(self.inputs)
+
+    def _place(self, layer: int) -> int:
+        """Of a layer among the stages."""
+        return list(self.inputs).index(f"layer{layer}")
 
     def model(self) -> Model:
         """Whatever of ours turns out to be damaged is made again."""
@@ -70,10 +76,15 @@ class Fitting:
             self.stages[0], None, "standardize", fit_intake, job, train, self.runner
         )
         features, layers = Features(train, (intake.first_map,)), []
-        inputs = []
+        inputs, recovery = [], None
+        if estimator := estimator_task(job):
+            before, stage = self.stages[:2]
+            how = (features, self.runner, self.folder.store(stage, "rows"))
+            recovery = self._stage(stage, before, "estimator", estimator.fit, *how)
+            features = features.then(*recovery.maps)
         for task in job.layers:
             inputs.append(features)
-            before, stage = self.stages[task.index : task.index + 2]
+            before, stage = self.stages[self._place(task.index) - 1 :][:2]
             step = f"layer {task.index}"
             layers.append(self._stage(stage, before, step, self._fit_layer, task, features))
             features = self._through(features, layers[-1], task.index)
@@ -88,7 +99,7 @@ class Fitting:
         if job.readout:
             before, stage = self.stages[-2:]
             readout = self._stage(stage, before, "readout", job.readout.fit, features, self.runner)
-        return Model(intake, tuple(layers), readout, correction=correction)
+        return with_recovery(Model(intake, tuple(layers), readout, correction=correction), recovery)
 
     def _stage(
         self, stage: str, before: str | None, step: str, fit: Callable[..., Any], *arguments: Any
@@ -148,7 +159,7 @@ class Fitting:
         return Zip(train.only("x"), *open_arrays(str(path), {"y": "y"}))
 
     def _fit_layer(self, task: LayerTask, features: Features) -> Layer:
-        before, stage = self.stages[task.index : task.index + 2]
+        before, stage = self.stages[self._place(task.index) - 1 :][:2]
 
         def remember(solve: Callable[[], Filter]) -> Filter:
             """Saved apart where another run may use it."""
@@ -168,7 +179,7 @@ class Fitting:
 
     def _through(self, features: Features, layer: Layer, index: int) -> Features:
         """The layer's output, read from its stores wherever anything later will need them."""
-        needed, stage = self._needs_rows(index + 2), self.stages[index + 1]
+        needed, stage = self._needs_rows(self._place(index) + 1), self.stages[self._place(index)]
         stored = {"projected": layer.projection is not None, "lifted": self.forecast.lifted[index]}
         for name, maps in layer.stages().items():
             features = features.then(*maps)

@@ -21,6 +21,7 @@ from lofistream.errors import BudgetError, format_bytes
 from lofistream.features.affine import Cast, Standardize
 from lofistream.features.base import FeatureMap, trace_maps
 from lofistream.lofi.outputs import planned_scores, scoring
+from lofistream.pipeline.estimating import estimator_task
 from lofistream.pipeline.job import Job
 from lofistream.sums.spread import Spread
 
@@ -53,7 +54,9 @@ def forecast(job: Job, resources: Resources) -> Forecast:
     if job.pipeline.data.standardize:
         first = Standardize(placeholder(x.width), placeholder(x.width), precision)
     layers = []
-    maps: tuple[FeatureMap, ...] = (first,)
+    estimator = estimator_task(job)
+    recovering = estimator.planned(first.fields(train.fields)["x"]) if estimator else ()
+    maps: tuple[FeatureMap, ...] = (first, *recovering)
     for task in job.layers:
         layers.append(task.planned(trace_maps(maps, train.fields)[0]["x"], train.rows))
         maps += layers[-1].maps
@@ -80,7 +83,10 @@ def forecast(job: Job, resources: Resources) -> Forecast:
         )
     if job.pipeline.data.standardize:
         add("standardize", Features(train.only("x")), Pass((Spread(),)))
-    features, lifted = Features(train, (first,)), []
+    if estimator:
+        with _naming("estimator"):
+            steps |= estimator.plan(Features(train, (first,)), resources)
+    features, lifted = Features(train, (first, *recovering)), []
     for task, layer in zip(job.layers, layers, strict=True):
         name = f"layer {task.index}"
         if correction and task.index == correction.first:

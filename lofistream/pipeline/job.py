@@ -43,6 +43,7 @@ class Job:
     labels: Labels
     layers: tuple[LayerTask, ...] = ()
     readout: ReadoutTask | None = None
+    estimator_readout: ReadoutTask | None = None  # in its place, if the estimator fits it
     asked_precision: Precision = "auto"  # before it was resolved
     schema: Schema = field(default_factory=Schema)
     notes: tuple[str, ...] = ()  # on how the files were read
@@ -78,8 +79,14 @@ class Job:
         if pipeline.readout.kind != "none":
             seed = pipeline.stream_seed("solver", "readout")
             readout = ReadoutTask(pipeline.readout, self.labels, seed, rule, copies)
+        own = pipeline.estimator_reads_out
         return replace(
-            self, pipeline=pipeline, layers=layers, readout=readout, asked_precision=asked
+            self,
+            pipeline=pipeline,
+            layers=layers,
+            readout=None if own else readout,
+            estimator_readout=readout if own else None,
+            asked_precision=asked,
         )
 
     @property
@@ -119,7 +126,7 @@ class Job:
         return Encoded(source, self.labels)
 
     def test(self) -> Source | None:
-        scored = "test" in self.sources and self.readout
+        scored = "test" in self.sources and (self.readout or self.estimator_readout)
         return Encoded(self.sources["test"], self.labels) if scored else None
 
 
