@@ -16,6 +16,10 @@ ACTIVATIONS = {
     "square": np.square,
     "identity": lambda t: t,
     "sine": lambda t: np.sqrt(2) * np.sin(np.sqrt(2) * t + np.pi / 4),
+    "softplus": lambda t: np.logaddexp(t, 0) - np.log(2),
+    "hermite2": lambda t: special.eval_hermitenorm(2, t) / np.sqrt(2),
+    "hermite3": lambda t: special.eval_hermitenorm(3, t) / np.sqrt(6),
+    "hermite4": lambda t: special.eval_hermitenorm(4, t) / np.sqrt(24),
 }
 
 

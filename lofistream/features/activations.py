@@ -65,9 +65,35 @@ def sine(t: Array) -> Array:
     return t
 
 
+def softplus(t: Array) -> Array:
+    """log(1 + eᵗ) − log 2, in a form that keeps its digits near 0 and cannot overflow."""
+    tail = np.expm1(-np.abs(t))
+    tail *= 0.5
+    relu(t)
+    t += np.log1p(tail, out=tail)
+    return t
+
+
+def hermite2(t: Array) -> Array:
+    """This and the next two are Hermite polynomials, of variance 1 for t ~ N(0, 1)."""
+    return (t * t - 1) * 2**-0.5
+
+
+def hermite3(t: Array) -> Array:
+    return (t * t - 3) * t * 6**-0.5
+
+
+def hermite4(t: Array) -> Array:
+    t *= t
+    return ((t - 6) * t + 3) * 24**-0.5
+
+
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     function.__name__: function
-    for function in (relu, relu01, tanh, erf, sigmoid, gelu, step, square, identity, sine)
+    for function in (
+        *(relu, relu01, tanh, erf, sigmoid, gelu, step, square, identity, sine),
+        *(softplus, hermite2, hermite3, hermite4),
+    )
 }
 # The same, as C++ expressions in t for a GPU's fused kernel.
 EXPRESSIONS = {
@@ -81,7 +107,12 @@ EXPRESSIONS = {
     "square": "t * t",
     "identity": "t",
     "sine": f"T({math.sqrt(2)}) * sin(T({math.sqrt(2)}) * t + T({math.pi / 4}))",
+    "softplus": "(t < 0 ? 0 : t) + log1p(expm1(-fabs(t)) / 2)",
+    "hermite2": f"(t * t - 1) * T({2**-0.5})",
+    "hermite3": f"(t * t - 3) * t * T({6**-0.5})",
+    "hermite4": f"((t * t - 6) * t * t + 3) * T({24**-0.5})",
 }
 # σ(a·t) = a·σ(t) for a > 0, so a lift's 1/√p can move into its matrix.
 HOMOGENEOUS = ("relu", "identity")
-RISING = ("relu", "tanh", "erf", "sigmoid", "step", "identity")  # never fall as t grows
+# These never fall as t grows.
+RISING = ("relu", "tanh", "erf", "sigmoid", "step", "identity", "softplus")

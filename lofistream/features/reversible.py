@@ -11,7 +11,8 @@ from lofistream.arrays.cost import Cost, product_cost
 from lofistream.arrays.device import Array
 from lofistream.arrays.kernels import matmul
 from lofistream.arrays.tile import Field, Tile
-from lofistream.features.lift import RandomLift, activated, activation_cost
+from lofistream.features.lift import RandomLift, activation_cost
+from lofistream.features.slopes import slope
 from lofistream.user_code import UserFunction
 
 Trace: TypeAlias = list[Array]  # g, whatever else the way back needs, and z′
@@ -110,14 +111,9 @@ class DenseLift(Reversible):
         if (self.activation, self.gain) == ("relu", 1):
             signal *= output > 0
             return signal
-        # A central difference serves the user's own activations too, and a direction needs no
-        # more than its two thirds of the digits.
-        h, step = matmul(g, weights.matrix), float(np.finfo(g.dtype).eps) ** (1 / 3)
-        gain = self.gain / (2 * step)
-        slopes = activated(h + step, self.bias, self.activation, gain)
-        h -= step
-        slopes -= activated(h, self.bias, self.activation, gain)
-        signal *= slopes
+        h = matmul(g, weights.matrix)
+        signal *= slope(h if self.bias is None else h + self.bias, self.activation)
+        signal *= self.gain
         return signal
 
     def to_columns(self, weights: Weights, trace: Trace, signal: Array) -> Array:
