@@ -1,0 +1,76 @@
+"""The job of an earlier run, from its folder alone."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from lofistream.engine.runner import Runner
+from lofistream.errors import InputError, some_of
+from lofistream.pipeline.folder import RunFolder
+from lofistream.pipeline.job import Job, drop_bad_rows, make_job, open_sources
+from lofistream.pipeline.settings import Pipeline
+
+
+def reopen_job(folder: RunFolder, runner: Runner, *, allow_code: bool = False) -> Job:
+    """Raises unless the training rows are still the very ones that were fitted.
+
+    Test rows that are gone or have changed are left out, and the job's `doubts` say only that.
+    """
+    run = folder.read("run.json")
+    if not (settings := folder.read("result.json").get("settings") or run.get("settings")):
+        raise InputError(
+            f"The run in {folder.path} has not recorded its settings. Finish it first."
+        )
+    if (code := sorted(set(_code_in(settings)))) and not allow_code:
+        raise InputError(
+            f"This run uses the code {some_of(map(repr, code))}. If you trust it, give "
+            "--allow-code (allow_code=True in Python)."
+        )
+    pipeline, home = Pipeline.parse(settings, str(folder.path)), code_folder(folder)
+    try:
+        job = _job(pipeline, home, runner)
+        now = job.sources["test"].fingerprint() if "test" in job.sources else None
+        lost = "They have changed since the run." * (run.get("test", now) != now)
+    except (InputError, OSError) as error:
+        lost = str(error)
+    if lost:
+        data = pipeline.data.model_copy(update={"test": None, "test_rows": None})
+        try:
+            job = _job(pipeline.model_copy(update={"data": data}), home, runner)
+        except (InputError, OSError) as error:
+            raise InputError(f"The training data cannot be opened. {error}") from None
+        job = replace(job, sources={"train": job.sources["train"]})
+    if not (began := run.get("inputs", {}).get("intake", {}).get("the training data")):
+        raise InputError(
+            f"{folder.path / 'run.json'} is missing or damaged. Run the command again."
+        )
+    if began != job.train().fingerprint():
+        raise InputError(
+            f"The training data, {some_of(job.train().locations()) or 'from a generator'}, has "
+            "changed or been rewritten since the run. Run the pipeline again."
+        )
+    return replace(job, doubts=(f"The test rows cannot be used. {lost}",) * bool(lost))
+
+
+def code_folder(folder: RunFolder) -> Path:
+    """Where the run looked for the user's own functions, if that is still there."""
+    home = Path(folder.read("run.json").get("folder", "."))
+    return home if home.is_dir() else Path()
+
+
+def _job(pipeline: Pipeline, home: Path, runner: Runner) -> Job:
+    job = make_job(pipeline, home, open_sources(pipeline, home, runner), runner)
+    if not pipeline.data.drops_rows:
+        return job
+    clean = {role: drop_bad_rows(source, "x", runner) for role, source in job.sources.items()}
+    return replace(job, sources=clean)
+
+
+def _code_in(node: Any, *, in_data: bool = False) -> Iterator[str]:
+    """Each "module:function" of the settings. Under `data`, other text is the user's own names."""
+    for key, value in node.items() if isinstance(node, dict) else enumerate(node):
+        if isinstance(value, dict | list):
+            yield from _code_in(value, in_data=in_data or key == "data")
+        elif isinstance(value, str) and ":" in value and (key == "link" or not in_data):
+            yield value
