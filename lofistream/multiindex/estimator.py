@@ -9,6 +9,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from lofistream.arrays.tile import Field
+from lofistream.data.generators.gaussian import Truth
+from lofistream.data.generators.link import Link
 from lofistream.data.labels import Labels
 from lofistream.engine.passes import Features
 from lofistream.engine.plan import Plan
@@ -45,7 +47,7 @@ class Setup:
     solver: SolverSettings
     readout: ReadoutTask | None = None  # for an estimator that fits its own
     folder: Path = Path()  # where the user's own code is looked for
-    link: Any = None  # the Link that made the labels, if it is known
+    link: Link | None = None  # that made the labels, if it is known
     teacher: Callable[[], np.ndarray | None] = lambda: None  # U [feature, direction], likewise
 
 
@@ -60,7 +62,7 @@ class EstimatorTask(ABC):
     def plan(self, features: Features, resources: Resources) -> Steps: ...
 
     @abstractmethod
-    def fit(self, features: Features, runner: Runner, scratch: Path | None) -> Recovery:
+    def fit(self, features: Features, runner: Runner, scratch: Path) -> Recovery:
         """`scratch` is a folder for per-row state, which workers see and a resumed run finds."""
 
     def theory(self, dimension: int, rows: int) -> dict[str, Any]:
@@ -79,6 +81,13 @@ class EstimatorSettings(Settings):
 
     @abstractmethod
     def task(self, setup: Setup) -> EstimatorTask: ...
+
+
+def hidden_basis(truth: Any) -> np.ndarray | None:
+    """U, if a generator's `truth` begins with a few directions of x itself."""
+    if not (isinstance(truth, Truth) and truth.levels[0].degree == 1):
+        return None
+    return truth.levels[0].directions.astype(np.float64)
 
 
 def overlap(basis: np.ndarray, directions: np.ndarray) -> float:

@@ -32,7 +32,9 @@ class RecoveredModel(Model):
     def facts(self) -> dict[str, Any]:
         """The estimator's numbers, with its `overlap` if the truth was known."""
         known = self.result.get("estimator", {})
-        return self.recovery.facts | {key: known[key] for key in ["overlap"] if key in known}
+        return self.recovery.facts | {
+            key: known[key] for key in ("overlap", "overlaps") if key in known
+        }
 
     @property
     def history(self) -> dict[str, np.ndarray]:
@@ -71,6 +73,7 @@ def describe_recovery(
     facts = {"kind": recovery.kind, **recovery.facts}
     if teacher is not None and basis is not None:
         facts.setdefault("overlap", overlap(basis, teacher))
+        facts.setdefault("overlaps", ((basis.T @ teacher) ** 2).sum(axis=0))
     if recovery.history:
         facts["history"] = recovery.history
     limits: dict[str, Any] = {}

@@ -2,10 +2,11 @@
 
 from functools import cache
 
-import numpy as np
-
-from lofistream.data.generators.gaussian import Truth
-from lofistream.multiindex.estimator import EstimatorTask, Setup
+from lofistream.data.generators.link import Link
+from lofistream.data.generators.multi_index import MultiIndexRecipe, MultiIndexRows
+from lofistream.data.generators.recipes import parse_recipe
+from lofistream.data.stores import origin_of
+from lofistream.multiindex.estimator import EstimatorTask, Setup, hidden_basis
 from lofistream.pipeline.job import Job
 
 
@@ -13,21 +14,23 @@ def estimator_task(job: Job) -> EstimatorTask | None:
     pipeline = job.pipeline
     if not pipeline.estimator:
         return None
-    setup = Setup(
-        job.labels,
-        pipeline.stream_seed,
-        pipeline.solver,
-        job.estimator_readout,
-        job.folder,
-        None,
-        cache(lambda: teacher(job)),
-    )
-    return pipeline.estimator.task(setup)
+    known = (_known_link(job), cache(lambda: hidden_basis(job.truth())))
+    how = (pipeline.stream_seed, pipeline.solver, job.estimator_readout, job.folder)
+    return pipeline.estimator.task(Setup(job.labels, *how, *known))
 
 
-def teacher(job: Job) -> np.ndarray | None:
-    """U, if the labels were generated from a few directions of x itself."""
-    truth = job.truth()
-    if not (isinstance(truth, Truth) and truth.levels[0].degree == 1):
+def _known_link(job: Job) -> Link | None:
+    """A store names its link too, but no code is run on a store's word."""
+    data, source = job.pipeline.data, job.sources["train"]
+    if data.positive or (data.x, data.y) != ("x", "y"):
         return None
-    return truth.levels[0].directions.astype(np.float64)
+    if isinstance(source, MultiIndexRows):
+        return source.link
+    made = origin_of(data.train) if data.train and isinstance(data.train, str) else {}
+    if not made:
+        return None
+    recipe = parse_recipe({**made["recipe"], "rows": 1}, data.train)
+    if not isinstance(recipe, MultiIndexRecipe):
+        return None
+    code = (recipe.sampler, recipe.log_likelihood, recipe.denoiser, ":" in (recipe.link or ""))
+    return None if any(code) else recipe.build()

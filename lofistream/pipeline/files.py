@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from lofistream.data.files.formats import kind_by_name
-from lofistream.data.generators.base import Recipe
+from lofistream.data.generators.base import ROW_KEYS, Recipe
 from lofistream.data.generators.hierarchy import HierarchyRecipe
 from lofistream.data.generators.recipes import parse_recipe
 from lofistream.data.places import absolute, is_url
@@ -21,7 +21,6 @@ from lofistream.pipeline.formulas import derive
 from lofistream.pipeline.settings import DataSettings, Pipeline
 
 _LOCATIONS = ("train", "test")
-_ROW_KEYS = ("rows", "rows_exponent")
 _TEXT_KEYS = ("data.train", "data.test", "data.x", "data.y", "source")
 
 
@@ -127,7 +126,7 @@ def _locate(location: Any, folder: Path) -> Any:
         _recipe(values := read_toml(Path(path)), path)  # so that an error names this file
         if "source" in values:
             return _locate(values, Path(path).parent)
-        own_link = ":" in str(values.get("link"))
+        own_link = any(":" in str(values.get(key)) for key in ("link", "sampler", "denoiser"))
         return {"link_folder": str(Path(path).parent), **values} if own_link else values
     return path
 
@@ -186,15 +185,16 @@ def _assign(values: dict[str, Any], key: str, value: Any) -> tuple[Any, ...]:
             place = places[part]
         elif not isinstance(node, dict):
             raise InputError(f"--set {key}: {inside} is a single value, with nothing inside it.")
-        sizes_recipe = place in _ROW_KEYS and "generator" in node
+        sizes_recipe = place in ROW_KEYS and "generator" in node
         path.append("rows" if sizes_recipe else place)
         if depth < len(parts) - 1:
             empty: Any = [] if (depth, part) == (0, "layers") else {}
             node = node.setdefault(place, empty) if isinstance(node, dict) else node[place]
         elif value is not None:
             node[place] = value
-            if sizes_recipe:  # one way to give n replaces the other
-                node.pop(next(key for key in _ROW_KEYS if key != place), None)
+            if sizes_recipe:  # one way to give n replaces the others
+                for other in set(ROW_KEYS) - {place}:
+                    node.pop(other, None)
         elif isinstance(node, list) or place in node:
             del node[place]
         else:

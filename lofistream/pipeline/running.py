@@ -15,8 +15,9 @@ from lofistream.engine.runner import Runner
 from lofistream.errors import LofiWarning, format_bytes, some_of
 from lofistream.lofi.labelling import target_variance
 from lofistream.lofi.model import Model
+from lofistream.multiindex.estimator import hidden_basis
 from lofistream.multiindex.model import RecoveredModel, describe_recovery
-from lofistream.pipeline.estimating import estimator_task, teacher
+from lofistream.pipeline.estimating import estimator_task
 from lofistream.pipeline.files import read_pipeline
 from lofistream.pipeline.fitting import Fitting
 from lofistream.pipeline.folder import RunFolder
@@ -129,7 +130,7 @@ def _evaluate(job: Job, model: Model, folder: RunFolder, runner: Runner) -> dict
         for index, facts in overlaps(model, truth, job.sources.get("test"), runner).items():
             result["layers"][index] |= facts
     if isinstance(model, RecoveredModel) and (task := estimator_task(job)):
-        result |= describe_recovery(model, task, teacher(job), rows)
+        result |= describe_recovery(model, task, hidden_basis(truth), rows)
         result["warnings"] += model.recovery.doubts
     return result
 

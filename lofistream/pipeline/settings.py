@@ -100,11 +100,6 @@ class Pipeline(Settings):
             raise ValueError("two layers have the same name. Rename one.")
         if not (self.layers or self.estimator) and self.readout.kind == "none":
             raise ValueError("there is nothing to fit. Add [[layers]], or a readout.")
-        if any(layer.null_draws for layer in [a for a in self.layers if a.rank is not None][1:]):
-            raise ValueError(
-                "null_draws is a fair test only in the first filter, whose input was not fitted "
-                "to the labels. Remove it from later layers."
-            )
         if self.estimator and any(layer.null_draws for layer in self.layers):
             raise ValueError(
                 "null_draws is no fair test after an estimator, which was fitted to the labels. "

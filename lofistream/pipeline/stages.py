@@ -53,7 +53,11 @@ def stage_inputs(job: Job, fingerprint: str) -> dict[str, dict[str, Any]]:
                 "seeds.solver": pipeline.seeds.solver,
                 **_under("solver", task.solver.model_dump()),
             }
-        if task.settings.refine:
+        fitted = pipeline.estimator or any(
+            a.rank is not None for a in pipeline.layers[: task.index]
+        )
+        asked = task.settings
+        if asked.refine or isinstance(asked.rank, str) or (asked.null_draws and fitted):
             inputs["seeds.rows"] = pipeline.seeds.rows
         stages[f"layer{task.index}"] = inputs
     if job.correction:  # the layers before it have named the seeds of lifts and solvers

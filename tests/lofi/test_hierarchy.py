@@ -221,7 +221,6 @@ def test_a_changed_refinement_keeps_nothing_stale(tmp_path):
         ({"layers.0.width": 10}, "Remove width"),
         ({"layers.0.degree": 4}, "less than or equal to 3"),
         ({"layers.1.refine": 3}, "at least 10"),
-        ({"layers.2.rank": 1, "layers.2.null_draws": 19}, "only in the first filter"),
         ({"layers.1.rank": "= dd"}, "Did you mean 'd"),
         ({"layers.1.rank": "= d ^ d ^ d ^ d"}, "cannot compute"),
         ({"layers.1.rank": "= d.real.foo"}, "cannot compute"),

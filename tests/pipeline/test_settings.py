@@ -124,7 +124,8 @@ def test_seed_streams_are_independent(tmp_path):
 
 @pytest.mark.parametrize("file", sorted((ROOT / "pipelines").glob("*.toml")), ids=lambda f: f.name)
 def test_shipped_pipelines_are_valid(file):
-    assert read_pipeline(file).settings({}).layers
+    pipeline = read_pipeline(file).settings({})
+    assert pipeline.layers or pipeline.estimator
 
 
 def test_the_docs_list_exactly_the_settings_that_exist():
@@ -140,5 +141,5 @@ def test_the_docs_list_exactly_the_settings_that_exist():
     documented = re.findall(
         r"^\| `(?:seeds\.)?(\w+)` \|", (ROOT / "docs/pipelines.md").read_text(), re.M
     )
-    headings = {"data", "layers", "solver", "readout", "seeds"}
+    headings = {"data", "estimator", "layers", "solver", "readout", "seeds"}
     assert set(documented) - headings == existing - headings

@@ -137,7 +137,7 @@ def _share_solves(points: list[Point], index: int) -> None:
     groups: dict[str, dict[int, int]] = defaultdict(dict)
     for place, point in enumerate(points):
         for layer in point.job.pipeline.layers[index : index + 1]:
-            if layer.rank and not layer.solve_rank:
+            if isinstance(layer.rank, int) and layer.rank and not layer.solve_rank:
                 groups[point.spectrum(index, any_rank=True)][place] = layer.rank
     for ranks in (group for group in groups.values() if len(set(group.values())) > 1):
         for place in ranks:

@@ -143,7 +143,7 @@ def _divide(points: list[Point], runner: Runner) -> tuple[list[_Planned], list[_
     slots, one = runner.resources.slots()
     alone = {}
     # The highest ranks first, so that one too high is refused in its own point's name.
-    points = sorted(points, key=lambda p: -sum(a.rank or 0 for a in p.job.pipeline.layers))
+    points = sorted(points, key=_total_rank, reverse=True)
     for point in points:
         with naming(point.description):
             try:
@@ -161,6 +161,10 @@ def _divide(points: list[Point], runner: Runner) -> tuple[list[_Planned], list[_
             with naming(point.description):
                 large.append((point, forecast(point.job, runner.resources)))
     return _interleaved(small, slots), _interleaved(large, 1)
+
+
+def _total_rank(point: Point) -> int:
+    return sum(layer.rank for layer in point.job.pipeline.layers if isinstance(layer.rank, int))
 
 
 def _interleaved(points: list[_Planned], slots: int) -> list[_Planned]:

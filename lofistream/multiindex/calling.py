@@ -1,0 +1,167 @@
+"""Fitting an estimator by a plain call, with no run folder."""
+
+import uuid
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import fields
+from functools import partial
+from pathlib import Path
+from tempfile import gettempdir
+from typing import Any, Literal
+
+import numpy as np
+
+from lofistream.arrays.device import to_host
+from lofistream.data.generators.base import Generated
+from lofistream.data.generators.link import Link, as_link
+from lofistream.data.generators.multi_index import MultiIndexRows
+from lofistream.data.labels import Encoded, Labels
+from lofistream.data.places import remove
+from lofistream.data.source import Source
+from lofistream.data.writing import output_path
+from lofistream.engine.execution import Execution
+from lofistream.engine.inputs import open_data
+from lofistream.engine.passes import Features
+from lofistream.engine.runner import Runner
+from lofistream.errors import InputError, LofiWarning
+from lofistream.features.affine import Cast, working_dtype
+from lofistream.lofi.labelling import read_labels, target_variance
+from lofistream.lofi.model import Intake
+from lofistream.lofi.readout import Readout, ReadoutTask
+from lofistream.lofi.settings import ReadoutSettings, SolverSettings
+from lofistream.multiindex.estimator import EstimatorTask, Recovery, Setup, hidden_basis
+from lofistream.multiindex.kinds import settings_type
+from lofistream.multiindex.model import RecoveredModel, describe_recovery
+from lofistream.naming import split_seed
+from lofistream.settings import Natural, Settings
+
+
+class _Options(Settings):
+    """The keywords that every call takes, apart from those of `Execution`."""
+
+    x: str = "x"
+    y: str = "y"
+    absent: Literal["error", "fill"] = "error"
+    task: Literal["auto", "regression", "classification"] = "auto"
+    precision: Literal["auto", "float32", "float64"] = "auto"
+    seed: Natural = 0
+    solver: SolverSettings = SolverSettings()
+    readout: ReadoutSettings | None = None
+
+
+def estimate(
+    data: Any,
+    settings: Mapping[str, Any],
+    caller: str,
+    *,
+    link: Link | str | None = None,
+    truth: Any = None,
+    adapt: Callable[[Any], EstimatorTask] = lambda task: task,
+    **options: Any,
+) -> RecoveredModel:
+    """`settings` is an [estimator] table, which `options` may add to.
+
+    `truth` is U [feature, direction]. Generated rows bring their own, and their link. `adapt`
+    gives the task what a table cannot hold, such as an array.
+    """
+    where = Execution(**_taken(options, [field.name for field in fields(Execution)]))
+    if isinstance(options.get("readout"), str):
+        options["readout"] = {"kind": options["readout"]}
+    asked = _Options.parse(_taken(options, _Options.model_fields), caller)
+    chosen = settings_type(settings["kind"]).parse({**settings, **options}, caller)
+    source = open_data(data, asked.x, asked.y, absent=asked.absent)
+    x, seed = source.fields["x"], partial(split_seed, asked.seed)
+    teacher = _teacher(source, truth)
+    if link is None and isinstance(source, MultiIndexRows):
+        link = source.link
+    first = Cast(working_dtype(x.dtype, asked.precision).name)
+
+    with where.runner(source.device) as runner:
+        labels = _labels(source, asked.task, runner)
+        reading = asked.readout or ReadoutSettings()
+        if "kind" not in reading.model_fields_set:
+            wanted = asked.readout or chosen.own_readout
+            reading = reading.model_copy(
+                update={"kind": chosen.default_readout if wanted else "none"}
+            )
+        readout = ReadoutTask(reading, labels, seed("solver", "readout"))
+        own, after = (readout, None) if chosen.own_readout else (None, readout)
+        if reading.kind == "none":
+            own = after = None
+        known = (None if link is None else as_link(link), lambda: teacher)
+        task = adapt(chosen.task(Setup(labels, seed, asked.solver, own, Path(), *known)))
+        features = Features(Encoded(source, labels), (first,))
+        steps = task.plan(features, runner.resources).values()
+        runner.progress.expect(sum(plan.estimate.seconds for _, plan in steps))
+        # Without a readout it is of no use, and generated labels cost as much as a pass.
+        variance = target_variance(features.source, labels, runner) if own or after else 1.0
+        with _scratch(where) as folder:
+            recovery, fitted = runner.drive(partial(_fit, task, features, after, folder))
+
+    intake = Intake(asked.x, x.shape, first, labels, variance, source.schema)
+    model = RecoveredModel(intake, (), fitted, recovery=recovery)
+    doubts = [*recovery.doubts, *filter(None, [fitted and fitted.doubt()])]
+    train = {"rows": source.rows} | ({"mse": fitted.train_mse} if fitted else {})
+    model.result.update(task=labels.task, train=train, warnings=doubts)
+    model.result.update(describe_recovery(model, task, teacher, source.rows))
+    for text in doubts:
+        warnings.warn(text, LofiWarning, stacklevel=3)
+    return model
+
+
+def _fit(
+    task: EstimatorTask,
+    features: Features,
+    readout: ReadoutTask | None,
+    scratch: Path,
+    runner: Runner,
+) -> tuple[Recovery, Readout | None]:
+    recovery = task.fit(features, runner, scratch)
+    if not readout:
+        return recovery, recovery.readout
+    return recovery, readout.fit(features.then(*recovery.maps), runner)
+
+
+def _taken(options: dict[str, Any], names: Any) -> dict[str, Any]:
+    return {name: options.pop(name) for name in names if name in options}
+
+
+def _labels(source: Source, task: str, runner: Runner) -> Labels:
+    if isinstance(source, Generated):
+        declared = Labels(source.fields["y"].shape, source.recipe.classes)
+        if task in ("auto", declared.task):
+            return declared
+    return read_labels(source, task, (), runner)
+
+
+def _teacher(source: Source, truth: Any) -> np.ndarray | None:
+    if truth is None:
+        return hidden_basis(source.truth()) if isinstance(source, Generated) else None
+    if (basis := hidden_basis(truth)) is not None:
+        return basis
+    # The nearest orthonormal columns, so that W = √d·U and its like will do.
+    left, _, right = np.linalg.svd(as_columns(truth, source.fields["x"].width, "truth"), False)
+    return left @ right
+
+
+def as_columns(given: Any, width: int, name: str) -> np.ndarray:
+    """The user's directions, as a float64 [feature, direction] on the host."""
+    array = np.asarray(to_host(given))
+    numeric = array.dtype.kind in "iuf" and array.size and np.isfinite(array).all()
+    if not (numeric and array.ndim in (1, 2) and len(array) == width):
+        raise InputError(
+            f"{name} needs finite numbers of shape ({width}, rank), one row for each feature, "
+            f"not {array.dtype} of shape {array.shape}."
+        )
+    return array.reshape(width, -1).astype(np.float64)
+
+
+@contextmanager
+def _scratch(where: Execution) -> Iterator[Path]:
+    """A folder that is made only if it is needed, and then removed."""
+    folder = output_path(where.scratch or gettempdir()) / f"lofistream-{uuid.uuid4().hex}"
+    try:
+        yield folder
+    finally:
+        remove(folder)
