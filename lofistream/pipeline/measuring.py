@@ -59,4 +59,7 @@ def _joined(
 
 
 def _stage_of(step: str) -> str:
-    return "intake" if step in ("labels", "standardize") else "".join(step.split()[:2])
+    first, *rest = step.split()
+    if first in ("labels", "standardize"):
+        return "intake"
+    return first + rest[0] if first == "layer" else first

@@ -11,6 +11,8 @@ from lofistream.pipeline.folder import RunFolder
 from lofistream.pipeline.job import Job, drop_bad_rows, make_job, open_sources
 from lofistream.pipeline.settings import Pipeline
 
+_RECIPE_CODE = ("link", "sampler", "denoiser")
+
 
 def reopen_job(folder: RunFolder, runner: Runner, *, allow_code: bool = False) -> Job:
     """Raises unless the training rows are still the very ones that were fitted.
@@ -72,5 +74,5 @@ def _code_in(node: Any, *, in_data: bool = False) -> Iterator[str]:
     for key, value in node.items() if isinstance(node, dict) else enumerate(node):
         if isinstance(value, dict | list):
             yield from _code_in(value, in_data=in_data or key == "data")
-        elif isinstance(value, str) and ":" in value and (key == "link" or not in_data):
+        elif isinstance(value, str) and ":" in value and (key in _RECIPE_CODE or not in_data):
             yield value

@@ -1,153 +1,191 @@
-"""A sweep's figure: a row for each quantity, with error bars over the seeds."""
+"""A sweep's curves: the mean over the seeds with its error, beside any theory."""
 
 import itertools
 import warnings
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import xarray
+from matplotlib import colormaps
+from matplotlib.lines import Line2D
 
-from lofistream.errors import InputError, suggest
+from lofistream.errors import InputError
+from lofistream.pipeline.figures.canvas import (
+    COLOURS,
+    GREY,
+    INK,
+    Plot,
+    legend_entries,
+    log_scale,
+    percent_ticks,
+    short,
+    styled,
+    whole_ticks,
+)
 from lofistream.pipeline.sweeps.grid import Axis, Grid
+from lofistream.pipeline.sweeps.quantities import (
+    LEADING,
+    check_quantity,
+    default_quantities,
+    quantity_text,
+    quantity_title,
+)
 
-_LEADING = 3
 _MOST_COLUMNS, _MOST_NAMED_LINES = 12, 20
-_TITLES = {
-    "test.mse": "test MSE / Var y",
-    "test.error": "test error",
-    "train.mse": "training MSE / Var y",
-    "overlap.canonical": "overlap (canonical)",
-    "overlap.pearson": "overlap (Pearson)",
-    "eigenvalues": f"leading {_LEADING} |eigenvalues|",
-}
+Choice = dict[str, Any]  # a label for each of some axes
 
 
-def default_quantities(results: xarray.Dataset) -> list[str]:
-    """The first filter's overlap, the best measure of error, and that filter's eigenvalues."""
-    choices = (
-        (".overlap.canonical", ".overlap.subspace"),
-        ("test.error", "test.mse", "train.mse"),
-        (".eigenvalues",),
-    )
-    found = (
-        [str(name) for end in ends for name in results if str(name).endswith(end)]
-        for ends in choices
-    )
-    return [names[0] for names in found if names] or ["seconds"]
+@dataclass(frozen=True)
+class Roles:
+    """What each axis does in the plot."""
+
+    x: Axis
+    x_label: str
+    columns: Axis | None
+    lines: list[Axis]
+    repeats: list[str]
+
+    @classmethod
+    def of(cls, grid: Grid) -> Self:
+        named, asked = {axis.name: axis for axis in grid.axes}, grid.plot
+        free = [a for a in grid.axes if not a.repeats and a.name not in (asked.x, asked.columns)]
+        fallback = max(free or grid.axes, key=lambda axis: (axis.numeric, len(axis.labels)))
+        x = named.get(asked.x or "", fallback)
+        others = [axis for axis in free if axis is not x]
+        cases = [a for a in others if not a.numeric and len(a.labels) <= _MOST_COLUMNS]
+        columns = named.get(asked.columns or "", cases[0] if cases and len(others) > 1 else None)
+        columns = None if columns is x else columns
+        repeats = [axis.name for axis in grid.axes if axis.repeats and axis not in (x, columns)]
+        lines = [axis for axis in others if axis is not columns]
+        return cls(x, asked.x_label or x.name, columns, lines, repeats)
+
+    @property
+    def panels(self) -> list[Choice]:
+        return _choices([self.columns] if self.columns else [])
 
 
 def plot_results(results: xarray.Dataset, grid: Grid, path: Path) -> None:
-    from matplotlib import colormaps, rc_context
-    from matplotlib.figure import Figure
-
-    quantities = grid.plot.y or default_quantities(results)
+    """A row for each quantity, and a column for each panel."""
+    quantities, roles = grid.plot.y or default_quantities(results), Roles.of(grid)
     for name in quantities:
-        if name not in results.data_vars or results[name].dtype == object:
-            raise InputError(
-                f"sweep.plot.y: no point has a number {name!r}. {suggest(name, results.data_vars)} "
-                "Run the sweep again; its points are kept."
-            )
-    x, columns, lines, repeats = _roles(grid)
-    curves = list(itertools.product(*([(axis.name, v) for v in axis.labels] for axis in lines)))
-    panels = [{columns.name: label} for label in columns.labels] if columns else [{}]
-    colours = colormaps["viridis"](np.linspace(0, 0.85, len(curves)))
-    with rc_context(
-        {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
-    ):
-        size = (max(3.1 * len(panels), 4) + 1.5, 2.4 * len(quantities) + 0.6)
-        figure = Figure(figsize=size, layout="constrained")
-        axes = figure.subplots(len(quantities), len(panels), sharex=True, squeeze=False)
-        for name, row in zip(quantities, axes, strict=True):
-            for panel, ax in zip(panels, row, strict=True):
-                for curve, colour in zip(curves, colours, strict=True):
-                    label = ", ".join(f"{axis} = {value}" for axis, value in curve)
-                    chosen = results.sel({**panel, **dict(curve)})
-                    named = label if len(curves) <= _MOST_NAMED_LINES else ""
-                    _draw(ax, chosen, name, x, repeats, colour, named)
-            _finish_row(row, name)
-        for panel, top, bottom in zip(panels, axes[0], axes[-1], strict=True):
-            top.set_title(
-                ", ".join(str(v) if isinstance(v, str) else f"{k} = {v}" for k, v in panel.items())
-            )
-            bottom.set_xlabel(grid.plot.x_label or x.name)
-        if x.numeric and max(x.labels) >= 16 * min(x.labels) > 0:
-            _log_scale(axes[0, 0], "x")
-        entries = {
-            label: handle
-            for ax in axes.flat
-            for handle, label in zip(*ax.get_legend_handles_labels(), strict=True)
-        }
-        if entries:
-            ordered = sorted(entries, key=lambda label: " = " not in label)
-            figure.legend(
-                [entries[k] for k in ordered], ordered, loc="outside right upper", frameon=False
-            )
-        figure.savefig(path, dpi=120)
+        check_quantity(results, name, "sweep.plot.y", " Run the sweep again; its points are kept.")
+    panels = roles.panels
+    plot = Plot(max(3.1 * len(panels), 4) + 1.8, 2.5 * len(quantities) + 0.5)
+    axes = plot.subplots(len(quantities), len(panels), squeeze=False)
+    for name, row in zip(quantities, axes, strict=True):
+        for panel, ax in zip(panels, row, strict=True):
+            _panel(styled(ax), results.sel(panel), name, roles)
+        row[0].set_ylabel(quantity_title(name), fontsize=9)
+        drawn = [ax for ax in row if ax.lines and not name.endswith("eigenvalues")]
+        for ax in drawn[1:]:
+            ax.sharey(drawn[0])
+            ax.autoscale(axis="y")
+    for panel, ax in zip(panels, axes[0], strict=True):
+        ax.set_title(_describe(panel), fontsize=10)
+    if entries := _entries(plot):
+        plot.legend(entries.values(), entries, loc="outside right upper", frameon=False, fontsize=9)
+    plot.done("", "").savefig(path, dpi=120)
 
 
-def _roles(grid: Grid) -> tuple[Axis, Axis | None, list[Axis], list[str]]:
-    """The horizontal axis, the one that makes columns, those that make lines, and the repeats."""
-    named = {axis.name: axis for axis in grid.axes}
-    free = [
-        a for a in grid.axes if not a.repeats and a.name not in (grid.plot.x, grid.plot.columns)
-    ]
-    fallback = max(free or grid.axes, key=lambda axis: (axis.numeric, len(axis.labels)))
-    x = named.get(grid.plot.x or "", fallback)
-    others = [axis for axis in free if axis is not x]
-    cases = [
-        a for a in others if not a.numeric and len(a.labels) <= _MOST_COLUMNS and len(others) > 1
-    ]
-    columns = named.get(grid.plot.columns or "", cases[0] if cases else None)
-    columns = None if columns is x else columns
-    repeats = [axis.name for axis in grid.axes if axis.repeats and axis not in (x, columns)]
-    return x, columns, [axis for axis in others if axis is not columns], repeats
+def curve_plot(results: xarray.Dataset, roles: Roles, name: str, panel: Choice) -> Plot:
+    """One quantity in one panel."""
+    results = results.sel(panel)
+    if not results[name].notnull().any():
+        raise InputError(f"No point with {_describe(panel)} has {name}.")
+    plot = Plot(height=3.3)
+    _panel(plot.chart(y=quantity_title(name)), results, name, roles)
+    entries = _entries(plot)
+    columns = int(np.clip(62 // (max(map(len, entries), default=0) + 7), 1, 4))
+    plot.set_figheight(3.1 + 0.17 * -(-len(entries) // columns))
+    plot.key(entries, columns)
+    title = quantity_title(name) + f", {_describe(panel)}" * bool(panel)
+    return plot.done(title[0].upper() + title[1:], _reading(results, name, roles))
 
 
-def _draw(
-    ax: Any,
-    results: xarray.Dataset,
-    name: str,
-    x: Axis,
-    repeats: list[str],
-    colour: Any,
-    label: str,
-) -> None:
+def _panel(ax: Any, results: xarray.Dataset, name: str, roles: Roles) -> None:
+    x, by_iteration = roles.x, "iteration" in results[name].dims
+    lines = [x, *roles.lines] if by_iteration else roles.lines
+    curves = _choices(lines)
+    ordered = len(curves) > len(COLOURS) or (len(lines) == 1 and lines[0].numeric)
+    colours = colormaps["viridis"](np.linspace(0, 0.85, len(curves))) if ordered else COLOURS
     results = results.sortby(x.name) if x.numeric else results
-    places, values = results[x.name].values, results[name]
-    series = [values]
-    if "direction" in values.dims:
-        series = [abs(values[..., i]) for i in range(min(values.sizes["direction"], _LEADING))]
-    for index, each in enumerate(series):
+    for curve, colour in zip(curves, colours, strict=False):
+        label = _describe(curve) if len(curves) <= _MOST_NAMED_LINES else ""
+        _curve(ax, results.sel(curve), name, roles, colour, label)
+    if not ax.lines:
+        ax.text(0.5, 0.5, "does not apply", color=GREY, ha="center", transform=ax.transAxes)
+        ax.set(xticks=[], yticks=[])
+        return
+    ax.set_xlabel(_steps(results, name)[0] if by_iteration else short(roles.x_label, 48))
+    if by_iteration:
+        whole_ticks(ax)
+    elif not x.numeric:
+        crowded = len(x.labels) * max(len(short(label)) for label in x.labels) > 40
+        slant = {"rotation": 30, "ha": "right"} if crowded else {}
+        ax.set_xticks(range(len(x.labels)), list(map(short, x.labels)), **slant)
+    else:
+        _mark_threshold(ax, results, x)
+        if max(x.labels) >= 16 * min(x.labels) > 0:
+            log_scale(ax, "x")
+    if name.endswith("eigenvalues") and ax.dataLim.y1 > 0:
+        log_scale(ax, "y")
+    elif name == "test.error":
+        percent_ticks(ax.yaxis)
+
+
+def _curve(
+    ax: Any, results: xarray.Dataset, name: str, roles: Roles, colour: Any, label: str
+) -> None:
+    x, repeats, values = roles.x, roles.repeats, results[name]
+    if "iteration" in values.dims:
+        places = _steps(results, name)[1]
+    else:
+        places = results[x.name].values if x.numeric else np.arange(len(x.labels))
+    theory = _series(results[twin]) if (twin := f"theory.{name}") in results else []
+    limits = [_mean_and_error(each, repeats)[0] for each in theory]
+    predicted = any(np.isfinite(limit).any() for limit in limits)
+    for index, each in enumerate(_series(values)):
         mean, error = _mean_and_error(each, repeats)
         if np.isnan(mean).all():
             continue
+        style = {"color": colour, "markersize": 3.5, "linestyle": "" if predicted else "-"}
         if index:
-            ax.plot(places, mean, color=colour, linewidth=0.7, alpha=0.6)
+            ax.plot(places, mean, marker="s^"[index - 1] * predicted, lw=0.7, alpha=0.6, **style)
             continue
-        ax.errorbar(
-            places,
-            mean,
-            error,
-            color=colour,
-            marker="o",
-            markersize=3.5,
-            capsize=2,
-            label=label or None,
-        )
-        if (doubtful := ~results["converged"].all(repeats).values).any():
-            ax.plot(
-                places[doubtful],
-                mean[doubtful],
-                "rx",
-                markersize=8,
-                zorder=3,
-                label="not converged",
-            )
+        ax.errorbar(places, mean, error, marker="o", capsize=2, label=label or None, **style)
+        doubtful = ~results["converged"].all(repeats).values
+        if doubtful.ndim and doubtful.any():
+            ax.plot(places[doubtful], mean[doubtful], "rx", ms=8, zorder=3, label="not converged")
+    for limit in limits if predicted else ():
+        ax.plot(places, limit, color=colour, linewidth=1.2, gid="theory")
     if (edge := name.replace("eigenvalues", "noise_edge")) != name and edge in results:
         mean, _ = _mean_and_error(results[edge], repeats)
         if not np.isnan(mean).all():
-            ax.plot(places, mean, "--", color=colour, linewidth=1, label="noise edge")
+            ax.plot(places, abs(mean), "--", color=colour, linewidth=1, label="noise edge")
+
+
+def _series(values: xarray.DataArray) -> list[xarray.DataArray]:
+    if "direction" not in values.dims:
+        return [values]
+    return [abs(values[..., i]) for i in range(min(values.sizes["direction"], LEADING))]
+
+
+def _steps(results: xarray.Dataset, name: str) -> tuple[str, np.ndarray]:
+    """What a history's entries count, and where each lies."""
+    if (steps := name.rpartition(".")[0] + ".step") in results:
+        return "step", results[steps].max(set(results[steps].dims) - {"iteration"}).values
+    return "iteration", np.arange(results.sizes["iteration"])
+
+
+def _mark_threshold(ax: Any, results: xarray.Dataset, x: Axis) -> None:
+    """It is a ratio n/d, so only an axis of those has a place for it."""
+    ratios = [[v for k, v in each.items() if k.endswith("rows_ratio")] for each in x.overrides]
+    if "theory.threshold" in results and ratios == [[label] for label in x.labels]:
+        for value in np.unique(results["theory.threshold"].values.round(3)):
+            if 0 < value <= max(x.labels):
+                ax.axvline(value, color=GREY, linestyle=":", label="threshold")
 
 
 def _mean_and_error(values: xarray.DataArray, repeats: list[str]) -> tuple[np.ndarray, np.ndarray]:
@@ -157,30 +195,42 @@ def _mean_and_error(values: xarray.DataArray, repeats: list[str]) -> tuple[np.nd
         return values.mean(repeats).values, error.fillna(0).values
 
 
-def _finish_row(row: Any, name: str) -> None:
-    drawn = [ax for ax in row if ax.lines]
-    for ax in drawn:
-        ax.grid(alpha=0.25)
-        if name.endswith("eigenvalues"):
-            _log_scale(ax, "y")
-        elif ax is not drawn[0]:
-            ax.sharey(drawn[0])
-            ax.autoscale(axis="y")
-    for ax in (ax for ax in row if not ax.lines):
-        ax.text(0.5, 0.5, "does not apply", color="grey", ha="center", transform=ax.transAxes)
-        ax.set_yticks([])
-    title = next((text for end, text in _TITLES.items() if name.endswith(end)), name)
-    layer = name.split(".")[1] if name.startswith("layers.") and title != name else None
-    spectral = "spectral " * ("spectral_" in name and title != name)
-    row[0].set_ylabel(f"layer {layer}: {spectral}{title}" if layer else title, fontsize=9)
+def _reading(results: xarray.Dataset, name: str, roles: Roles) -> str:
+    means = _series(results[name])[0].mean(roles.repeats)
+    lowest = name.endswith(("error", "mse", "loss", "seconds"))
+    place = means.argmin(...) if lowest else means.argmax(...)
+    best = means.isel(place)
+    where = _describe({str(key): best[key].item() for key in means.dims if key != "iteration"})
+    text = (
+        f"{'Lowest' if lowest else 'Highest'}, {quantity_text(name, float(best))}, at {where}; the "
+        f"{'highest' if lowest else 'lowest'} is "
+        f"{quantity_text(name, float(means.max() if lowest else means.min()))}."
+    )
+    if (twin := f"theory.{name}") in results:
+        gaps = abs(means - _series(results[twin])[0].mean(roles.repeats))
+        if gaps.notnull().any():
+            text += f" The median gap to theory is {float(gaps.median()):.2g}."
+    return text
 
 
-def _log_scale(ax: Any, which: str) -> None:
-    """With plain numbers, since the figure does not parse mathematics."""
-    from matplotlib import ticker
+def _entries(plot: Plot) -> dict[str, Any]:
+    marks = ("not converged", "noise edge", "threshold")
+    entries = dict(sorted(legend_entries(plot).items(), key=lambda entry: entry[0] in marks))
+    if any(line.get_gid() == "theory" for ax in plot.axes for line in ax.lines):
+        entries["theory"] = Line2D([], [], color=INK, linewidth=1.2)
+    return entries
 
-    ax.set(**{f"{which}scale": "log"})
-    axis = getattr(ax, f"{which}axis")
-    axis.set_major_locator(ticker.LogLocator(subs=(1, 3)))
-    axis.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
-    axis.set_minor_formatter(ticker.NullFormatter())
+
+def _choices(axes: list[Axis]) -> list[Choice]:
+    names = [axis.name for axis in axes]
+    return [dict(zip(names, c, strict=True)) for c in itertools.product(*(a.labels for a in axes))]
+
+
+def _describe(choice: Choice) -> str:
+    """Text speaks for itself, unless a legend would skip it for its first letter."""
+    return ", ".join(
+        short(v)
+        if isinstance(v, str) and v[:1].isalpha()
+        else f"{short(k).lstrip('_')} = {short(v)}"
+        for k, v in choice.items()
+    )
