@@ -10,12 +10,21 @@ from lofistream.linalg.keeper import Keeper
 
 
 def gauss_rules(
-    multiply: Callable[[Array], Array], starts: Array, steps: int
+    multiply: Callable[[Array], Array], starts: Array, steps: int, keeper: Keeper = Keeper()
 ) -> tuple[np.ndarray, np.ndarray]:
     """Nodes and weights [column, step] with Σ weight·f(node) ≈ vᵀ f(M) v for each column v."""
-    nodes, vectors = np.linalg.eigh(tridiagonalize(multiply, starts, steps), UPLO="L")
+    nodes, vectors = np.linalg.eigh(tridiagonalize(multiply, starts, steps, keeper), UPLO="L")
     lengths = to_host(namespace(starts).linalg.norm(starts, axis=0))
     return nodes, (vectors[:, 0] * lengths[:, None]) ** 2
+
+
+def spread_counts(nodes: np.ndarray, weights: np.ndarray, edges: np.ndarray) -> np.ndarray:
+    """The weight between each two `edges`, from one rule with ascending nodes.
+
+    The true weight below a node is known to within that node's own, so take the middle of it.
+    """
+    below = np.cumsum(weights) - weights / 2
+    return np.diff(np.interp(edges, nodes, below, left=0, right=weights.sum()))
 
 
 @dataclass(frozen=True)
