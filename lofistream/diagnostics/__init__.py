@@ -1,1 +1,25 @@
 """Which directions are real, when they emerge, and whether gradient descent finds them."""
+
+from importlib import import_module
+from typing import Any
+
+# Imported on first use. Calls that take a run folder live with the code that opens one.
+_HOMES = {
+    "spectrum": "pipeline.diagnosing",
+    "histogram": "diagnostics.spectra",
+    "emergence": "pipeline.diagnosing",
+    "measured_emergence": "pipeline.diagnosing",
+    "decay": "pipeline.diagnosing",
+    "information_exponent": "pipeline.diagnosing",
+}
+__all__ = [*_HOMES]
+
+
+def __getattr__(name: str) -> Any:
+    if home := _HOMES.get(name):
+        return getattr(import_module(f"lofistream.{home}"), name)
+    raise AttributeError(f"module 'lofistream.diagnostics' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

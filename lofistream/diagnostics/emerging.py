@@ -9,7 +9,6 @@ from lofistream.diagnostics.operators import LayerOperator
 from lofistream.diagnostics.sketching import Sketch, Sketching
 from lofistream.diagnostics.spiked import Spiked, half_point
 from lofistream.diagnostics.subject import Subject
-from lofistream.engine import rates
 from lofistream.errors import InputError
 from lofistream.lofi.filter import Filter
 
@@ -53,13 +52,6 @@ class Prediction:
             subject.copies,
         )
         return cls(operator, found, min(directions, known), sketching)
-
-    @property
-    def seconds(self) -> float:
-        """As planned. A curve has about 16 points, each with two small eigenproblems a draw."""
-        side = min(self.operator.z.width, self.sketching.leading.shape[1] + 24)
-        work = 32 * self.sketching.draws * 300 * side**3
-        return self.sketching.seconds + rates.solver_seconds(work, 1, "cpu")
 
     def run(self) -> Findings:
         operator, count, rows = self.operator, self.count, self.operator.features.rows
@@ -139,15 +131,13 @@ def predict_emergence(
     subject: Subject, layer: int | None = None, *, directions: int = 6, draws: int = 128
 ) -> Findings:
     operator = subject.operator(layer)
-    check_size(operator, directions)
+    _check_labels(operator)
     # The last direction asked about can only be told from neighbours that are known.
     found = operator.leading(directions + 2)
     return Prediction.of(subject, operator, found, directions, draws).run()
 
 
-def check_size(operator: LayerOperator, directions: int) -> None:
-    if directions > MOST_DIRECTIONS:
-        raise InputError(f"directions is {directions:,}; the limit is {MOST_DIRECTIONS}. Lower it.")
+def _check_labels(operator: LayerOperator) -> None:
     if (outputs := operator.task.labels.outputs) > MOST_CONTRASTS:
         raise InputError(
             f"Emergence is predicted for at most {MOST_CONTRASTS} classes or label columns, but y "

@@ -61,7 +61,9 @@ class _Refits:
         if self.earlier:
             found, own = self._values(held, maps, vectors), self._values(held, self.reference)
         else:
-            found, own = np.hsplit(self._values(held, (), np.hstack([vectors, self.vectors])), [-count])
+            found, own = np.hsplit(
+                self._values(held, (), np.hstack([vectors, self.vectors])), [-count]
+            )
         correlation = np.zeros(count)
         correlation[: found.shape[1]] = (found * own[:, : found.shape[1]]).sum(axis=0) ** 2
         return np.array([overlap, correlation])

@@ -124,7 +124,9 @@ class Sketching:
         z = self.pilot.z
         product = Product(placeholder(z.width, _VARIED, dtype=z.dtype), self.pilot.view)
         client = Client(held=40 * z.width * (self.leading.shape[1] + _VARIED + _PROBES))
-        return self.pilot.plan([(Pass((product,), (UnitWeights(),)), _POWERS)], client, formed=False)
+        return self.pilot.plan(
+            [(Pass((product,), (UnitWeights(),)), _POWERS)], client, formed=False
+        )
 
     def _summing(self, basis: np.ndarray) -> tuple[Features, Pass, Plan]:
         features = self.sample.weighted(basis)
@@ -132,4 +134,8 @@ class Sketching:
         sums = (Cross("signed", "x"), Spread("signs"), MeanSquare("w"))
         work = Pass(sums, (signing, RowMoments()))
         client = Client(between=8 * work.cost(features.fields).result)
-        return features, work, plan_passes(features, [(work, 1)], self.sample.runner.resources, client)
+        return (
+            features,
+            work,
+            plan_passes(features, [(work, 1)], self.sample.runner.resources, client),
+        )

@@ -83,7 +83,7 @@ def some_rows(source: Source, rows: int, seed: int, copies: int = 1) -> Source:
 
 def layer_task(model: Model, index: int, code_folder: Path | None = None) -> LayerTask:
     """The task that would fit one of the model's layers again, at its rank and with its lift."""
-    pipeline, layer = _settings(model), model.layers[index]
+    pipeline, layer = settings_of(model), model.layers[index]
     settings = dict(pipeline["layers"][index])
     if layer.filter and not isinstance(settings["rank"], int):
         settings["rank"] = len(layer.filter.pairs.values)
@@ -111,10 +111,10 @@ def layer_task(model: Model, index: int, code_folder: Path | None = None) -> Lay
 
 
 def _copies(model: Model) -> int:
-    return 1 + _settings(model)["data"].get("flip", False)
+    return 1 + settings_of(model)["data"].get("flip", False)
 
 
-def _settings(model: Model) -> dict[str, Any]:
+def settings_of(model: Model) -> dict[str, Any]:
     if "settings" not in model.result:
         raise InputError("This model does not hold its settings. Give one from run or load.")
     return model.result["settings"]

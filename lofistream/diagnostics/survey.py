@@ -1,0 +1,85 @@
+"""Spectra, predicted emergence and decay for a whole model, within a budget of time."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from lofistream.data.source import Source
+from lofistream.diagnostics.emerging import MOST_CONTRASTS, SAMPLE_MAPS, SAMPLE_ROWS, Prediction
+from lofistream.diagnostics.findings import Findings
+from lofistream.diagnostics.operators import LayerOperator
+from lofistream.diagnostics.ridges import Ridges
+from lofistream.diagnostics.spectra import Way, choose_way, spectrum_by
+from lofistream.diagnostics.subject import Subject
+
+Work = TypeVar("Work")
+
+_SHARES = {"spectra": 0.55, "emergence": 0.25, "decay": 0.2}  # of the budget
+_FEWEST_ROWS = 256
+_STEPS, _PROBES = 16, 4  # of a quadrature
+_DIRECTIONS, _NOISE_DRAWS = 6, 32
+_DEGREE, _RIDGES = 4, 128
+
+
+@dataclass(frozen=True)
+class Survey:
+    """By layer. A result that used only some of the rows says so in its attributes."""
+
+    spectra: dict[int, Findings]
+    emergence: dict[int, Findings]
+    decay: Findings
+
+
+def survey(subject: Subject, seconds: float | None = None, test: Source | None = None) -> Survey:
+    """`seconds` are the planner's, so the same budget always takes the same rows. The decay is of
+    any `test` rows: on training rows a fitted layer's is too high."""
+    layers, budget = subject.filtering, float("inf") if seconds is None else seconds
+    spectra, emergence = {}, {}
+    for index in layers:
+        operator, each = subject.operator(index), budget / len(layers)
+        spectra[index] = _spectrum(subject, operator, _SHARES["spectra"] * each)
+        if subject.model.intake.labels.outputs <= MOST_CONTRASTS:
+            emergence[index] = _emergence(subject, operator, _SHARES["emergence"] * each)
+    unseen = replace(subject, source=test, trained=False) if test else subject
+    return Survey(spectra, emergence, _decay(unseen, _SHARES["decay"] * budget))
+
+
+def _spectrum(subject: Subject, whole: LayerOperator, seconds: float) -> Findings:
+    def planned(rows: int) -> tuple[float, tuple[Way, LayerOperator]]:
+        operator = whole if rows == subject.source.rows else whole.on(subject.sample(rows, "rows"))
+        way = choose_way(operator, "auto", _STEPS, _PROBES, subject.seed)
+        return way.seconds, (way, operator)
+
+    return spectrum_by(*_afforded(planned, subject.source.rows, seconds))
+
+
+def _emergence(subject: Subject, operator: LayerOperator, seconds: float) -> Findings:
+    found = operator.own_filter or operator.leading(_DIRECTIONS + 2)
+
+    def planned(rows: int) -> tuple[float, Prediction]:
+        prediction = Prediction.of(subject, operator, found, _DIRECTIONS, _NOISE_DRAWS, rows)
+        return prediction.sketching.seconds, prediction
+
+    most = min(SAMPLE_MAPS if operator.positions else SAMPLE_ROWS, subject.source.rows)
+    return _afforded(planned, most, seconds, 1 if operator.positions else 8).run()
+
+
+def _decay(subject: Subject, seconds: float) -> Findings:
+    ridges = Ridges(subject, _DEGREE, _RIDGES)
+
+    def planned(rows: int) -> tuple[float, Source]:
+        source = subject.sample(rows, "rows")
+        return ridges.seconds(source), source
+
+    return ridges.run(_afforded(planned, subject.source.rows, seconds))
+
+
+def _afforded(
+    planned: Callable[[int], tuple[float, Work]], rows: int, seconds: float, least: int = 1
+) -> Work:
+    """The work on about as many `rows` as take `seconds`, or on `least` times the fewest."""
+    cost, work = planned(rows)
+    while cost > seconds and rows > least * _FEWEST_ROWS:
+        rows = max(int(rows * min(seconds / cost, 0.75)), least * _FEWEST_ROWS)
+        cost, work = planned(rows)
+    return work
