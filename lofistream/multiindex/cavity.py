@@ -1,0 +1,84 @@
+"""What an eigenvalue of L(B) = Ê[x (xᵀB) T(y)] says when x is white, with no knowledge of U.
+
+A row pulls the eigenvector towards itself. Its score u = Bᵀx would be (I − Q T) u without that
+pull, where Q solves (λ − Ê[T (I − Q T)⁻¹]) Q = I/α. Inside the noise bulk there is no solution.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from lofistream.linalg.orthogonal import fix_signs
+
+_MOST_STEPS, _SETTLED = 300, 1e-7
+_EDGE_WIDTHS = 4.0  # of the largest eigenvalue's own fluctuation, which goes as d^(−2/3)
+
+
+@dataclass(frozen=True)
+class Cavity:
+    reaction: np.ndarray  # Q
+    pulls: np.ndarray  # F = Q T (I − Q T)⁻¹ at each node
+    separation: float  # 1 − α‖Ê[F ⊗ F]‖: 0 at the edge of the bulk, and 1 far beyond it
+
+
+@dataclass(frozen=True)
+class Bulk:
+    """The law of T(y), as `matrices` [node, r, r] with their `shares` of the rows."""
+
+    matrices: np.ndarray
+    shares: np.ndarray
+    alpha: float
+    whitened: bool  # by the rows' own covariance, which makes λ the eigenvalue 0 of T − λ
+
+    def cavity(self, value: float) -> Cavity | None:
+        identity = np.eye(self.matrices.shape[1])
+        matrices = self.matrices - value * identity if self.whitened else self.matrices
+        value, reaction = 0 if self.whitened else value, 0 * identity
+        for _ in range(_MOST_STEPS):
+            damped = matrices @ np.linalg.inv(identity - reaction @ matrices)
+            gap = value * identity - np.tensordot(self.shares, damped, 1)
+            if np.linalg.eigvalsh(gap)[0] <= 0:
+                return None
+            before, reaction = reaction, np.linalg.inv(gap) / self.alpha
+            if np.linalg.eigvalsh(gap * self.alpha - matrices).min() <= 0:  # past a pole
+                return None
+            if abs(reaction - before).max() <= _SETTLED * abs(reaction).max():
+                pulls = reaction @ damped
+                return Cavity(reaction, pulls, max(1 - self.gain(pulls, pulls), 0))
+        return None
+
+    def gain(self, left: np.ndarray, right: np.ndarray) -> float:
+        """The top eigenvalue of α Ê[left ⊗ right]."""
+        size = left[0].size
+        product = np.einsum("n,nij,nkl->ikjl", self.shares, left, right).reshape(size, size)
+        return self.alpha * float(np.linalg.eigvals(product).real.max())
+
+    def separations(self, values: np.ndarray) -> np.ndarray:
+        """Of descending eigenvalues."""
+        found = np.zeros(len(values))
+        for index, value in enumerate(values):
+            if not (cavity := self.cavity(value)):
+                break
+            found[index] = cavity.separation
+        return found
+
+
+def least_separation(dimension: int) -> float:
+    """The most that noise reaches, from the law of a Wigner matrix's top eigenvalue, θ + 1/θ."""
+    half = 1 + _EDGE_WIDTHS * dimension ** (-2 / 3) / 2
+    return 1 - (half + math.sqrt(half**2 - 1)) ** -2
+
+
+def leading_span(
+    vectors: np.ndarray, strengths: np.ndarray, width: int, rank: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The `rank` directions that eigenvectors [feature · coordinate, k] have most of, and how much.
+
+    Each eigenvector counts by its strength, and then by its place.
+    """
+    if len(vectors) == width:
+        return vectors[:, :rank], strengths[:rank]
+    weights = strengths + 1e-3 * 0.5 ** np.arange(len(strengths))
+    left, sizes, _ = np.linalg.svd((vectors * weights).reshape(width, -1), full_matrices=False)
+    return fix_signs(left[:, :rank]), sizes[:rank]

@@ -1,0 +1,201 @@
+"""Leading eigenvectors of L(B) = Ê[x (xᵀB) T(y)], on matrices B [feature, coordinate].
+
+T(y) = Σ_a w_a(y) E_a for fixed symmetric `units` E_a. With one coordinate, L is Ê[w x xᵀ].
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from lofistream.arrays.cost import Cost, sum_cost
+from lofistream.arrays.device import Array, to_device
+from lofistream.arrays.tile import Fields, Tile, placeholder
+from lofistream.engine import rates
+from lofistream.engine.passes import Features, Pass, Statistic
+from lofistream.engine.plan import Plan
+from lofistream.engine.planner import Client, plan_passes
+from lofistream.engine.resources import Resources, client_threads
+from lofistream.engine.stream import Stream
+from lofistream.errors import BudgetError
+from lofistream.features.base import FeatureMap
+from lofistream.features.views import View
+from lofistream.linalg.convergence import Goal
+from lofistream.linalg.lanczos import Eigenpairs, Lanczos
+from lofistream.lofi.settings import SolverSettings
+from lofistream.sums.moments import ArraySum, Product, Quadratic
+
+SCALAR = np.ones((1, 1, 1))  # the units of a scalar weight
+_TYPICAL_STEPS = 30  # weights with a long negative tail make for slow steps
+_DIRECT_WIDTH = 256
+_GOALS = {"matrix-free": (1e-2, 3e-3), "dense": (1e-4, 1e-3)}  # tolerance and patience
+Passes = Sequence[tuple[Pass, int]]
+
+
+def weight_matrices(w: Array, units: Array) -> Array:
+    """T [row, coordinate, coordinate]."""
+    return (w @ units.reshape(len(units), -1)).reshape(len(w), *units.shape[1:])
+
+
+@dataclass(frozen=True)
+class MatrixProduct(ArraySum):
+    """L(B) for each B of a block [feature, coordinate · column]."""
+
+    block: Array
+    units: Array
+    view: View = View()
+
+    @cached_property
+    def _packed(self) -> Any:
+        return self.view.pack(self.block)
+
+    def term(self, tile: Tile) -> Array:
+        x = tile.flat()
+        rows, weights = self.view.prepare(x), weight_matrices(tile["w"], self.units).astype(x.dtype)
+        scores = self.view.times(rows, self._packed).reshape(len(x), weights.shape[1], -1)
+        return self.view.transposed(rows, (weights @ scores).reshape(len(x), -1))
+
+    def seal(self, accumulator: Array) -> Array:
+        return self.view.unpack(accumulator, self.block.shape[1])
+
+    def cost(self, fields: Fields) -> Cost:
+        product = self.view.product_cost(fields["x"], self.block.shape[1])
+        size = 12 * self.units[0].size + 8 * self.block.shape[1]
+        return product + product + Cost(traffic=8 * size, scratch=size) + sum_cost(self.block.size)
+
+
+@dataclass(frozen=True)
+class Applied:
+    """A function of a block, as a SymmetricOperator."""
+
+    function: Callable[[Array], Array]
+
+    def __matmul__(self, block: Array) -> Array:
+        return self.function(block)
+
+
+@dataclass(frozen=True)
+class Problem:
+    weighing: tuple[FeatureMap, ...]  # which add w
+    units: np.ndarray
+    count: int  # of eigenvectors
+    order: str = "largest"
+
+
+@dataclass(frozen=True)
+class Search:
+    """A route, and how problems are solved on it."""
+
+    name: str
+    features: Features  # what its passes stream
+    view: View
+    solver: SolverSettings
+    seed: int
+    roomy: bool = True  # whether the Lanczos basis may grow well past its least size
+
+    @property
+    def width(self) -> int:
+        return self.view.feature_count(self.features.fields["x"])
+
+    def solve(self, stream: Stream, problem: Problem, name: str) -> Eigenpairs:
+        """Vectors are [feature · coordinate, direction]. `name` is that of its checkpoints."""
+        units, width = to_device(problem.units, stream.device), self.width
+
+        def compute() -> Eigenpairs:
+            def streamed(block: Array) -> Array:
+                work = Pass((self._product(block.reshape(width, -1), units),), problem.weighing)
+                return stream.run_on_device(work)[0].reshape(block.shape)
+
+            def formed(block: Array) -> Array:
+                flat, shape = block.reshape(width, -1), (width, units.shape[1], -1)
+                terms = (unit @ (c @ flat).reshape(shape) for c, unit in zip(moments, units))  # noqa: B905
+                return sum(terms).reshape(block.shape)  # type: ignore[attr-defined]
+
+            dense = self.name == "dense"
+            moments = stream.run_on_device(_forming(problem)) if dense else []
+            return self.iterate(stream, Applied(formed if dense else streamed), problem)
+
+        return stream.once(f"{name}-{self.name}", compute)
+
+    def iterate(self, stream: Stream, operator: Applied, problem: Problem) -> Eigenpairs:
+        lanczos = self.lanczos(problem)
+        most = 10_000 if self.name == "dense" else self.solver.max_passes
+        with client_threads(self.step_work(problem)), stream.keeping("lanczos") as keeper:
+            return lanczos.solve(operator, lanczos.start(stream.device), most, keeper=keeper)
+
+    def lanczos(self, problem: Problem) -> Lanczos:
+        coordinates, dense = problem.units.shape[1], self.name == "dense"
+        dimension = self.width * coordinates
+        count = min(problem.count, dimension)
+        asked, dtype = self.solver.tolerance, self.features.fields["x"].dtype
+        tolerance, patience = (asked, None) if asked else _GOALS[self.name]
+        goal = Goal(count, problem.order, tolerance, patience, 8 * float(np.finfo(dtype).eps))
+        block = self.solver.block or max(8 // coordinates, 4, math.ceil(count / 2))
+        block = max(block, math.ceil(count / self.solver.max_passes))
+        block = dimension if dense and dimension <= _DIRECT_WIDTH else min(block, dimension)
+        capacity = Lanczos.least_capacity(dimension, count, block) + 24 * block * self.roomy
+        return Lanczos(goal, dimension, block, min(capacity, dimension), self.seed)
+
+    def step_work(self, problem: Problem) -> float:
+        """The solver's float32 operations from one product to the next."""
+        lanczos = self.lanczos(problem)
+        work = 16 * lanczos.dimension * lanczos.capacity * lanczos.block + 4 * lanczos.capacity**3
+        products = 4 * len(problem.units) * self.width * lanczos.dimension * max(lanczos.block, 32)
+        return work + products * (self.name == "dense")
+
+    def plan(self, problems: Sequence[Problem], further: Passes, resources: Resources) -> Plan:
+        passes, held, between, seconds = list(further), 0, 0, 0.0
+        for problem in problems:
+            lanczos = self.lanczos(problem)
+            steps = min(_TYPICAL_STEPS, math.ceil(lanczos.dimension / lanczos.block))
+            work = steps * self.step_work(problem)
+            seconds += rates.solver_seconds(work, steps, resources.device)
+            if self.name == "dense":
+                passes.append((_forming(problem), 1))
+                between = max(between, lanczos.nbytes)
+                continue
+            block = placeholder(self.width, problem.units.shape[1] * lanczos.block)
+            product = Pass((self._product(block, problem.units),), problem.weighing)
+            passes.append((product, min(steps, self.solver.max_passes)))
+            held = max(held, lanczos.nbytes)
+        return plan_passes(self.features, passes, resources, Client(held, between, seconds))
+
+    def _product(self, block: Array, units: Array) -> Statistic[Array]:
+        block = block.astype(self.features.fields["x"].dtype, order="C")
+        if units.size == 1:
+            return Product(block, self.view)
+        return MatrixProduct(block, units, self.view)
+
+
+def _forming(problem: Problem) -> Pass:
+    return Pass(tuple(map(Quadratic, range(len(problem.units)))), problem.weighing)
+
+
+def choose_search(
+    features: Features, solver: SolverSettings, seed: int, plan: Callable[[Search], Plan]
+) -> tuple[Search, Plan]:
+    """The faster of the routes for which `plan` finds room."""
+    fitting, refusals = [], []
+    for name in ["dense", "matrix-free"] if solver.route == "auto" else [solver.route]:
+        streamed, view = (features, View()) if name == "dense" else features.viewed()
+        search = Search(name, streamed, view, solver, seed)
+        for each in (search, replace(search, roomy=False)):
+            try:
+                fitting.append((each, plan(each)))
+                break
+            except BudgetError as error:
+                refusals.append(error)
+    if not fitting:
+        raise min(refusals, key=lambda error: error.needed)
+    return min(fitting, key=lambda pair: pair[1].estimate.seconds)
+
+
+def unconverged(pairs: Eigenpairs) -> tuple[str, ...]:
+    text = (
+        f"The estimator did not converge in {pairs.steps} steps: {pairs.resolved} of "
+        f"{len(pairs.values)} directions are resolved. Raise solver.max_passes."
+    )
+    return () if pairs.converged else (text,)
