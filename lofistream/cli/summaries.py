@@ -96,7 +96,7 @@ def _layer(layer: dict[str, Any]) -> str:
 
 def summarize_sweep(results: Any, out: str) -> str:
     """The range of each main quantity over the points."""
-    from lofistream.pipeline.sweeps.plots import default_quantities
+    from lofistream.pipeline.sweeps.quantities import default_quantities
 
     converged = results["converged"]
     lines = [

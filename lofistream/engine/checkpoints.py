@@ -29,6 +29,7 @@ class Checkpoints:
     def __init__(self) -> None:
         self.scope: Path | None = None
         self.resuming = False  # whether an earlier run left anything in this stage's folder
+        self.saves = 0  # so far
         self.warned = WARNED
         self.lost = ""  # why nothing more may be written; set from another thread
         self._unsaved: dict[Path, Callable[[], Any]] = {}
@@ -87,6 +88,7 @@ class Checkpoints:
         for folder, kept in (due | {where(): value} if where else due).items():  # outermost first
             save_snapshot(folder, kept)
         self._unsaved.clear()
+        self.saves += 1
         self._saved_at = time.monotonic()
         self._cost = self._saved_at - started
 

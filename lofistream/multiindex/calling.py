@@ -1,13 +1,10 @@
 """Fitting an estimator by a plain call, with no run folder."""
 
-import uuid
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
-from tempfile import gettempdir
 from typing import Any, Literal
 
 import numpy as np
@@ -17,9 +14,7 @@ from lofistream.data.generators.base import Generated
 from lofistream.data.generators.link import Link, as_link
 from lofistream.data.generators.multi_index import MultiIndexRows
 from lofistream.data.labels import Encoded, Labels
-from lofistream.data.places import remove
 from lofistream.data.source import Source
-from lofistream.data.writing import output_path
 from lofistream.engine.execution import Execution
 from lofistream.engine.inputs import open_data
 from lofistream.engine.passes import Features
@@ -33,6 +28,7 @@ from lofistream.lofi.settings import ReadoutSettings, SolverSettings
 from lofistream.multiindex.estimator import EstimatorTask, Recovery, Setup, hidden_basis
 from lofistream.multiindex.kinds import settings_type
 from lofistream.multiindex.model import RecoveredModel, describe_recovery
+from lofistream.multiindex.row_state import temporary_folder
 from lofistream.naming import split_seed
 from lofistream.settings import Natural, Settings
 
@@ -96,7 +92,7 @@ def estimate(
         runner.progress.expect(sum(plan.estimate.seconds for _, plan in steps))
         # Without a readout it is of no use, and generated labels cost as much as a pass.
         variance = target_variance(features.source, labels, runner) if own or after else 1.0
-        with _scratch(where) as folder:
+        with temporary_folder(where.scratch) as folder:
             recovery, fitted = runner.drive(partial(_fit, task, features, after, folder))
 
     intake = Intake(asked.x, x.shape, first, labels, variance, source.schema)
@@ -155,13 +151,3 @@ def as_columns(given: Any, width: int, name: str) -> np.ndarray:
             f"not {array.dtype} of shape {array.shape}."
         )
     return array.reshape(width, -1).astype(np.float64)
-
-
-@contextmanager
-def _scratch(where: Execution) -> Iterator[Path]:
-    """A folder that is made only if it is needed, and then removed."""
-    folder = output_path(where.scratch or gettempdir()) / f"lofistream-{uuid.uuid4().hex}"
-    try:
-        yield folder
-    finally:
-        remove(folder)

@@ -62,7 +62,7 @@ class EstimatorTask(ABC):
     def plan(self, features: Features, resources: Resources) -> Steps: ...
 
     @abstractmethod
-    def fit(self, features: Features, runner: Runner, scratch: Path) -> Recovery:
+    def fit(self, features: Features, runner: Runner, scratch: Path | None) -> Recovery:
         """`scratch` is a folder for per-row state, which workers see and a resumed run finds."""
 
     def theory(self, dimension: int, rows: int) -> dict[str, Any]:

@@ -28,6 +28,7 @@ from lofistream.lofi.model import Intake
 from lofistream.lofi.outputs import Scores
 from lofistream.lofi.readout import Readout
 from lofistream.lofi.refinement import Refinement
+from lofistream.lofi.significance import Significance
 from lofistream.multiindex.estimator import Recovery
 from lofistream.naming import digest
 from lofistream.user_code import UserFunction
@@ -62,6 +63,7 @@ _TYPES = {
         Round,
         Schema,
         Scores,
+        Significance,
         Standardize,
         StructuredLift,
         Truth,

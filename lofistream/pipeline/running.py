@@ -160,7 +160,11 @@ def _begin(
     plans = {
         name: {"route": route, **asdict(plan)} for name, (route, plan) in planned.steps.items()
     }
-    asked = {"settings": job.pipeline.model_dump(mode="json"), "folder": str(job.folder.resolve())}
+    asked: dict[str, Any] = {
+        "settings": job.pipeline.model_dump(mode="json"),
+        "folder": str(job.folder.resolve()),
+    }
+    asked["test"] = job.sources["test"].fingerprint() if "test" in job.sources else None
     folder.write(
         "run.json", {"inputs": inputs, "plan": plans, "scratch": folder.scratches(), **asked}
     )

@@ -100,11 +100,6 @@ class Pipeline(Settings):
             raise ValueError("two layers have the same name. Rename one.")
         if not (self.layers or self.estimator) and self.readout.kind == "none":
             raise ValueError("there is nothing to fit. Add [[layers]], or a readout.")
-        if self.estimator and any(layer.null_draws for layer in self.layers):
-            raise ValueError(
-                "null_draws is no fair test after an estimator, which was fitted to the labels. "
-                "Remove it."
-            )
         if self.correction.rounds:
             self.correction.check(self.layers, self.readout)
             if self.keep_features:

@@ -23,7 +23,6 @@ from lofistream.pipeline.folder import RunFolder, running_points
 from lofistream.pipeline.forecast import Forecast, forecast
 from lofistream.pipeline.sweeps.grid import Grid, read_grid
 from lofistream.pipeline.sweeps.parts import Share
-from lofistream.pipeline.sweeps.plots import plot_results
 from lofistream.pipeline.sweeps.points import Point, PointFolder, make_points, naming, taking_turns
 from lofistream.pipeline.sweeps.results import OUTPUTS, gather_results, write_results
 
@@ -112,6 +111,8 @@ def _finish(grid: Grid, points: list[Point], folder: RunFolder, *, plot: bool) -
     results = gather_results(grid, [(p.name, _result(p, folder)) for p in points])
     write_results(results, folder.path)
     if plot:
+        from lofistream.pipeline.sweeps.plots import plot_results
+
         plot_results(results, grid, folder.path / "plot.png")
     return results
 
