@@ -24,7 +24,7 @@ _SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 class Plot(Figure):
     """A matplotlib figure with a `title`, and a `reading`: one line on what its data says."""
 
-    title = reading = ""
+    title = reading = note = ""
 
     def __init__(self, width: float = WIDTH, height: float = HEIGHT) -> None:
         super().__init__(figsize=(width, height), layout="constrained", facecolor="white")
@@ -49,6 +49,11 @@ class Plot(Figure):
         for text in self.findobj(Text):  # or a $ in the user's names would start a formula
             text.set_parse_math(False)
             text.set_usetex(False)
+        return self
+
+    def noting(self, *sentences: str) -> Self:
+        """With a `note` on how it was made."""
+        self.note = " ".join(sentences)
         return self
 
     def svg(self) -> bytes:

@@ -34,6 +34,7 @@ from lofistream.pipeline.sweeps.quantities import (
 )
 
 _MOST_COLUMNS, _MOST_NAMED_LINES = 12, 20
+_BOUNDS = "theory's bounds"
 Choice = dict[str, Any]  # a label for each of some axes
 
 
@@ -76,7 +77,7 @@ def plot_results(results: xarray.Dataset, grid: Grid, path: Path) -> None:
     axes = plot.subplots(len(quantities), len(panels), squeeze=False)
     for name, row in zip(quantities, axes, strict=True):
         for panel, ax in zip(panels, row, strict=True):
-            _panel(styled(ax), results.sel(panel), name, roles)
+            _panel(styled(ax), results, name, roles, panel)
         row[0].set_ylabel(quantity_title(name), fontsize=9)
         drawn = [ax for ax in row if ax.lines and not name.endswith("eigenvalues")]
         for ax in drawn[1:]:
@@ -91,21 +92,21 @@ def plot_results(results: xarray.Dataset, grid: Grid, path: Path) -> None:
 
 def curve_plot(results: xarray.Dataset, roles: Roles, name: str, panel: Choice) -> Plot:
     """One quantity in one panel."""
-    results = results.sel(panel)
-    if not results[name].notnull().any():
+    if not results[name].sel(panel).notnull().any():
         raise InputError(f"No point with {_describe(panel)} has {name}.")
     plot = Plot(height=3.3)
-    _panel(plot.chart(y=quantity_title(name)), results, name, roles)
+    _panel(plot.chart(y=quantity_title(name)), results, name, roles, panel)
     entries = _entries(plot)
     columns = int(np.clip(62 // (max(map(len, entries), default=0) + 7), 1, 4))
     plot.set_figheight(3.1 + 0.17 * -(-len(entries) // columns))
     plot.key(entries, columns)
     title = quantity_title(name) + f", {_describe(panel)}" * bool(panel)
-    return plot.done(title[0].upper() + title[1:], _reading(results, name, roles))
+    return plot.done(title[0].upper() + title[1:], _reading(results.sel(panel), name, roles))
 
 
-def _panel(ax: Any, results: xarray.Dataset, name: str, roles: Roles) -> None:
-    x, by_iteration = roles.x, "iteration" in results[name].dims
+def _panel(ax: Any, results: xarray.Dataset, name: str, roles: Roles, panel: Choice) -> None:
+    values, results = results[name], results.sel(panel)
+    x, by_iteration = roles.x, "iteration" in values.dims
     lines = [x, *roles.lines] if by_iteration else roles.lines
     curves = _choices(lines)
     ordered = len(curves) > len(COLOURS) or (len(lines) == 1 and lines[0].numeric)
@@ -129,7 +130,7 @@ def _panel(ax: Any, results: xarray.Dataset, name: str, roles: Roles) -> None:
         _mark_threshold(ax, results, x)
         if max(x.labels) >= 16 * min(x.labels) > 0:
             log_scale(ax, "x")
-    if name.endswith("eigenvalues") and ax.dataLim.y1 > 0:
+    if _logarithmic(name, values):
         log_scale(ax, "y")
     elif name == "test.error":
         percent_ticks(ax.yaxis)
@@ -160,10 +161,22 @@ def _curve(
             ax.plot(places[doubtful], mean[doubtful], "rx", ms=8, zorder=3, label="not converged")
     for limit in limits if predicted else ():
         ax.plot(places, limit, color=colour, linewidth=1.2, gid="theory")
+    bounds = [f"{twin}_lower", f"{twin}_upper"]
+    if all(key in results for key in bounds):
+        low, high = (_mean_and_error(results[key], repeats)[0] for key in bounds)
+        if np.isfinite(high - low).any():
+            ax.fill_between(places, low, high, color=colour, alpha=0.15, lw=0, label=_BOUNDS)
     if (edge := name.replace("eigenvalues", "noise_edge")) != name and edge in results:
         mean, _ = _mean_and_error(results[edge], repeats)
         if not np.isnan(mean).all():
             ax.plot(places, abs(mean), "--", color=colour, linewidth=1, label="noise edge")
+
+
+def _logarithmic(name: str, values: xarray.DataArray) -> bool:
+    """Also for an error with a peak, as in double descent, that would flatten the rest."""
+    if name.endswith("eigenvalues"):
+        return bool(abs(values).max() > 0)
+    return name.endswith(("mse", "seconds")) and bool(values.max() > 30 * values.min() > 0)
 
 
 def _series(values: xarray.DataArray) -> list[xarray.DataArray]:
@@ -214,7 +227,7 @@ def _reading(results: xarray.Dataset, name: str, roles: Roles) -> str:
 
 
 def _entries(plot: Plot) -> dict[str, Any]:
-    marks = ("not converged", "noise edge", "threshold")
+    marks = ("not converged", "noise edge", "threshold", _BOUNDS)
     entries = dict(sorted(legend_entries(plot).items(), key=lambda entry: entry[0] in marks))
     if any(line.get_gid() == "theory" for ax in plot.axes for line in ax.lines):
         entries["theory"] = Line2D([], [], color=INK, linewidth=1.2)

@@ -14,6 +14,8 @@ _TITLES = {
     "estimator.overlap": "overlap",
     "estimator.overlaps": "overlap of each direction",
     "history.overlap": "overlap so far",
+    "estimator.alignment": "neurons' squared cosine with U",
+    "estimator.spike": "the spike's squared cosine with U",
     "eigenvalues": f"leading {LEADING} |eigenvalues|",
 }
 SCORES = ("test.error", "test.mse", "train.mse")
@@ -41,7 +43,7 @@ def check_quantity(results: xarray.Dataset, name: str, setting: str, fix: str = 
 def quantity_title(name: str) -> str:
     title = next((text for end, text in _TITLES.items() if name.endswith(end)), name)
     if title == name:
-        return name
+        return name.replace("estimator.move.", "mean move along ")
     layer = f"layer {name.split('.')[1]}: " if name.startswith("layers.") else ""
     kind = "spectral " * ("spectral_" in name) + "theory's " * name.startswith("theory.")
     return layer + kind + title
