@@ -24,7 +24,24 @@ def is_formula(value: Any) -> bool:
     return isinstance(value, str) and value.lstrip().startswith("=")
 
 
-def derive(value: Any, sizes: Callable[[], Mapping[str, int]]) -> Any:
+def read_variables(table: Any, declared: Any) -> dict[str, float]:
+    """The numbers of a [variables] table, which may set only the names that the file `declared`."""
+    if not isinstance(table, dict) or not isinstance(declared, dict):
+        raise InputError("variables needs a table of names and numbers, such as kappa = 1.5.")
+    for name, number in table.items():
+        if name not in declared:
+            hint = suggest(name, declared) if declared else "Add it to a [variables] table."
+            raise InputError(f"variables: the pipeline has no variable {name!r}. {hint}")
+        if not name.isidentifier() or name in _FUNCTIONS or re.fullmatch(r"n|d\d*", name):
+            raise InputError(
+                f"variables: {name!r} cannot be a name. Use a word that formulas do not have yet."
+            )
+        if isinstance(number, bool) or not isinstance(number, int | float):
+            raise InputError(f"variables.{name} needs a number, not {number!r}.")
+    return table
+
+
+def derive(value: Any, sizes: Callable[[], Mapping[str, float]]) -> Any:
     """`value` with every formula inside it replaced. `sizes` is called only if there is one."""
     sizes = cache(sizes)
 
@@ -40,7 +57,7 @@ def derive(value: Any, sizes: Callable[[], Mapping[str, int]]) -> Any:
     return walk(value, "")
 
 
-def _evaluate(formula: str, sizes: Mapping[str, int], key: str) -> int | float:
+def _evaluate(formula: str, sizes: Mapping[str, float], key: str) -> int | float:
     text = formula.strip()[1:].replace("^", "**").strip()
     try:
         if len(text) > _LONGEST:
