@@ -49,7 +49,9 @@ class _Refits:
         features = Features(some_rows(source, size, seed, self.copies), self.rows.maps)
         maps: tuple[FeatureMap, ...] = ()
         for task in self.earlier:
-            maps += _within(task, size).fit(features.then(*maps), self.runner).maps
+            entering = features.then(*maps)
+            terms = LayerOperator(task, entering, self.runner).terms
+            maps += _within(task, terms).fit(entering, self.runner).maps
         operator = LayerOperator(self.task, features.then(*maps), self.runner)
         vectors = operator.leading(count, _TOLERANCE).pairs.vectors[:, :count]
         # A kernel has as many features as its subset gave it landmarks.
@@ -156,11 +158,9 @@ def _sizes(asked: Sequence[int] | None, total: int, held: int, copies: int) -> l
     return sorted({max(size // copies, 1) * copies for size in asked})
 
 
-def _within(task: LayerTask, rows: int) -> LayerTask:
-    """With no more directions than `rows` rows give. The lift keeps the weights of the first."""
-    rank = task.settings.rank
-    if rank and not task.settings.spatial_keys:
-        rank = min(rank, rows - 1)
+def _within(task: LayerTask, terms: int) -> LayerTask:
+    """With no more directions than so many rows give. The lift keeps the weights of the first."""
+    rank = task.settings.rank and min(int(task.settings.rank), terms - 1)
     changes = {"rank": rank, "solve_rank": None, "null_draws": 0}
     return replace(task, settings=task.settings.model_copy(update=changes))
 

@@ -1,0 +1,171 @@
+import numpy as np
+import pytest
+import twin
+from diagnosed import fitted, uneven_rows
+
+from lofistream import Execution, InputError, diagnostics
+from lofistream.data.labels import Encoded
+from lofistream.data.selection import Subset
+from lofistream.diagnostics.spiked import Spiked, half_point
+from lofistream.diagnostics.subject import Subject
+from lofistream.diagnostics.survey import survey
+from lofistream.engine.inputs import open_data
+from lofistream.naming import split_seed
+
+PLAIN = {"rank": 4, "linear": False}
+
+
+def directions(z, y, count):
+    rows = z.reshape(-1, z.shape[-1])
+    y = np.repeat(y, len(rows) // len(y), axis=0)
+    if y.ndim > 1:
+        return twin.vector_filter(rows, y, count)[2]
+    return twin.top_pairs(twin.moments(rows, y - y.mean())[1], count)[1]
+
+
+def resampled_overlap(z, y, rows, count, draws=60):
+    """With replacement, so that the reference is the population."""
+    rng, reference = np.random.default_rng(0), directions(z, y, count)
+    found = [directions(z[i], y[i], count) for i in rng.integers(0, len(y), (draws, rows))]
+    return ((np.array(found) * reference).sum(axis=1) ** 2).mean(axis=0)
+
+
+def test_the_published_size_and_ours_on_the_isotropic_oracle():
+    x = np.random.default_rng(0).standard_normal((30_000, 100), np.float32)
+    y = np.sign(abs(x[:, 0]) - 0.6745)
+    model = fitted(x, y, PLAIN)
+    found = diagnostics.emergence(model, (x, y), directions=2, draws=16)
+    assert found.eigenvalue[0] == pytest.approx(0.857, abs=0.02)
+    # The sample's λ₁ is a little above 1, which the published formula squares.
+    assert found.effective_dimension[0] == pytest.approx(50, rel=0.1)
+    assert found.published_rows[0] == pytest.approx(68, rel=0.2)
+    assert found.predicted_rows[0] == pytest.approx(2 * 100 / 0.857**2, rel=0.15)  # BBP
+    assert found.trusted.values.tolist() == [True, False]
+    sizes = 68 * np.array([2, 4, 8, 16])
+    measured = diagnostics.measured_emergence(model, (x, y), directions=1, sizes=sizes, draws=6)
+    np.testing.assert_allclose(measured.overlap[0], [0.03, 0.28, 0.71, 0.86], atol=0.13)
+    assert 1 < measured.overlap_rows[0] / found.predicted_rows[0] < 1.7
+
+
+def test_a_lone_spike_follows_the_bbp_curve():
+    one = np.ones((1, 1))
+    spiked = Spiked(2 * one, np.zeros((1, 1, 1, 1)), 400 * one, 400, one, 1)
+    found = [spiked.agreement(n, 1)[:, 0] for n in (50, 100, 200, 400)]
+    np.testing.assert_allclose(found, np.repeat([[0], [0], [0.5], [0.75]], 2, axis=1))
+
+
+@pytest.mark.parametrize("width", [12, 70])
+def test_the_published_size_is_its_formula_in_any_unit_of_y(width):
+    x, y = uneven_rows(3000, width)
+    y = 5 * y + x[:, 0]
+    found = diagnostics.emergence(
+        fitted(x, y, PLAIN | {"weights": "raw"}), (x, y), directions=2, draws=2
+    )
+    values, vectors = twin.top_pairs(twin.moments(x, y - y.mean())[1], 2)
+    for k in range(2):
+        residual = x - x @ vectors[:, :k] @ vectors[:, :k].T
+        sizes = np.linalg.eigvalsh(residual.T @ residual / len(x))
+        dimension = (sizes / (sizes + sizes[-1])).sum()
+        expected = dimension, y.var() * (sizes[-1] / values[k]) ** 2 * dimension
+        ours = found.effective_dimension[k], found.published_rows[k]
+        np.testing.assert_allclose(ours, expected, rtol=1e-9 if width == 12 else 0.02)
+
+
+@pytest.mark.parametrize("kind", ["dense", "maps", "classes"])
+def test_the_predicted_curve_is_what_resampling_gives(kind):
+    x, y = uneven_rows(4000, 50 if kind == "dense" else 10)
+    labels, layer = y, PLAIN
+    if kind == "maps":  # positions that are nearly copies are worth no more than one
+        x = x[:, None] + 0.1 * np.random.default_rng(1).standard_normal((4000, 3, 10))
+        layer = PLAIN | {"filter_pool": 3}
+    if kind == "classes":
+        y = np.where(abs(x[:, 2]) > 0.8, 2, y > 0)
+        labels = np.eye(3)[y]
+    found = diagnostics.emergence(fitted(x, y, layer), (x, y), directions=2, draws=32)
+    for rows in (64, 512):
+        expected = resampled_overlap(x, labels, rows, 2)
+        np.testing.assert_allclose(found.overlap.interp(n=rows), expected, atol=0.15)
+
+
+@pytest.mark.parametrize("earlier", ["fixed", "refit"])
+def test_measured_agreement_is_that_of_plain_refits(earlier):
+    x, y = uneven_rows(400, 8)
+    layers = {"rank": 2, "width": 12}, {"rank": 2}
+    model = fitted(x, y, *layers)
+    how = {"directions": 2, "sizes": [50, 200], "draws": 2, "earlier": earlier}
+    found = diagnostics.measured_emergence(model, (x, y), layer=1, **how)
+    reference, own = model.layers[1].vectors, model.transform(x, layer=0)
+    overlaps, correlations = np.zeros((2, 2, 2, 2))  # [direction, size, draw]
+    for size, draw in np.ndindex(2, 2):
+        seed, source = split_seed(0, "subset", draw), open_data((x, y))
+        rows = Subset(source, how["sizes"][size], seed).holds(0, 400)
+        held = ~Subset(source, 300, seed).holds(0, 400)
+        z = own if earlier == "fixed" else fitted(x[rows], y[rows], *layers).transform(x, layer=0)
+        vectors = directions(z[rows], y[rows], 2)
+        overlaps[:, size, draw] = (vectors * reference).sum(axis=0) ** 2
+        pairs = np.corrcoef(z[held] @ vectors, own[held] @ reference, rowvar=False)
+        correlations[:, size, draw] = pairs.diagonal(2) ** 2
+    np.testing.assert_allclose(found.overlap, overlaps.mean(axis=2), atol=1e-6)
+    np.testing.assert_allclose(found.correlation, correlations.mean(axis=2), atol=1e-6)
+    np.testing.assert_allclose(found.overlap_error, np.ptp(overlaps, axis=2) / 2, atol=1e-6)
+    ordered = np.sort(overlaps, axis=0)[::-1].mean(axis=2)
+    np.testing.assert_allclose(found.sorted_overlap, ordered, atol=1e-6)
+
+
+def test_a_subset_is_worth_more_rows_against_the_whole_that_holds_it():
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((3000, 30))
+    y = np.sign(abs(x[:, 0]) - 0.6745)
+    found = diagnostics.measured_emergence(
+        fitted(x, y, PLAIN), (x, y), directions=1, sizes=[1500], draws=8
+    )
+    assert found.n[0] == 3000
+    assert 1 - found.overlap.item() == pytest.approx(29 / 0.857**2 / 3000, rel=0.25)
+
+
+def test_a_convolutional_network_is_refitted_and_predicted(device):
+    x = np.random.default_rng(0).standard_normal((400, 4, 4, 2))
+    x[:200, ..., 0] *= 2
+    y = np.arange(400) < 200
+    first = {"rank": 1, "linear": False, "lift": "conv", "width": 48}
+    model = fitted(x, y, first, {"rank": 3, "positions": 6})
+    predicted = diagnostics.emergence(model, (x, y), layer=1, directions=1, draws=4)
+    how = {"directions": 1, "sizes": [64], "draws": 2, "earlier": "refit"}
+    measured = diagnostics.measured_emergence(model, (x, y), layer=1, **how)
+    assert predicted.predicted_rows[0] < 16
+    assert measured.correlation.item() > 0.9
+
+
+def test_workers_give_what_threads_give(client):
+    x, y = uneven_rows(600, 50)
+    model = fitted(x, y, PLAIN)
+    here, there = (
+        diagnostics.emergence(model, (x, y), directions=1, draws=4, **where)
+        for where in ({}, {"client": client})
+    )
+    np.testing.assert_allclose(there.overlap, here.overlap, atol=1e-8)
+
+
+def test_a_survey_takes_fewer_rows_to_keep_its_budget():
+    x, y = uneven_rows(3000, 10)
+    model = fitted(x, y, {"rank": 2, "width": 30}, {"rank": 1})
+    with Execution().runner() as runner:
+        subject = Subject(model, Encoded(open_data((x, y)), model.intake.labels), runner, True)
+        whole, hurried = survey(subject), survey(subject, 1e-6)
+    np.testing.assert_allclose(whole.spectra[1]["leading"][:1], model.layers[1].eigenvalues)
+    assert [each.spectra[0].attrs["rows"] for each in (whole, hurried)] == [3000, 256]
+    assert [each.decay.attrs["rows"] for each in (whole, hurried)] == [3000, 256]
+    sizes = [each.emergence[0]["predicted_rows"] for each in (whole, hurried)]
+    np.testing.assert_allclose(*np.log2(sizes), atol=1)
+
+
+def test_half_is_found_on_a_log_axis_and_never_outside_the_sizes():
+    sizes = np.array([10, 100, 1000])
+    assert half_point(sizes, np.array([0, 0.25, 0.75])) == pytest.approx(10**2.5)
+    assert np.isnan([half_point(sizes, np.full(3, level)) for level in (0.4, 0.6)]).all()
+
+
+def test_subsets_must_leave_rows_to_hold_out():
+    x, y = uneven_rows(100, 5)
+    with pytest.raises(InputError, match="only 75 are left"):
+        diagnostics.measured_emergence(fitted(x, y, PLAIN), (x, y), sizes=[90])
