@@ -48,7 +48,8 @@ def examined(
     (asked, execution), folder = parse_options(options), None
     with reaching_stores():
         if isinstance(model, str | os.PathLike):
-            folder, model = existing_folder(model), load(model, allow_code=asked.allow_code)
+            folder = existing_folder(os.fspath(model))
+            model = load(folder.path, allow_code=asked.allow_code)
         elif not isinstance(model := getattr(model, "model_", model), Model):
             raise InputError(
                 f"Give a fitted model or a run's folder first, not {type(model).__name__}."
