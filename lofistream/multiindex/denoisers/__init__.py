@@ -1,0 +1,113 @@
+"""The Bayes-optimal denoiser g_out, for whole tiles of rows on either device."""
+
+import warnings
+from dataclasses import dataclass
+
+import numpy as np
+
+from lofistream.arrays.cost import Cost
+from lofistream.arrays.device import Array, beside, namespace, to_host
+from lofistream.arrays.tile import even_ranges
+from lofistream.data.generators.link import Link, as_link
+from lofistream.errors import InputError, LofiWarning
+from lofistream.multiindex.denoisers.methods import method_for
+from lofistream.multiindex.denoisers.posterior import NEVER
+from lofistream.multiindex.theory.nodes import normal_points
+
+_NODE_WORK = 1500  # float32 operations that take as long as one node does
+_UNRESOLVED = 0.6  # a roughness at which the nodes are about as far apart as the likelihood is wide
+_PREDICTION_POINTS = 1024
+
+
+@dataclass(frozen=True)
+class Denoised:
+    g: Array  # [row, rank]
+    jacobian: Array  # [row, rank, rank]
+    log_evidence: Array  # [row]; NaN from the user's own denoiser
+
+
+def denoise(link: Link | str, y: Array, omega: Array, covariance: Array) -> Denoised:
+    """g = ∇ log Z and ∂g = ∇g, in ω, for Z = ∫ N(z; ω, V) P(y | z) dz.
+
+    y is [row], `omega` is [row, rank] and `covariance` is the V of all rows. The results are
+    float64, on the device of y.
+    """
+    link = as_link(link)
+    y, omega, covariance = _checked(link, y, omega, covariance)
+    if link.denoiser:
+        return _users_own(link, y, omega, covariance)
+    xp = namespace(y)
+    posterior = method_for(link).posterior(y, xp.ascontiguousarray(omega.T), covariance)
+    if not (possible := posterior.log_mass > NEVER / 2).all():
+        raise InputError(
+            f"The link {link.name!r} cannot give the label {float(y[possible.argmin()]):g}. "
+            "Check the link, or assume some noise."
+        )
+    if int((posterior.doubts[0] > _UNRESOLVED).sum()) > max(len(y) // 10, 3):
+        warnings.warn(
+            f"The likelihood of {link.name!r} is too sharp for the denoiser's finest grid, so g is "
+            "only approximate. Assume more noise.",
+            LofiWarning,
+            stacklevel=2,
+        )
+    precision = beside(y, np.linalg.inv(covariance))
+    g = precision @ posterior.mean
+    curvature = precision @ (precision @ posterior.square).transpose(1, 0, 2)
+    jacobian = curvature - g[:, None] * g - precision[..., None]
+    return Denoised(g.T, jacobian.transpose(2, 0, 1), posterior.log_mass)
+
+
+def denoiser_cost(link: Link | str) -> Cost:
+    """For each row. A link that has no denoiser is refused here."""
+    link = as_link(link)
+    nodes = 4 if link.denoiser else method_for(link).nodes
+    scratch = 8 * (6 * link.rank * (link.rank + 1) + 12)
+    return Cost(operations=30 * nodes, work=_NODE_WORK * nodes, scratch=scratch)
+
+
+def best_prediction(link: Link | str, omega: Array, covariance: Array) -> Array:
+    """The mean label of z ~ N(ω, V), for each row of `omega`, to about 1% of its deviation."""
+    link, xp = as_link(link), namespace(omega)
+    values, axes = np.linalg.eigh(np.atleast_2d(to_host(covariance)))
+    points = normal_points(_PREDICTION_POINTS // 2, link.rank + 1)
+    points = np.concatenate([points, -points])
+    # With their second moments made exact, the points get every cubic link right.
+    points = points @ np.linalg.inv(np.linalg.cholesky(points.T @ points / len(points))).T
+    offsets = beside(omega, (axes * np.sqrt(values.clip(0))) @ points[:, :-1].T)
+    extra, means = beside(omega, points[:, -1].copy()), xp.empty(len(omega))
+    for low, high in even_ranges(len(omega), 64):
+        z = (omega[low:high].T[:, :, None] + offsets[:, None]).reshape(link.rank, -1).T
+        labels = link.labels(z, xp.tile(extra, high - low)) if link.sampler else link(z)
+        means[low:high] = labels.reshape(high - low, -1).mean(axis=1)
+    return means
+
+
+def _checked(link: Link, y: Array, omega: Array, covariance: Array) -> tuple[Array, Array, Array]:
+    xp, rank = namespace(y), link.rank
+    y, omega = (xp.asarray(a).astype(np.float64, copy=False) for a in (y, omega))
+    covariance = np.atleast_2d(np.asarray(to_host(covariance), np.float64))
+    if y.ndim != 1 or omega.shape != (len(y), rank) or covariance.shape != (rank, rank):
+        raise InputError(
+            f"The denoiser of {link.name!r} takes y [row], omega [row, {rank}] and a {rank}×{rank} "
+            f"covariance, but got the shapes {y.shape}, {omega.shape} and {covariance.shape}."
+        )
+    if not (xp.isfinite(y).all() and xp.isfinite(omega).all() and np.isfinite(covariance).all()):
+        raise InputError("The denoiser got NaN or infinity. Give it finite labels and means.")
+    covariance = (covariance + covariance.T) / 2
+    if np.linalg.eigvalsh(covariance)[0] <= 0:
+        raise InputError(
+            "The denoiser needs a positive definite covariance. Floor its eigenvalues."
+        )
+    return y, omega, covariance
+
+
+def _users_own(link: Link, y: Array, omega: Array, covariance: np.ndarray) -> Denoised:
+    returned = link.denoiser.unchecked(*to_host((y, omega)), covariance)
+    shapes = [omega.shape, (*omega.shape, link.rank)]
+    parts = [np.asarray(part, float) for part in returned] if isinstance(returned, tuple) else []
+    if [part.shape for part in parts] != shapes or not all(np.isfinite(p).all() for p in parts):
+        raise InputError(
+            f"The denoiser {link.denoiser.reference!r} must return (g, ∂g), both finite, of shapes "
+            f"{shapes[0]} and {shapes[1]}."
+        )
+    return Denoised(*beside(y, (*parts, np.full(len(y), np.nan))))

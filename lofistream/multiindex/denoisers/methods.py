@@ -1,0 +1,94 @@
+"""Which way each link's posterior is computed."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from lofistream.arrays.device import Array, namespace
+from lofistream.data.generators.link import Link
+from lofistream.errors import InputError
+from lofistream.multiindex.denoisers import products, signs, spheres
+from lofistream.multiindex.denoisers.curves import curve, mirrored, pieces
+from lofistream.multiindex.denoisers.grid import on_grid
+from lofistream.multiindex.denoisers.posterior import NEVER, Posterior
+from lofistream.multiindex.denoisers.rules import Ladder
+from lofistream.multiindex.theory.nodes import check_rank
+
+MOST_GRID_RANK = 3
+MOST_NESTED_RANK = 4
+_LAST_COUNTS = (1, 1024, 256, 72)  # by the number of nested axes
+
+
+@dataclass(frozen=True)
+class Method:
+    # From y, ω, V, the nodes along each axis, and each row's reach.
+    solve: Callable[[Array, Array, np.ndarray, int, Array], Posterior]
+    ladder: Ladder
+    nodes: int  # that a usual row takes in all
+
+    def posterior(self, y: Array, omega: Array, covariance: np.ndarray) -> Posterior:
+        def solve(rows: Array, count: int, reach: Array) -> Posterior:
+            return self.solve(y[rows], omega[:, rows], covariance, count, reach)
+
+        with np.errstate(divide="ignore", over="ignore", under="ignore"):
+            return self.ladder.climb(solve, omega)
+
+
+def method_for(link: Link) -> Method:
+    """Raises an InputError if there is none."""
+    name, rank, noise = link.name if link.catalogued else "", link.rank, link.noise
+    if name in ("linear", "hermite-1", "monomial", "staircase"):
+        check_rank(link, MOST_NESTED_RANK, "its denoiser")
+        solve = products.staircase if name == "staircase" and rank > 1 else products.monomial
+        ladder = _ladder(32, rank - 1)
+        return Method(lambda y, *prior: solve(y, noise, *prior), ladder, 40 ** (rank - 1))
+    if name in ("perceptron", "parity", "committee") or link.activation == "sign":
+        check_rank(link, MOST_NESTED_RANK, "its denoiser")
+        ladder = _ladder(24, max(rank - 2, 1) if rank > 1 else 0, usual=max(rank - 2, 0))
+        nodes = 8 * 48 ** max(rank - 2, 0)
+        return Method(lambda *given: signs.of_signs(link, *given), ladder, nodes)
+    if name == "grand-staircase":
+        ladder, nodes = _ladder(24, 1, usual=int(noise > 0)), 600 if noise else 30
+        return Method(lambda y, *prior: signs.grand_staircase(y, noise, *prior), ladder, nodes)
+    if name in ("phase-retrieval", "abs") and not noise:
+        return Method(lambda y, omega, v, *_: _two_roots(name, y, omega, v), Ladder(), 4)
+    if name == "norm":
+        nodes = spheres.NODES * rank
+        ladder = Ladder(slab_nodes=nodes)
+        return Method(lambda y, omega, v, *_: spheres.sphere(y, noise, omega, v), ladder, 2 * nodes)
+    if rank == 1 and not link.sampler:
+        ladder, nodes = _ladder(24, int(noise > 0)), len(pieces(link)) * (30 if noise else 6)
+        return Method(lambda y, omega, v, count, _: curve(link, y, omega, v, count), ladder, nodes)
+    return _grid_method(link)
+
+
+def _ladder(first: int, axes: int, usual: int | None = None) -> Ladder:
+    """`usual` is how many of the axes most rows need, if not all."""
+    return Ladder(
+        first, _LAST_COUNTS[axes], axes, slab_nodes=first ** (axes if usual is None else usual)
+    )
+
+
+def _grid_method(link: Link) -> Method:
+    check_rank(link, MOST_GRID_RANK, "the denoiser")
+    if link.sampler and not link.log_likelihood:
+        raise InputError(
+            f"The link {link.name!r} has only a sampler, and the denoiser needs log P(y | z). "
+            "Give it a log_likelihood."
+        )
+    if not (link.sampler or link.noise or link.levels):
+        raise InputError(
+            f"The link {link.name!r} is noiseless and continuous, so a grid cannot resolve its "
+            "posterior. Assume some noise, such as noise = 0.1, or give it a denoiser."
+        )
+    first, last, roughness = ((48, 4096, 0.005), (32, 546, 0.05), (24, 81, 0.15))[link.rank - 1]
+    ladder = Ladder(first, last, link.rank, roughness, first**link.rank)
+    return Method(lambda *given: on_grid(link, *given), ladder, (2 * first) ** link.rank)
+
+
+def _two_roots(name: str, y: Array, omega: Array, covariance: np.ndarray) -> Posterior:
+    xp = namespace(y)
+    root = xp.maximum(y, 1e-30) if name == "abs" else xp.sqrt(xp.maximum(y, 1e-30))
+    both = mirrored(root, omega, float(covariance[0, 0]))
+    return both.times(xp.where(y < 0, NEVER, 0.0 if name == "abs" else -xp.log(2 * root)))
