@@ -7,6 +7,8 @@ from typing import Any
 _HOMES = {
     "Link": "data.generators.link",
     "synthetic": "data.generators.multi_index",
+    "denoise": "multiindex.denoisers",
+    "best_prediction": "multiindex.denoisers",
 }
 __all__ = [*_HOMES]
 
