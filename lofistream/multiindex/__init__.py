@@ -9,6 +9,15 @@ _HOMES = {
     "synthetic": "data.generators.multi_index",
     "denoise": "multiindex.denoisers",
     "best_prediction": "multiindex.denoisers",
+    "threshold": "multiindex.theory.recovery",
+    "subspaces": "multiindex.theory.recovery",
+    "state_evolution": "multiindex.theory.evolution",
+    "bayes_error": "multiindex.theory.evolution",
+    "grand_staircase": "multiindex.theory.staircase",
+    "exponents": "multiindex.theory.hermite",
+    "hermite_coefficients": "multiindex.theory.hermite",
+    "optimal_weights": "multiindex.theory.preprocessing",
+    "spectral_limit": "multiindex.theory.spectrum",
 }
 __all__ = [*_HOMES]
 

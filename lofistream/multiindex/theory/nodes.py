@@ -1,7 +1,9 @@
 """Quadrature over the joint law of z and y."""
 
+import math
 from dataclasses import dataclass
 from functools import lru_cache
+from numbers import Real
 
 import numpy as np
 from scipy.special import ndtri
@@ -30,39 +32,49 @@ def check_rank(link: Link, most: int = MOST_RANK, purpose: str = "the theory") -
         )
 
 
+def check_alpha(alpha: float) -> None:
+    if not (isinstance(alpha, Real) and 0 < alpha < math.inf):
+        raise InputError(f"alpha is n/d, and must be a positive number, not {alpha!r}.")
+
+
 def gauss_hermite(count: int) -> tuple[np.ndarray, np.ndarray]:
     """Nodes and weights for the mean of a smooth function of one standard normal number."""
     nodes, weights = np.polynomial.hermite_e.hermegauss(count)
     return nodes, weights / weights.sum()
 
 
-def normal_points(count: int, width: int, seed: int = 0) -> np.ndarray:
+def normal_points(count: int, width: int, seed: int = 0, skip: int = 0) -> np.ndarray:
     """[count, width] evenly spread N(0, I) points, for a `count` that is a power of two.
     Each seed scrambles the Sobol sequence independently."""
     from scipy.stats import qmc
 
-    uniform = qmc.Sobol(width, bits=_BITS, seed=seed).random(count)
+    sequence = qmc.Sobol(width, bits=_BITS, seed=seed)
+    uniform = (sequence.fast_forward(skip) if skip else sequence).random(count)
     uniform += 2.0 ** -(_BITS + 1)
     return ndtri(uniform, out=uniform)
 
 
-def wide_points(count: int, width: int, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
+def wide_points(
+    count: int, width: int, seed: int = 0, skip: int = 0
+) -> tuple[np.ndarray, np.ndarray]:
     """Points and weights for N(0, I). They are drawn wider, since polynomials live in the tails."""
-    z = normal_points(count, width, seed)
+    z = normal_points(count, width, seed, skip)
     scale = 1 + 1.2 / width
     weights = np.exp(np.einsum("ij,ij->i", z, z) * ((1 - scale**2) / 2))
     z *= scale
     return z, weights / weights.sum()
 
 
-def draw_nodes(link: Link, count: int, seed: int = 0, *, noisy: bool = True) -> Nodes:
+def draw_nodes(
+    link: Link, count: int, seed: int = 0, skip: int = 0, *, noisy: bool = True
+) -> Nodes:
     """Without `noisy`, y leaves out additive noise, though not a sampler's."""
     check_rank(link)
     random = link.sampler is not None or (noisy and link.noise > 0)
     if not random:
-        z, weights = wide_points(count, link.rank, seed)
+        z, weights = wide_points(count, link.rank, seed, skip)
         return Nodes(z, link(z), weights)
-    points, weights = wide_points(count, link.rank + 1, seed)
+    points, weights = wide_points(count, link.rank + 1, seed, skip)
     z = points[:, :-1]
     return Nodes(z, link.labels(z, points[:, -1]), weights)
 
