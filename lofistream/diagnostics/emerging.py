@@ -7,7 +7,7 @@ import numpy as np
 from lofistream.diagnostics.findings import Findings, along
 from lofistream.diagnostics.operators import LayerOperator
 from lofistream.diagnostics.sketching import Sketch, Sketching
-from lofistream.diagnostics.spiked import Spiked, half_point
+from lofistream.diagnostics.spiked import MEASURES, Spiked, half_point
 from lofistream.diagnostics.subject import Subject
 from lofistream.errors import InputError
 from lofistream.lofi.filter import Filter
@@ -72,9 +72,10 @@ class Prediction:
             published_rows=published,
             predicted_rows=halves[0],
             correlation_rows=halves[1],
+            captured_rows=halves[2],
             trusted=halves[0] <= rows / 2,
         )
-        variables |= along("direction", "n", overlap=curves[0], correlation=curves[1])
+        variables |= along("direction", "n", **dict(zip(MEASURES, curves, strict=True)))
         sampled = self.sketching.sample.features.rows
         facts = {"layer": operator.task.index, "rows": rows, "sample_rows": sampled}
         return Findings(variables | along("n", n=sizes), facts)

@@ -57,7 +57,7 @@ class LayerOperator:
 
     @property
     def contrasts(self) -> Contrasts | None:
-        return self._weighing[1]
+        return self._weighing[1] if self.task.labels.outputs > 1 else None
 
     @property
     def positions(self) -> Positions | None:
@@ -93,12 +93,15 @@ class LayerOperator:
         """Unless z is `formed`, the passes must multiply by it through `view`."""
         over = self.positions.over if self.positions else lambda work: work
         passes = [(over(work), count) for work, count in passes]
-        return plan_passes(self._features(formed), passes, self.runner.resources, client)
+        # One label's weights cost the same before they are fitted, which takes a pass.
+        features = self._features(formed, self._weighing[0] if self.contrasts else Weigh())
+        return plan_passes(features, passes, self.runner.resources, client)
 
     def stream(self, plan: Plan, *, formed: bool) -> Stream:
+        features = self._features(formed, self._weighing[0])
         if self.positions:
-            return PositionStream(self._features(formed), plan, self.runner, self.positions)
-        return Stream(self._features(formed), plan, self.runner)
+            return PositionStream(features, plan, self.runner, self.positions)
+        return Stream(features, plan, self.runner)
 
     def plan_products(self, columns: int, count: int, held: int = 0) -> Plan:
         """For `count` products with a block, by a solver that has `held` more vectors."""
@@ -163,6 +166,6 @@ class LayerOperator:
         linear = settings.linear and settings.deflate
         return settings.model_copy(update={"rank": rank, "solve_rank": None, "linear": linear})
 
-    def _features(self, formed: bool) -> Features:
+    def _features(self, formed: bool, weigh: Weigh) -> Features:
         features = self._streamed[0]
-        return (features if formed else features.viewed()[0]).weighted(self._weighing[0])
+        return (features if formed else features.viewed()[0]).weighted(weigh)

@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from lofistream.arrays.tile import row_bytes
 from lofistream.data.selection import Subset
 from lofistream.data.source import Source
 from lofistream.diagnostics.findings import Findings, along
 from lofistream.diagnostics.operators import LayerOperator
-from lofistream.diagnostics.spiked import half_point
-from lofistream.diagnostics.subject import Subject, layer_task, some_rows
-from lofistream.engine.inputs import open_data
+from lofistream.diagnostics.samples import gathered, room, some_rows
+from lofistream.diagnostics.spiked import MEASURES, half_point
+from lofistream.diagnostics.subject import Subject, layer_task
 from lofistream.engine.passes import Features, Pass
 from lofistream.engine.runner import Runner
 from lofistream.engine.stream import run_once
@@ -55,9 +56,9 @@ class _Refits:
         operator = LayerOperator(self.task, features.then(*maps), self.runner)
         vectors = operator.leading(count, _TOLERANCE).pairs.vectors[:, :count]
         # A kernel has as many features as its subset gave it landmarks.
-        overlap = np.full(count, np.nan)
+        overlaps = np.full((count, count), np.nan)
         if vectors.shape == self.vectors.shape:
-            overlap = (vectors * self.vectors).sum(axis=0) ** 2
+            overlaps = (self.vectors.T @ vectors) ** 2
         # These have the largest keys, so no subset of this seed has them.
         held = Subset(source, source.rows - self.held, seed, rest=True, copies=self.copies)
         if self.earlier:
@@ -68,7 +69,7 @@ class _Refits:
             )
         correlation = np.zeros(count)
         correlation[: found.shape[1]] = (found * own[:, : found.shape[1]]).sum(axis=0) ** 2
-        return np.array([overlap, correlation])
+        return np.array([overlaps.diagonal(), correlation, overlaps.sum(axis=1)])
 
     def _values(
         self, held: Source, maps: tuple[FeatureMap, ...], vectors: np.ndarray | None = None
@@ -135,7 +136,7 @@ def _summary(
     independent, draws = sizes / (1 - sizes / total), points.shape[1]
     variables = along("n", n=independent, subset_rows=sizes)
     variables |= along("direction", direction=1 + np.arange(points.shape[-1]))
-    for name, values in zip(("overlap", "correlation"), points.transpose(2, 3, 0, 1), strict=True):
+    for name, values in zip(MEASURES, points.transpose(2, 3, 0, 1), strict=True):
         mean, error = values.mean(axis=2), values.std(axis=2, ddof=1) / np.sqrt(draws)
         halves = [half_point(independent, curve) for curve in mean]
         variables |= along("direction", "n", **{name: mean, f"{name}_error": error})
@@ -167,20 +168,16 @@ def _within(task: LayerTask, terms: int) -> LayerTask:
 
 @contextmanager
 def _cached(features: Features, runner: Runner) -> Iterator[Features]:
-    """Every refit reads the same rows, so keep them mapped as far as a quarter of the budget goes.
+    """Every refit reads the same rows, so keep them mapped as far as there is room.
 
     Lifts that are cheaper unformed stay so.
     """
-    resources, maps = runner.resources, features.maps
-    for count in range(len(maps), 0, -1) if resources.in_process else ():
+    maps = features.maps
+    for count in range(len(maps), 0, -1) if runner.resources.in_process else ():
         mapped = Features(features.source, maps[:count])
-        size = mapped.rows * mapped.fields["x"].nbytes
-        if size <= resources.memory // 4 and not isinstance(maps[count - 1], View | InSlabs):
-            arrays = run_once(mapped, Pass((Collect("x"), Collect("y"))), runner, "caching rows")
-            runner.resources = resources.holding(size)
-            features = Features(open_data(tuple(arrays)), maps[count:])
-            break
-    try:
-        yield features
-    finally:
-        runner.resources = resources
+        fits = mapped.rows * row_bytes(mapped.fields) <= room(runner)
+        if fits and not isinstance(maps[count - 1], View | InSlabs):
+            with gathered(mapped, runner) as rows:
+                yield Features(rows, maps[count:])
+            return
+    yield features

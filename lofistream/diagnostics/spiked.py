@@ -18,6 +18,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+# A direction's squared overlap with its limit; the same for its feature's correlation; and the
+# share of the limit that lies in the span of all those found, which no swap of order changes.
+MEASURES = ("overlap", "correlation", "captured")
+
 
 @dataclass(frozen=True)
 class Spiked:
@@ -34,8 +38,8 @@ class Spiked:
     freedom: int = 1  # how many contrasts are independent
 
     def agreement(self, rows: float, count: int) -> np.ndarray:
-        """The mean squared overlap, and correlation, of the first `count` directions on `rows`
-        rows with their limits, as [measure, direction]."""
+        """Of the first `count` directions on `rows` rows with their limits, as [measure, direction]
+        for each of MEASURES."""
         values, vectors = self._head(rows)
         toward_tail = ((self.coupling @ vectors) * vectors).sum(axis=1) / (rows * self.freedom)
         # The rectangular model, for M, has both terms smaller; with one contrast nothing changes.
@@ -52,8 +56,9 @@ class Spiked:
         own, spread = np.arange(count), self.covariance @ vectors
         variance = share * (spread * vectors).sum(axis=1) + (1 - share) * self.tail_variance
         scale = (variance * self.covariance[own, own]).clip(np.finfo(float).tiny)
-        squares = vectors[:, own, own] ** 2, (spread[:, own, own] ** 2 / scale).clip(0, 1)
-        return (share * np.array(squares)).mean(axis=1)
+        overlaps = share[:, None] * vectors[:, :count] ** 2  # [draw, limit, found]
+        correlation = (share * spread[:, own, own] ** 2 / scale).clip(0, 1)
+        return np.mean([overlaps[:, own, own], correlation, overlaps.sum(axis=2)], axis=1)
 
     def _head(self, rows: float) -> tuple[np.ndarray, np.ndarray]:
         """Eigenpairs for each draw and its negative, which halves the work for one accuracy."""

@@ -1,13 +1,17 @@
 """What is examined: a fitted model, labelled rows, and somewhere to run."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-from lofistream.data.selection import Subset
+from lofistream.arrays.tile import row_bytes
+from lofistream.data.epochs import Window
 from lofistream.data.source import Source
 from lofistream.diagnostics.operators import LayerOperator
+from lofistream.diagnostics.samples import gathered, room, some_rows
 from lofistream.engine.passes import Features
 from lofistream.engine.runner import Runner
 from lofistream.errors import InputError, some_of
@@ -16,6 +20,8 @@ from lofistream.lofi.model import Model
 from lofistream.lofi.settings import LayerSettings, SolverSettings
 from lofistream.naming import split_seed
 from lofistream.user_code import UserFunction, named_function
+
+_POOL_BYTES, _GENERATED_POOL = 2**28, 2**14
 
 
 @dataclass(frozen=True)
@@ -26,6 +32,7 @@ class Subject:
     trained: bool = False  # whether these are known to be the very rows of the fit
     code_folder: Path | None = None  # of the user's label transforms, if they may be imported
     seed: int = 0
+    pool: Source | None = None  # a random sample in memory, from which smaller ones are drawn
 
     @property
     def filtering(self) -> list[int]:
@@ -40,8 +47,33 @@ class Subject:
 
     def sample(self, rows: int | None, purpose: str) -> Source:
         """At most `rows` of the rows. Those of one purpose are nested."""
-        seed = split_seed(self.seed, purpose)
-        return self.source if rows is None else some_rows(self.source, rows, seed, self.copies)
+        if rows is None or rows >= self.source.rows:
+            return self.source
+        base = self.pool if self.pool and rows <= self.pool.rows else self.source
+        if base is self.source and self._generated:
+            return Window(base, 0, max(rows // self.copies, 1) * self.copies)
+        return some_rows(base, rows, split_seed(self.seed, purpose), self.copies)
+
+    @contextmanager
+    def pooled(self) -> Iterator["Subject"]:
+        """With a pool, since a sample of a store takes nearly as long to read as all of it."""
+        source, runner = self.source, self.runner
+        rows = min(_POOL_BYTES, room(runner)) // row_bytes(source.fields)
+        if self._generated:
+            rows = min(rows, _GENERATED_POOL)
+        if self.pool or not (rows and source.only("x").read_cost(rows).seconds):
+            yield self
+            return
+        with gathered(Features(self.sample(rows, "pool")), runner) as pool:
+            # Workers read a store faster than they are sent it.
+            whole = pool.rows == source.rows and runner.resources.in_process
+            yield replace(self, source=pool if whole else source, pool=pool)
+
+    @property
+    def _generated(self) -> bool:
+        """Then the first rows are a random sample, and no others need be made."""
+        train = settings_of(self.model)["data"]["train"]
+        return self.trained and isinstance(train, dict) and "generator" in train
 
     def layer_index(self, layer: int | None) -> int:
         """By default, the first that filters."""
@@ -74,11 +106,6 @@ class Subject:
             # A correction changes what enters a layer, after its filter was found.
             vouched=self.trained and not model.correction,
         )
-
-
-def some_rows(source: Source, rows: int, seed: int, copies: int = 1) -> Source:
-    rows = max(rows // copies, 1) * copies
-    return Subset(source, rows, seed, copies=copies) if rows < source.rows else source
 
 
 def layer_task(model: Model, index: int, code_folder: Path | None = None) -> LayerTask:

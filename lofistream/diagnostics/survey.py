@@ -35,13 +35,15 @@ def survey(subject: Subject, seconds: float | None = None, test: Source | None =
     any `test` rows: on training rows a fitted layer's is too high."""
     layers, budget = subject.filtering, float("inf") if seconds is None else seconds
     spectra, emergence = {}, {}
-    for index in layers:
-        operator, each = subject.operator(index), budget / len(layers)
-        spectra[index] = _spectrum(subject, operator, _SHARES["spectra"] * each)
-        if subject.model.intake.labels.outputs <= MOST_CONTRASTS:
-            emergence[index] = _emergence(subject, operator, _SHARES["emergence"] * each)
-    unseen = replace(subject, source=test, trained=False) if test else subject
-    return Survey(spectra, emergence, _decay(unseen, _SHARES["decay"] * budget))
+    with subject.pooled() as pooled:
+        for index in layers:
+            operator, each = pooled.operator(index), budget / len(layers)
+            spectra[index] = _spectrum(pooled, operator, _SHARES["spectra"] * each)
+            if subject.model.intake.labels.outputs <= MOST_CONTRASTS:
+                emergence[index] = _emergence(pooled, operator, _SHARES["emergence"] * each)
+        unseen = replace(subject, source=test, trained=False) if test else pooled
+        with unseen.pooled() as unseen:
+            return Survey(spectra, emergence, _decay(unseen, _SHARES["decay"] * budget))
 
 
 def _spectrum(subject: Subject, whole: LayerOperator, seconds: float) -> Findings:
@@ -50,7 +52,9 @@ def _spectrum(subject: Subject, whole: LayerOperator, seconds: float) -> Finding
         way = choose_way(operator, "auto", _STEPS, _PROBES, subject.seed)
         return way.seconds, (way, operator)
 
-    return spectrum_by(*_afforded(planned, subject.source.rows, seconds))
+    # Only on all the rows is it the spectrum that the filter saw, which is worth twice the time.
+    cost, work = planned(rows := subject.source.rows)
+    return spectrum_by(*(work if cost <= 2 * seconds else _afforded(planned, rows, seconds)))
 
 
 def _emergence(subject: Subject, operator: LayerOperator, seconds: float) -> Findings:

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import twin
 from diagnosed import fitted, uneven_rows
+from samples import fit
 
 from lofistream import Execution, InputError, diagnostics
 from lofistream.data.labels import Encoded
@@ -11,6 +12,7 @@ from lofistream.diagnostics.subject import Subject
 from lofistream.diagnostics.survey import survey
 from lofistream.engine.inputs import open_data
 from lofistream.naming import split_seed
+from lofistream.pipeline.examining import examined
 
 PLAIN = {"rank": 4, "linear": False}
 
@@ -51,7 +53,15 @@ def test_a_lone_spike_follows_the_bbp_curve():
     one = np.ones((1, 1))
     spiked = Spiked(2 * one, np.zeros((1, 1, 1, 1)), 400 * one, 400, one, 1)
     found = [spiked.agreement(n, 1)[:, 0] for n in (50, 100, 200, 400)]
-    np.testing.assert_allclose(found, np.repeat([[0], [0], [0.5], [0.75]], 2, axis=1))
+    np.testing.assert_allclose(found, np.repeat([[0], [0], [0.5], [0.75]], 3, axis=1))
+
+
+def test_a_tie_delays_each_direction_but_not_their_span():
+    noise = np.random.default_rng(0).standard_normal((200, 1, 3, 3))
+    noise += noise.transpose(0, 1, 3, 2)
+    spiked = Spiked(np.diag([1, -1, 0.0]), noise, np.zeros((3, 3)), 0, np.eye(3), 0)
+    overlap, _, captured = spiked.agreement(1e4, 2)
+    np.testing.assert_allclose([overlap, captured], [[0.5, 0.5], [1, 1]], atol=0.02)
 
 
 @pytest.mark.parametrize("width", [12, 70])
@@ -95,7 +105,7 @@ def test_measured_agreement_is_that_of_plain_refits(earlier):
     how = {"directions": 2, "sizes": [50, 200], "draws": 2, "earlier": earlier}
     found = diagnostics.measured_emergence(model, (x, y), layer=1, **how)
     reference, own = model.layers[1].vectors, model.transform(x, layer=0)
-    overlaps, correlations = np.zeros((2, 2, 2, 2))  # [direction, size, draw]
+    overlaps, correlations, captured = np.zeros((3, 2, 2, 2))  # [direction, size, draw]
     for size, draw in np.ndindex(2, 2):
         seed, source = split_seed(0, "subset", draw), open_data((x, y))
         rows = Subset(source, how["sizes"][size], seed).holds(0, 400)
@@ -103,10 +113,12 @@ def test_measured_agreement_is_that_of_plain_refits(earlier):
         z = own if earlier == "fixed" else fitted(x[rows], y[rows], *layers).transform(x, layer=0)
         vectors = directions(z[rows], y[rows], 2)
         overlaps[:, size, draw] = (vectors * reference).sum(axis=0) ** 2
+        captured[:, size, draw] = ((vectors.T @ reference) ** 2).sum(axis=0)
         pairs = np.corrcoef(z[held] @ vectors, own[held] @ reference, rowvar=False)
         correlations[:, size, draw] = pairs.diagonal(2) ** 2
     np.testing.assert_allclose(found.overlap, overlaps.mean(axis=2), atol=1e-6)
     np.testing.assert_allclose(found.correlation, correlations.mean(axis=2), atol=1e-6)
+    np.testing.assert_allclose(found.captured, captured.mean(axis=2), atol=1e-6)
     np.testing.assert_allclose(found.overlap_error, np.ptp(overlaps, axis=2) / 2, atol=1e-6)
     ordered = np.sort(overlaps, axis=0)[::-1].mean(axis=2)
     np.testing.assert_allclose(found.sorted_overlap, ordered, atol=1e-6)
@@ -157,6 +169,19 @@ def test_a_survey_takes_fewer_rows_to_keep_its_budget():
     assert [each.decay.attrs["rows"] for each in (whole, hurried)] == [3000, 256]
     sizes = [each.emergence[0]["predicted_rows"] for each in (whole, hurried)]
     np.testing.assert_allclose(*np.log2(sizes), atol=1)
+
+
+@pytest.mark.parametrize("generated", [False, True])
+def test_a_survey_of_a_run_draws_its_samples_from_one_reading(generated, tmp_path, monkeypatch):
+    monkeypatch.setattr("lofistream.diagnostics.subject._POOL_BYTES", 2500 * 88)
+    recipe = {"train": {"generator": "planted", "dimension": 10, "rows": 4000, "strengths": [1]}}
+    rows, data = (None, recipe) if generated else (uneven_rows(4000, 10), {})
+    model = fit(tmp_path, rows, layers=[{"rank": 1}], data=data, readout={"kind": "none"})
+    with examined(tmp_path / "out", None, {}) as subject, subject.pooled() as pooled:
+        assert pooled.sample(2000, "rows").locations() == []
+        assert [pooled.sample(n, "rows").rows for n in (2000, 3999)] == [2000, 3999]
+        found = survey(pooled)
+    np.testing.assert_allclose(found.spectra[0]["leading"][0], model.layers[0].eigenvalues, 1e-5)
 
 
 def test_half_is_found_on_a_log_axis_and_never_outside_the_sizes():
