@@ -29,36 +29,48 @@ def reopen_job(folder: RunFolder, runner: Runner, *, allow_code: bool = False) -
             f"This run uses the code {some_of(map(repr, code))}. If you trust it, give "
             "--allow-code (allow_code=True in Python)."
         )
-    pipeline, home = Pipeline.parse(settings, str(folder.path)), code_folder(folder)
-    try:
-        job = _job(pipeline, home, runner)
-        now = job.sources["test"].fingerprint() if "test" in job.sources else None
-        lost = "They have changed since the run." * (run.get("test", now) != now)
-    except (InputError, OSError) as error:
-        lost = str(error)
-    if lost:
-        data = pipeline.data.model_copy(update={"test": None, "test_rows": None})
-        try:
-            job = _job(pipeline.model_copy(update={"data": data}), home, runner)
-        except (InputError, OSError) as error:
-            raise InputError(f"The training data cannot be opened. {error}") from None
-        job = replace(job, sources={"train": job.sources["train"]})
     if not (began := run.get("inputs", {}).get("intake", {}).get("the training data")):
         raise InputError(
             f"{folder.path / 'run.json'} is missing or damaged. Run the command again."
         )
-    if began != job.train().fingerprint():
-        raise InputError(
+    pipeline, home = Pipeline.parse(settings, str(folder.path)), code_folder(folder)
+    # The stored task is resolved, but a table's fingerprint depends on whether it was given.
+    for task in ("auto", pipeline.data.task):
+        try:
+            job = _with_any_test(_changed(pipeline, task=task), home, run, runner)
+        except (InputError, OSError) as error:
+            refusal = f"The training data cannot be opened. {error}"
+            continue
+        if job.train().fingerprint() == began:
+            return job
+        refusal = (
             f"The training data, {some_of(job.train().locations()) or 'from a generator'}, has "
             "changed or been rewritten since the run. Run the pipeline again."
         )
-    return replace(job, doubts=(f"The test rows cannot be used. {lost}",) * bool(lost))
+    raise InputError(refusal)
 
 
 def code_folder(folder: RunFolder) -> Path:
     """Where the run looked for the user's own functions, if that is still there."""
     home = Path(folder.read("run.json").get("folder", "."))
     return home if home.is_dir() else Path()
+
+
+def _with_any_test(pipeline: Pipeline, home: Path, run: dict[str, Any], runner: Runner) -> Job:
+    try:
+        job = _job(pipeline, home, runner)
+        now = job.sources["test"].fingerprint() if "test" in job.sources else None
+        if run.get("test", now) == now:
+            return replace(job, doubts=())
+        lost = "They have changed since the run."
+    except (InputError, OSError) as error:
+        job, lost = _job(_changed(pipeline, test=None, test_rows=None), home, runner), str(error)
+    doubt = f"The test rows cannot be used. {lost}"
+    return replace(job, sources={"train": job.sources["train"]}, doubts=(doubt,))
+
+
+def _changed(pipeline: Pipeline, **data: Any) -> Pipeline:
+    return pipeline.model_copy(update={"data": pipeline.data.model_copy(update=data)})
 
 
 def _job(pipeline: Pipeline, home: Path, runner: Runner) -> Job:
