@@ -6,10 +6,16 @@ pull, where Q solves (λ − Ê[T (I − Q T)⁻¹]) Q = I/α. Inside the noise 
 
 import math
 from dataclasses import dataclass
+from itertools import takewhile
 
 import numpy as np
 
+from lofistream.arrays.cost import Cost, sum_cost
+from lofistream.arrays.device import Array, namespace
+from lofistream.arrays.tile import Fields, Tile
 from lofistream.linalg.orthogonal import fix_signs
+from lofistream.multiindex.search import weight_matrices
+from lofistream.sums.moments import ArraySum
 
 _MOST_STEPS, _SETTLED = 300, 1e-7
 _EDGE_WIDTHS = 4.0  # of the largest eigenvalue's own fluctuation, which goes as d^(−2/3)
@@ -54,14 +60,30 @@ class Bulk:
         product = np.einsum("n,nij,nkl->ikjl", self.shares, left, right).reshape(size, size)
         return self.alpha * float(np.linalg.eigvals(product).real.max())
 
-    def separations(self, values: np.ndarray) -> np.ndarray:
-        """Of descending eigenvalues."""
-        found = np.zeros(len(values))
-        for index, value in enumerate(values):
-            if not (cavity := self.cavity(value)):
-                break
-            found[index] = cavity.separation
-        return found
+    def cavities(self, values: np.ndarray) -> list[Cavity]:
+        """Of the descending eigenvalues that are beyond the bulk."""
+        return list(takewhile(bool, map(self.cavity, values)))  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class Pulls(ArraySum):
+    """Ê‖Q T u‖² and Ê‖u − Q T u‖² for each eigenvector, whose scores u are x [row, r · vector].
+
+    α times their ratio is the share of the eigenvector that is noise.
+    """
+
+    units: Array
+    reactions: Array  # [vector, r, r]
+
+    def term(self, tile: Tile) -> Array:
+        scores = tile["x"].reshape(len(tile), -1, len(self.reactions)).astype(np.float64)
+        weighted = weight_matrices(tile["w"], self.units) @ scores
+        pulls = (self.reactions @ weighted.transpose(2, 1, 0)).transpose(2, 1, 0)
+        return namespace(scores).stack([(a**2).sum(axis=(0, 1)) for a in (pulls, scores - pulls)])
+
+    def cost(self, fields: Fields) -> Cost:
+        size = 8 * (5 * fields["x"].width + self.units[0].size)
+        return Cost(traffic=4 * size, scratch=size) + sum_cost(2 * len(self.reactions))
 
 
 def least_separation(dimension: int) -> float:

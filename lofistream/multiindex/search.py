@@ -35,6 +35,14 @@ _GOALS = {"matrix-free": (1e-2, 3e-3), "dense": (1e-4, 1e-3)}  # tolerance and p
 Passes = Sequence[tuple[Pass, int]]
 
 
+def symmetric_units(rank: int) -> np.ndarray:
+    """The units for which w is T's upper triangle, row by row."""
+    rows, columns = np.triu_indices(rank)
+    units, each = np.zeros((len(rows), rank, rank)), np.arange(len(rows))
+    units[each, rows, columns] = units[each, columns, rows] = 1
+    return units
+
+
 def weight_matrices(w: Array, units: Array) -> Array:
     """T [row, coordinate, coordinate]."""
     return (w @ units.reshape(len(units), -1)).reshape(len(w), *units.shape[1:])

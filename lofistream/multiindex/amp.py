@@ -1,0 +1,230 @@
+"""Approximate message passing: the posterior mean of W, at one pass an iteration."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal
+
+import numpy as np
+from pydantic import Field as Setting
+
+from lofistream.arrays.tile import Field, placeholder
+from lofistream.data.generators.link import Link
+from lofistream.data.stores import finished_mark
+from lofistream.engine.passes import Features, Pass
+from lofistream.engine.plan import Plan
+from lofistream.engine.planner import Client, plan_passes
+from lofistream.engine.resources import Resources
+from lofistream.engine.runner import Runner
+from lofistream.engine.stream import Stream
+from lofistream.errors import InputError
+from lofistream.features.base import FeatureMap
+from lofistream.multiindex.amp_iteration import Iterate, Update
+from lofistream.multiindex.amp_pass import CavityScores, Denoise, Mean
+from lofistream.multiindex.amp_start import Start, Starting
+from lofistream.multiindex.estimator import EstimatorTask, Recovery, Setup, Steps, overlap
+from lofistream.multiindex.frame import Frame, check_sizes, fit_frame, plan_frame, planned_output
+from lofistream.multiindex.linked import LinkedSettings, decoding, is_true_link, link_functions
+from lofistream.multiindex.row_state import STATE, StateStores, StoredState, temporary_folder
+from lofistream.multiindex.theory.evolution import bayes_error, state_evolution
+from lofistream.multiindex.theory.thresholds import threshold
+from lofistream.settings import Count
+from lofistream.sums.moments import Linear
+from lofistream.user_code import UserFunction
+
+_TYPICAL_PASSES = 50
+_LEAST_EVIDENCE = 7.0  # a log likelihood ratio that labels unrelated to x reach once in a thousand
+
+
+class AmpSettings(LinkedSettings):
+    start: Literal["random", "spectral", "informed"] = "random"
+    start_overlap: float = Setting(0.95, gt=0, lt=1)  # of an informed start
+    side_information: float = Setting(0.0, ge=0, lt=1)
+    damping: float = Setting(0.6, gt=0, le=1)
+    tolerance: float = Setting(1e-3, gt=0, lt=1)
+    max_passes: Annotated[Count, Setting(le=10_000)] = 150
+    own_readout: ClassVar[bool] = True
+
+    def task(self, setup: Setup) -> "AmpTask":
+        return AmpTask(self, setup, self.assumed_link(setup))
+
+
+@dataclass(frozen=True)
+class AmpTask(EstimatorTask):
+    settings: AmpSettings
+    setup: Setup
+    link: Link
+    guess: np.ndarray | None = None  # the user's own informed start
+    side: np.ndarray | None = None  # and S
+
+    def planned(self, x: Field) -> tuple[FeatureMap, ...]:
+        return planned_output(x, self.link.rank, centred=self.settings.whiten)
+
+    def plan(self, features: Features, resources: Resources) -> Steps:
+        check_sizes(features, self.setup, self.link.rank, whiten=self.settings.whiten)
+        steps, white = plan_frame(features, resources, whiten=self.settings.whiten)
+        steps |= self._starting.plan(white, resources)
+        steps["estimator"] = "", self._plan(white.then(*decoding(self.setup.labels)), resources)
+        if readout := self.setup.readout:
+            x = features.fields["x"]
+            scores = features.then(*self.planned(x))
+            expanded = scores.then(*readout.planned_expansion(scores.fields["x"]))
+            route = readout.plan(expanded, resources, x.dtype)
+            steps["estimator readout"] = route.name, route.plan
+        return steps
+
+    def fit(self, features: Features, runner: Runner, scratch: Path | None) -> Recovery:
+        if scratch is None:
+            with temporary_folder() as folder:
+                return self.fit(features, runner, folder)
+        dtype, rank = features.fields["x"].dtype, self.link.rank
+        frame = fit_frame(features, runner, rank, whiten=self.settings.whiten)
+        white = features.then(*frame.maps(dtype))
+        teacher = self.setup.teacher()
+        start = self._starting.point(white, frame, runner)
+        update = Update(
+            features.rows / len(start.estimate),
+            self.settings.damping,
+            self.settings.tolerance,
+            not (self.link.noise or self.link.levels or self.link.sampler),
+            *start.prior,
+        )
+        streamed = white.then(*decoding(self.setup.labels))
+        with Stream(streamed, self._plan(streamed, runner.resources), runner) as stream:
+            state, last = self._iterate(stream, start, update, frame, teacher, scratch, runner)
+        readout = None
+        if self.setup.readout:  # on scores that are distributed as those of new rows
+            cavity = replace(_cavity(state, update, last, dtype), alone=True)
+            readout = self.setup.readout.fit(white.then(cavity), runner)
+        directions, strengths = state.strengths()
+        facts, doubts = self._judged(state, update, strengths, features.rows)
+        names = ("estimated_overlap", "variance", "overlap", "overlaps", "overlap_matrix")
+        history = dict(zip(names, state.history, strict=False))
+        maps = frame.maps(dtype, state.estimate / math.sqrt(len(state.estimate)))
+        return Recovery("amp", maps, frame.basis(directions), facts, history, doubts, readout)
+
+    def theory(self, dimension: int, rows: int) -> dict[str, Any]:
+        settings = self.settings
+        if not is_true_link(self.link, self.setup):
+            return {}
+        start = settings.start_overlap if settings.start == "informed" else settings.start
+        return _limits(self.link, rows / dimension, start, settings.side_information)
+
+    def functions(self) -> list[UserFunction]:
+        return link_functions(self.link)
+
+    @property
+    def _starting(self) -> Starting:
+        settings = self.settings
+        asked = (settings.start, settings.start_overlap, settings.side_information, settings.whiten)
+        return Starting(*asked, self.link, self.setup, self.guess, self.side)
+
+    def _plan(self, features: Features, resources: Resources) -> Plan:
+        x, rank = features.fields["x"], self.link.rank
+        scores = CavityScores(placeholder(x.width, rank, dtype=x.dtype))
+        first, later = (
+            _summing(scores, Denoise(self.link, placeholder(rank, rank), baseline))
+            for baseline in (True, False)
+        )
+        passes = [(first, 1), (later, min(self.settings.max_passes, _TYPICAL_PASSES) - 1)]
+        return plan_passes(features, passes, resources, Client(held=100 * x.width * rank))
+
+    def _iterate(
+        self,
+        stream: Stream,
+        start: Start,
+        update: Update,
+        frame: Frame,
+        teacher: np.ndarray | None,
+        scratch: Path,
+        runner: Runner,
+    ) -> tuple[Iterate, Path]:
+        """The last state, and the store that goes with it."""
+        dtype, rank = stream.features.fields["x"].dtype, self.link.rank
+
+        def recorded(state: Iterate) -> Iterate:
+            own = (1 - state.variance.trace() / rank, state.variance)
+            if teacher is None:
+                return state.recorded(*own)
+            basis = frame.basis(state.estimate)
+            matrix = frame.outward(state.estimate).T @ teacher / math.sqrt(len(state.estimate))
+            each = ((basis.T @ teacher) ** 2).sum(axis=0)
+            return state.recorded(*own, overlap(basis, teacher), each, matrix)
+
+        with stream.keeping("amp") as keeper:
+            state = keeper.recall()
+            stores = StateStores(scratch, runner.checkpoints, state.passes if state else 0)
+            if state is None or (state.passes and not finished_mark(stores.path(state.passes))):
+                state = recorded(Iterate(start.estimate, start.variance, np.eye(rank)))
+            while not update.settled(state) and state.passes < self.settings.max_passes:
+                keeper.keep(state)
+                scores = _cavity(state, update, stores.path(state.passes), dtype)
+                denoising = Denoise(self.link, state.variance, baseline=not state.passes)
+                work = _summing(scores, denoising)
+                if not state.passes:
+                    work = _summing(*start.weighing, replace(scores, units=start.units), denoising)
+                sums = stream.write(work, stores.path(state.passes + 1), "state")
+                state = recorded(update(state, *sums))
+                stores.written(state.passes)
+                claimed = f"estimated overlap {state.history[0][-1]:.3f}"
+                runner.progress.step(f"estimator: {claimed} after pass {state.passes}")
+        return state, stores.path(state.passes)
+
+    def _judged(
+        self, state: Iterate, update: Update, strengths: np.ndarray, rows: int
+    ) -> tuple[dict[str, Any], tuple[str, ...]]:
+        """A direction counts if AMP claims more of it than chance does, and if the labels are more
+        likely given its scores than without them. Below the threshold none can."""
+        settings, gained = self.settings, state.evidence - state.baseline
+        found = int((strengths > min(max(4 / math.sqrt(len(state.estimate)), 0.02), 0.5)).sum())
+        helped = settings.side_information or settings.start == "informed"
+        least = 0 if helped else threshold(self.link)
+        reason = "no direction stands out from chance. More rows, or passes, may reveal some"
+        if below := update.alpha <= least:
+            reason = f"n/d is {update.alpha:.3g}, and this link needs more than {least:.3g}"
+        elif (found or gained < -0.1) and gained * rows < _LEAST_EVIDENCE:
+            reason = (
+                "its scores do not predict the labels. Check the link and its noise, and set "
+                "whiten = true unless x is white"
+            )
+        found *= not below and gained * rows >= _LEAST_EVIDENCE
+        converged = update.settled(state) or below
+        doubts = [] if found else [f"Not recovered: {reason}. AMP's directions are noise."]
+        if found and not converged:
+            doubts.append(
+                f"AMP did not settle in {state.passes} passes: its last step was "
+                f"{state.change:.2g} of the estimate. Raise max_passes, or lower damping."
+            )
+        return {
+            "passes": state.passes,
+            "converged": converged or not found,
+            "recovered": found > 0,
+            "recovered_rank": found,
+            "estimated_overlap": float(state.history[0][-1]),
+            "evidence": gained,
+        }, tuple(doubts)
+
+
+def _summing(*maps: FeatureMap) -> Pass:
+    return Pass((Linear(), Mean("terms")), maps, writes=(STATE,))
+
+
+def _cavity(state: Iterate, update: Update, store: Path, dtype: np.dtype) -> CavityScores:
+    estimate = (state.estimate / math.sqrt(len(state.estimate))).astype(dtype, "C")
+    if not state.passes:
+        return CavityScores(estimate)
+    return CavityScores(estimate, StoredState(str(store)), update.mixing(state))
+
+
+@lru_cache(maxsize=256)  # a sweep asks again for each seed
+def _limits(link: Link, alpha: float, start: str | float, side: float) -> dict[str, Any]:
+    evolution = state_evolution(link, alpha, start=start, side_information=side)
+    return {
+        "estimator.overlap": evolution.overlap,
+        "estimator.overlaps": evolution.matrix.diagonal(),
+        "estimator.history.overlap": evolution.overlaps.trace(axis1=1, axis2=2) / link.rank,
+        "estimator.history.overlap_matrix": evolution.overlaps,
+        "test.mse_raw": bayes_error(link, evolution.matrix),
+        "threshold": threshold(link),
+    }

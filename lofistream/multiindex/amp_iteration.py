@@ -1,0 +1,84 @@
+"""AMP between its passes: a frozen state, and the step that the sums of a pass make of it."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+# A fixed random field of this size keeps a direction that cannot be learned yet from decaying to
+# nothing, so that it is found soon after another direction unlocks it.
+_SEEDING = 1e-2
+# Without noise, V would fall for ever while rounding and the finite size keep the errors up.
+_EXACT, _FLOORS = 2e-3, {True: 1e-3, False: 1e-9}
+
+
+@dataclass(frozen=True)
+class Iterate:
+    estimate: np.ndarray  # Ŵ [feature, coordinate]
+    variance: np.ndarray  # V
+    gain: np.ndarray  # J
+    passes: int = 0
+    change: float = 1.0  # of Ŵ in the last step, relative to its size in each direction
+    evidence: float = 0.0  # Ê log Z of the last pass, whose scores had not seen their own rows
+    baseline: float = 0.0  # and the same with no scores
+    history: tuple[np.ndarray, ...] = ()  # a row for each iteration, of each quantity kept
+
+    def recorded(self, *rows: np.ndarray | float) -> "Iterate":
+        new = [np.asarray(row, np.float64)[None] for row in rows]
+        if self.history:
+            new = [np.concatenate(pair) for pair in zip(self.history, new, strict=True)]
+        return replace(self, history=tuple(new))
+
+    def strengths(self) -> tuple[np.ndarray, np.ndarray]:
+        """Ŵ's orthonormal directions, strongest first, and the overlap that it claims for each.
+
+        ŴᵀŴ/d and I − V are both M if the link is right; this is the less of the two.
+        """
+        left, sizes, right = np.linalg.svd(self.estimate, full_matrices=False)
+        known = 1 - ((right @ self.variance) * right).sum(axis=1)
+        return left, np.minimum(sizes**2 / len(left), known).clip(0)
+
+
+@dataclass(frozen=True)
+class Update:
+    """Ŵ ← (R + Ŵ D + field) J with J = (precision·I + D₊)⁻¹, damped. `field` and `precision` are
+    those of the prior: 0 and 1, unless there is side information."""
+
+    alpha: float
+    damping: float
+    tolerance: float
+    noiseless: bool  # whether the labels can give z exactly
+    field: np.ndarray
+    precision: float
+
+    @staticmethod
+    def prior(side: np.ndarray | None, share: float, noise: np.ndarray) -> tuple[np.ndarray, float]:
+        """For S = √share·W + √(1 − share)·ξ."""
+        field = 0 if side is None else math.sqrt(share) / (1 - share) * side
+        return field + _SEEDING * noise, 1 / (1 - share)
+
+    def __call__(self, state: Iterate, linear: np.ndarray, terms: np.ndarray) -> Iterate:
+        """`linear` is Ê[g xᵀ], and `terms` the means of ∂g, log Z and any baseline."""
+        (dimension, rank), beta = state.estimate.shape, self.damping
+        curvature = -self.alpha * terms[: rank**2].reshape(rank, rank)  # D
+        values, axes = np.linalg.eigh((curvature + curvature.T) / 2)
+        gain = axes / (self.precision + values.clip(0)) @ axes.T
+        pulled = self.alpha * math.sqrt(dimension) * linear.T + state.estimate @ curvature
+        step = beta * ((pulled + self.field) @ gain - state.estimate)
+        values, axes = np.linalg.eigh((1 - beta) * state.variance + beta * gain)
+        variance = axes * values.clip(_FLOORS[self.noiseless]) @ axes.T
+        estimate = state.estimate + step
+        _, sizes, right = np.linalg.svd(estimate, full_matrices=False)
+        change = np.linalg.norm(step @ right.T, axis=0) / sizes.clip(np.finfo(float).tiny)
+        evidence, baseline = (*terms[rank**2 :].tolist(), state.baseline)[:2]
+        facts = (state.passes + 1, float(change.max()), evidence, baseline)
+        return Iterate(estimate, variance, gain, *facts, state.history)
+
+    def settled(self, state: Iterate) -> bool:
+        exact = self.noiseless and np.linalg.eigvalsh(state.variance)[-1] < _EXACT
+        return bool(state.passes and (exact or state.change < self.tolerance))
+
+    def mixing(self, state: Iterate) -> np.ndarray:
+        """c ← (c, g) @ mixing = (1 − β) c + β J g."""
+        identity = np.eye(len(state.gain))
+        return np.concatenate([(1 - self.damping) * identity, self.damping * state.gain])
