@@ -14,7 +14,7 @@ from lofistream.features.base import FeatureMap
 from lofistream.multiindex.amp_iteration import Update
 from lofistream.multiindex.estimator import Setup, Steps
 from lofistream.multiindex.frame import Frame
-from lofistream.multiindex.spectral import OptimalSearch
+from lofistream.multiindex.spectral_task import OptimalSearch
 
 _RANDOM_OVERLAP = 0.01  # that a random start claims
 

@@ -8,9 +8,9 @@ from lofistream.multiindex.estimator import EstimatorSettings
 from lofistream.settings import choose
 
 KINDS: dict[str, str] = {
-    "amp": "amp:AmpSettings",
-    "spectral": "spectral:SpectralSettings",
-    "learned": "learned:LearnedSettings",
+    "amp": "amp_task:AmpSettings",
+    "spectral": "spectral_task:SpectralSettings",
+    "learned": "learned_task:LearnedSettings",
     "sir": "classical:ClassicalSettings",
     "save": "classical:ClassicalSettings",
     "phd": "classical:ClassicalSettings",

@@ -47,7 +47,7 @@ def slice_edges(ordered: np.ndarray, labels: Labels, wanted: int) -> np.ndarray:
         return values[1:]
     quantiles = ordered[np.arange(1, wanted) * len(ordered) // wanted]
     # A value that fills several slices ends the last of them, so that it has one to itself.
-    repeated = np.r_[quantiles[np.r_[quantiles[0] == values[0], np.diff(quantiles) == 0]]]
+    repeated = quantiles[np.diff(quantiles, prepend=values[0]) == 0]
     following = values[np.searchsorted(values, repeated[repeated < values[-1]], "right")]
     return np.union1d(quantiles[quantiles > values[0]], following)
 
@@ -97,24 +97,3 @@ class SliceNumbers(FeatureMap):
 
     def cost(self, before: Fields) -> Cost:
         return Cost(traffic=300, scratch=64)
-
-
-@dataclass(frozen=True)
-class HeldSliceMoments(ArraySum):
-    """Ê[held · 1(slice = h) · s sᵀ] for s = (1, x), as [slice, 1 + score, 1 + score]."""
-
-    edges: Array
-
-    def term(self, tile: Tile) -> Array:
-        xp, count = namespace(self.edges), len(self.edges) + 1
-        scores = xp.concatenate([xp.ones((len(tile), 1)), tile.flat().astype(_DOUBLE)], axis=1)
-        squares = (scores[:, :, None] * scores[:, None]).reshape(len(tile), -1)
-        members = slice_of(tile["y"], self.edges)[:, None] == xp.arange(count)
-        members = (members & tile["held"][:, None]).astype(_DOUBLE)
-        return matmul(members.T, squares).reshape(count, scores.shape[1], -1)
-
-    def cost(self, fields: Fields) -> Cost:
-        count, size = len(self.edges) + 1, (fields["x"].width + 1) ** 2
-        work = Cost(operations=2 * count * size, work=4 * count * size)
-        held = 10 * (count + size)
-        return work + Cost(traffic=2 * held, scratch=held) + sum_cost(count * size)

@@ -1,0 +1,154 @@
+"""SIR, SAVE and pHd: estimators that need no link, only moments of x given the label."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import Field as Setting
+
+from lofistream.arrays.tile import Field, placeholder
+from lofistream.engine.passes import Features
+from lofistream.engine.resources import Resources
+from lofistream.engine.runner import Runner
+from lofistream.errors import BudgetError, InputError
+from lofistream.features.base import FeatureMap
+from lofistream.features.weights import Weigh
+from lofistream.lofi.labelling import constant_label, label_spread
+from lofistream.multiindex.classical_routes import Formed, Labellings, Means, Route, Streamed
+from lofistream.multiindex.estimator import EstimatorSettings, EstimatorTask, Recovery, Setup, Steps
+from lofistream.multiindex.frame import check_sizes, planned_output
+from lofistream.multiindex.inverse_moments import RandomSigns
+from lofistream.multiindex.search import unconverged
+from lofistream.multiindex.slices import (
+    MOST_SLICES,
+    SliceNumbers,
+    SliceWeights,
+    slice_count,
+    slice_edges,
+    sorted_labels,
+)
+from lofistream.settings import Count
+
+_NAMES = {"sir": "SIR", "save": "SAVE", "phd": "pHd"}
+_POOL = 4096
+_SLACK = 3.0  # standard deviations, by which a singular value of Gaussian noise may be above its mean
+
+
+class ClassicalSettings(EstimatorSettings):
+    kind: Literal["sir", "save", "phd"]
+    rank: Count = 1
+    slices: Annotated[Count, Setting(ge=2, le=MOST_SLICES)] = 10
+    whiten: bool = True
+    null_labels: bool = True  # whether SAVE and pHd also measure their noise edge
+
+    def task(self, setup: Setup) -> "ClassicalTask":
+        return ClassicalTask(self, setup)
+
+
+@dataclass(frozen=True)
+class ClassicalTask(EstimatorTask):
+    settings: ClassicalSettings
+    setup: Setup
+
+    def planned(self, x: Field) -> tuple[FeatureMap, ...]:
+        return planned_output(x, self.settings.rank, centred=True)
+
+    def plan(self, features: Features, resources: Resources) -> Steps:
+        settings, labels = self.settings, self.setup.labels
+        check_sizes(features, self.setup, settings.rank, whiten=settings.whiten)
+        if settings.kind == "phd" and labels.classes and not labels.binary:
+            raise InputError(
+                f"pHd multiplies by y, but y has {len(labels.classes)} classes. "
+                'Use "save", or list some in data.positive.'
+            )
+        edges = placeholder(slice_count(labels, settings.slices) - 1)
+        self._check_slices(len(edges) + 1)
+        return self._route(features, resources, edges, placeholder(_POOL), 0.0)[1]
+
+    def fit(self, features: Features, runner: Runner, scratch: Path | None) -> Recovery:
+        settings, setup, kind = self.settings, self.setup, self.settings.kind
+        edges, pool, mean, scale = np.zeros(1), np.zeros(1), 0.0, 1.0
+        if kind == "phd":
+            spread = label_spread(features.source, runner)
+            mean, scale = float(spread.mean[0]), math.sqrt(spread.variance[0])
+            if not scale:
+                raise constant_label(mean)
+        else:
+            ordered = sorted_labels(features.source, setup.seed("rows", "labels"), runner)
+            edges = slice_edges(ordered, setup.labels, settings.slices)
+            pool = ordered[(2 * np.arange(_POOL) + 1) * len(ordered) // (2 * _POOL)]
+            self._check_slices(len(edges) + 1)
+        route, steps = self._route(features, runner.resources, edges, pool, mean)
+        runner.progress.step(f"estimator: {_NAMES[kind]}, {steps['estimator'][0]} route")
+        solved = route.solve(features, runner)
+        pairs, *nulls = solved.pairs
+        width = len(pairs.vectors)
+        edge = scale * _gaussian_edge(kind, width, features.rows, len(edges) + 1)
+        for null in nulls:  # two draws of a largest eigenvalue differ by about d^(−2/3)
+            margin = math.exp((3 if kind == "phd" else 5) * max(width, 8) ** (-2 / 3))
+            edge = max(edge, margin * abs(null.values[0]))
+        found = int((abs(pairs.values) > edge).sum())
+        facts: dict[str, Any] = {
+            "route": steps["estimator"][0],
+            "passes": solved.passes,
+            "converged": pairs.converged,
+            "recovered": found > 0,
+            "recovered_rank": found,
+            "eigenvalues": pairs.values,
+            "noise_edge": edge,
+        } | ({} if kind == "phd" else {"slices": len(edges) + 1})
+        doubts = unconverged(pairs)
+        if not found:
+            doubts += (
+                f"Not recovered: {_NAMES[kind]}'s leading eigenvalue, {pairs.values[0]:.3g}, is "
+                f"inside the noise edge, {edge:.3g}. Its directions are noise; more rows, or "
+                "another estimator, may reveal some.",
+            )
+        maps = solved.frame.maps(features.fields["x"].dtype, pairs.vectors)
+        return Recovery(kind, maps, solved.frame.basis(pairs.vectors), facts, doubts=doubts)
+
+    def _check_slices(self, slices: int) -> None:
+        if self.settings.kind == "sir" and self.settings.rank >= slices:
+            raise InputError(
+                f"SIR finds at most {slices - 1} direction(s) from {slices} slices of the label, "
+                f'but the rank is {self.settings.rank}. Lower it, or use "save".'
+            )
+
+    def _route(
+        self,
+        features: Features,
+        resources: Resources,
+        edges: np.ndarray,
+        pool: np.ndarray,
+        mean: float,
+    ) -> tuple[Route, Steps]:
+        """Dense, where that fits."""
+        settings, solver, seed = self.settings, self.setup.solver, self.setup.seed("solver")
+        slices, null = len(edges) + 1, self.setup.seed("rows", "null")
+        labellings: Labellings = [(SliceNumbers(edges),), (SliceNumbers(edges, pool, null),)]
+        if settings.kind == "phd":
+            labellings = [(Weigh(offset=mean),), (Weigh(offset=mean), RandomSigns(null))]
+        labellings = labellings[: 1 + settings.null_labels]
+        ways: dict[str, Any] = {"dense": Formed, "matrix-free": Streamed}
+        if settings.kind == "sir":
+            labellings, ways = [(SliceWeights(edges, np.eye(slices)),)], dict.fromkeys(ways, Means)
+        how = (settings.kind, settings.rank, settings.whiten, slices, labellings, solver, seed)
+        if solver.route != "matrix-free":
+            try:
+                return (route := ways["dense"](*how)), route.plan(features, resources)
+            except BudgetError:
+                if solver.route == "dense":
+                    raise
+        return (route := ways["matrix-free"](*how)), route.plan(features, resources)
+
+
+def _gaussian_edge(kind: str, width: int, rows: int, slices: int) -> float:
+    """What the leading eigenvalue stays under if x is Gaussian, and y, of variance 1, is apart."""
+    root, groups = math.sqrt(width), slices - 1
+    if kind == "phd":
+        return (2 * root + math.sqrt(2) * _SLACK) / math.sqrt(rows)
+    if kind == "sir":
+        return (root + math.sqrt(groups) + _SLACK) ** 2 / rows
+    return (root + math.sqrt(groups * (width + 1)) + math.sqrt(2) * _SLACK) ** 2 / rows

@@ -1,0 +1,90 @@
+"""The spectral estimator with weights that are learned from the rows."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+from pydantic import Field as Setting
+from pydantic import model_validator
+
+from lofistream.arrays.tile import Field
+from lofistream.engine.passes import Features
+from lofistream.engine.resources import Resources
+from lofistream.engine.runner import Runner
+from lofistream.engine.stream import Stream
+from lofistream.features.base import FeatureMap
+from lofistream.multiindex.estimator import EstimatorSettings, EstimatorTask, Recovery, Setup, Steps
+from lofistream.multiindex.frame import check_sizes, fit_frame, plan_frame, planned_output
+from lofistream.multiindex.learning import MOST_MATRIX_RANK, ROUNDS, Learning
+from lofistream.multiindex.search import unconverged
+from lofistream.multiindex.slices import MOST_SLICES
+from lofistream.settings import Count
+
+
+class LearnedSettings(EstimatorSettings):
+    rank: Count = 1
+    form: Literal["auto", "matrix", "scalar"] = "auto"
+    rounds: Annotated[Count, Setting(ge=2, le=20)] = ROUNDS
+    slices: Annotated[Count, Setting(ge=2, le=MOST_SLICES)] | None = None
+    whiten: bool = True
+
+    @model_validator(mode="after")
+    def _check_form(self) -> Self:
+        if self.form == "matrix" and self.rank > MOST_MATRIX_RANK:
+            raise ValueError(
+                f'matrix weights are learned up to rank {MOST_MATRIX_RANK}. Use form = "scalar".'
+            )
+        return self
+
+    def task(self, setup: Setup) -> "LearnedTask":
+        scalar = self.form == "scalar" or not 1 < self.rank <= MOST_MATRIX_RANK
+        how = (setup.seed("solver"), scalar, self.rounds, self.slices, self.whiten)
+        return LearnedTask(Learning(self.rank, setup.labels, setup.solver, *how), setup)
+
+
+@dataclass(frozen=True)
+class LearnedTask(EstimatorTask):
+    learning: Learning
+    setup: Setup
+
+    def planned(self, x: Field) -> tuple[FeatureMap, ...]:
+        return planned_output(x, self.learning.rank, centred=self.learning.whitened)
+
+    def plan(self, features: Features, resources: Resources) -> Steps:
+        learning = self.learning
+        check_sizes(features, self.setup, learning.rank, whiten=learning.whitened)
+        steps, white = plan_frame(features, resources, whiten=learning.whitened)
+        search, plan = learning.choose(white, resources, last=True)
+        return steps | {"estimator": (search.name, plan)}
+
+    def fit(self, features: Features, runner: Runner, scratch: Path | None) -> Recovery:
+        learning, dtype = self.learning, features.fields["x"].dtype
+        frame = fit_frame(features, runner, learning.rank, whiten=learning.whitened)
+        white = features.then(*frame.maps(dtype))
+        search, plan = learning.choose(white, runner.resources, last=True)
+        with Stream(search.features, plan, runner) as stream:
+            learned = learning.learn(stream, search, runner)
+            runner.progress.step("estimator: finding eigenvectors on all the rows")
+            pairs = search.solve(stream, learning.problem(learned), "whole")
+        bulk = learning.bulk(learned, features.rows / search.width, held=False)
+        directions = learning.span(pairs, bulk, search.width, learning.rank)
+        facts: dict[str, Any] = {
+            "route": search.name,
+            "passes": stream.passes,
+            "converged": pairs.converged,
+            "recovered": learned.confirmed > 0,
+            "recovered_rank": learned.confirmed,
+            "eigenvalues": pairs.values,
+            "learned": {"edges": learned.edges, "weights": learned.matrices},
+        }
+        doubts = unconverged(pairs)
+        if not learned.confirmed:
+            doubts += (
+                "Not recovered: no direction held on rows that it had not seen, so those returned "
+                "are noise. More rows may reveal some; a label that moves only the mean of x "
+                'needs "sir".',
+            )
+        history = {"held_out_overlap": np.array([each.overlap for each in learned.rounds])}
+        maps = frame.maps(dtype, directions)
+        return Recovery("learned", maps, frame.basis(directions), facts, history, doubts)
