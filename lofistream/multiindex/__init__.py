@@ -6,6 +6,12 @@ from typing import Any
 # Imported on first use, so that the theory does not wait for Dask and Zarr.
 _HOMES = {
     "Link": "data.generators.link",
+    "amp": "multiindex.calls",
+    "spectral": "multiindex.calls",
+    "learned": "multiindex.calls",
+    "sir": "multiindex.calls",
+    "save": "multiindex.calls",
+    "phd": "multiindex.calls",
     "synthetic": "data.generators.multi_index",
     "denoise": "multiindex.denoisers",
     "best_prediction": "multiindex.denoisers",

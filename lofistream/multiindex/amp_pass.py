@@ -78,6 +78,8 @@ class Denoise(FeatureMap):
         if self.baseline:
             blind = denoise(self.link, y, xp.zeros_like(cavity), xp.eye(self.link.rank))
             terms.append(blind.log_evidence[:, None])
+        if self.link.denoiser:  # which gives no log Z
+            terms[1:] = map(xp.zeros_like, terms[1:])
         state = xp.concatenate([tile["correction"], found.g], axis=1)
         return tile.updated(w=found.g, terms=xp.concatenate(terms, axis=1), **{STATE: state})
 

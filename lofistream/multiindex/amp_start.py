@@ -12,7 +12,7 @@ from lofistream.engine.runner import Runner
 from lofistream.errors import InputError
 from lofistream.features.base import FeatureMap
 from lofistream.multiindex.amp_iteration import Update
-from lofistream.multiindex.estimator import Setup, Steps
+from lofistream.multiindex.estimator import Setup, Steps, as_columns, nearest_basis
 from lofistream.multiindex.frame import Frame
 from lofistream.multiindex.spectral_task import OptimalSearch
 
@@ -49,12 +49,15 @@ class Starting:
             (self.kind == "informed", self.guess, "An informed start"),
             (self.share, self.side, "Side information"),
         ):
-            if asked and (known := self.setup.teacher() if given is None else given) is None:
+            if not asked:
+                continue
+            known = self.setup.teacher() if given is None else as_columns(given, shape[0], name)
+            if known is None:
                 raise InputError(
                     f"{name} is made from the hidden directions, which only generated data has. "
                     "In Python, pass your own array as start= or side=."
                 )
-            if asked and known.shape != shape:
+            if known.shape != shape:
                 raise InputError(
                     f"{name} needs directions of shape {shape}, for this data and link, but they "
                     f"are {known.shape}."
@@ -66,6 +69,7 @@ class Starting:
 
     def point(self, features: Features, frame: Frame, runner: Runner) -> Start:
         shape = (features.fields["x"].width, self.link.rank)
+        frame_width = shape[0] if frame.root is None else len(frame.root)
         root, identity = math.sqrt(shape[0]), np.eye(shape[1])
 
         def noise(name: str) -> np.ndarray:
@@ -73,9 +77,9 @@ class Starting:
 
         def hidden(directions: np.ndarray | None, share: float, name: str) -> np.ndarray:
             """√share·W + √(1 − share)·noise, at the size of W."""
-            own, teacher = directions is not None, self.setup.teacher()
-            left, _, right = np.linalg.svd(frame.inward(directions if own else teacher), False)
-            exact = root * left @ right
+            own = directions is not None
+            given = as_columns(directions if own else self.setup.teacher(), frame_width, name)
+            exact = root * nearest_basis(frame.inward(given))
             return exact if own else math.sqrt(share) * exact + math.sqrt(1 - share) * noise(name)
 
         side = hidden(self.side, self.share, "side") if self.share else None

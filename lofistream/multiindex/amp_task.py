@@ -18,7 +18,6 @@ from lofistream.engine.planner import Client, plan_passes
 from lofistream.engine.resources import Resources
 from lofistream.engine.runner import Runner
 from lofistream.engine.stream import Stream
-from lofistream.errors import InputError
 from lofistream.features.base import FeatureMap
 from lofistream.multiindex.amp_iteration import Iterate, Update
 from lofistream.multiindex.amp_pass import CavityScores, Denoise, Mean
@@ -28,7 +27,7 @@ from lofistream.multiindex.frame import Frame, check_sizes, fit_frame, plan_fram
 from lofistream.multiindex.linked import LinkedSettings, decoding, is_true_link, link_functions
 from lofistream.multiindex.row_state import STATE, StateStores, StoredState, temporary_folder
 from lofistream.multiindex.theory.evolution import bayes_error, state_evolution
-from lofistream.multiindex.theory.thresholds import threshold
+from lofistream.multiindex.theory.recovery import threshold
 from lofistream.settings import Count
 from lofistream.sums.moments import Linear
 from lofistream.user_code import UserFunction
@@ -178,17 +177,19 @@ class AmpTask(EstimatorTask):
         likely given its scores than without them. Below the threshold none can."""
         settings, gained = self.settings, state.evidence - state.baseline
         found = int((strengths > min(max(4 / math.sqrt(len(state.estimate)), 0.02), 0.5)).sum())
+        # The user's own denoiser gives no likelihood.
+        predicts = bool(self.link.denoiser) or gained * rows >= _LEAST_EVIDENCE
         helped = settings.side_information or settings.start == "informed"
         least = 0 if helped else threshold(self.link)
         reason = "no direction stands out from chance. More rows, or passes, may reveal some"
         if below := update.alpha <= least:
             reason = f"n/d is {update.alpha:.3g}, and this link needs more than {least:.3g}"
-        elif (found or gained < -0.1) and gained * rows < _LEAST_EVIDENCE:
+        elif (found or gained < -0.1) and not predicts:
             reason = (
                 "its scores do not predict the labels. Check the link and its noise, and set "
                 "whiten = true unless x is white"
             )
-        found *= not below and gained * rows >= _LEAST_EVIDENCE
+        found *= predicts and not below
         converged = update.settled(state) or below
         doubts = [] if found else [f"Not recovered: {reason}. AMP's directions are noise."]
         if found and not converged:

@@ -9,7 +9,6 @@ from typing import Any, Literal
 
 import numpy as np
 
-from lofistream.arrays.device import to_host
 from lofistream.data.generators.base import Generated
 from lofistream.data.generators.link import Link, as_link
 from lofistream.data.generators.multi_index import MultiIndexRows
@@ -19,13 +18,20 @@ from lofistream.engine.execution import Execution
 from lofistream.engine.inputs import open_data
 from lofistream.engine.passes import Features
 from lofistream.engine.runner import Runner
-from lofistream.errors import InputError, LofiWarning
+from lofistream.errors import LofiWarning
 from lofistream.features.affine import Cast, working_dtype
 from lofistream.lofi.labelling import read_labels, target_variance
 from lofistream.lofi.model import Intake
 from lofistream.lofi.readout import Readout, ReadoutTask
 from lofistream.lofi.settings import ReadoutSettings, SolverSettings
-from lofistream.multiindex.estimator import EstimatorTask, Recovery, Setup, hidden_basis
+from lofistream.multiindex.estimator import (
+    EstimatorTask,
+    Recovery,
+    Setup,
+    as_columns,
+    hidden_basis,
+    nearest_basis,
+)
 from lofistream.multiindex.kinds import settings_type
 from lofistream.multiindex.model import RecoveredModel, describe_recovery
 from lofistream.multiindex.row_state import temporary_folder
@@ -136,18 +142,4 @@ def _teacher(source: Source, truth: Any) -> np.ndarray | None:
         return hidden_basis(source.truth()) if isinstance(source, Generated) else None
     if (basis := hidden_basis(truth)) is not None:
         return basis
-    # The nearest orthonormal columns, so that W = √d·U and its like will do.
-    left, _, right = np.linalg.svd(as_columns(truth, source.fields["x"].width, "truth"), False)
-    return left @ right
-
-
-def as_columns(given: Any, width: int, name: str) -> np.ndarray:
-    """The user's directions, as a float64 [feature, direction] on the host."""
-    array = np.asarray(to_host(given))
-    numeric = array.dtype.kind in "iuf" and array.size and np.isfinite(array).all()
-    if not (numeric and array.ndim in (1, 2) and len(array) == width):
-        raise InputError(
-            f"{name} needs finite numbers of shape ({width}, rank), one row for each feature, "
-            f"not {array.dtype} of shape {array.shape}."
-        )
-    return array.reshape(width, -1).astype(np.float64)
+    return nearest_basis(as_columns(truth, source.fields["x"].width, "truth"))

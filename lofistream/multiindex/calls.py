@@ -19,7 +19,12 @@ from lofistream.multiindex.model import RecoveredModel
 
 
 def amp(
-    data: Any, link: Link | str | None = None, *, start: Any = "random", side: Any = None, **options: Any
+    data: Any,
+    link: Link | str | None = None,
+    *,
+    start: Any = "random",
+    side: Any = None,
+    **options: Any,
 ) -> RecoveredModel:
     """Approximate message passing, for a known link: one pass an iteration.
 

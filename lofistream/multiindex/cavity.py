@@ -15,10 +15,10 @@ from lofistream.arrays.device import Array, namespace
 from lofistream.arrays.tile import Fields, Tile
 from lofistream.linalg.orthogonal import fix_signs
 from lofistream.multiindex.search import weight_matrices
+from lofistream.multiindex.theory.spectrum import _Operator
 from lofistream.sums.moments import ArraySum
 
-_MOST_STEPS, _SETTLED = 300, 1e-7
-_EDGE_WIDTHS = 4.0  # of the largest eigenvalue's own fluctuation, which goes as d^(−2/3)
+_EDGE_WIDTHS = 3.0  # of the largest eigenvalue's own fluctuation, which goes as d^(−2/3)
 
 
 @dataclass(frozen=True)
@@ -38,25 +38,22 @@ class Bulk:
     whitened: bool  # by the rows' own covariance, which makes λ the eigenvalue 0 of T − λ
 
     def cavity(self, value: float) -> Cavity | None:
+        """None inside the bulk."""
         identity = np.eye(self.matrices.shape[1])
-        matrices = self.matrices - value * identity if self.whitened else self.matrices
-        value, reaction = 0 if self.whitened else value, 0 * identity
-        for _ in range(_MOST_STEPS):
-            damped = matrices @ np.linalg.inv(identity - reaction @ matrices)
-            gap = value * identity - np.tensordot(self.shares, damped, 1)
-            if np.linalg.eigvalsh(gap)[0] <= 0:
-                return None
-            before, reaction = reaction, np.linalg.inv(gap) / self.alpha
-            if np.linalg.eigvalsh(gap * self.alpha - matrices).min() <= 0:  # past a pole
-                return None
-            if abs(reaction - before).max() <= _SETTLED * abs(reaction).max():
-                pulls = reaction @ damped
-                return Cavity(reaction, pulls, max(1 - self.gain(pulls, pulls), 0))
-        return None
+        shift, value = (value, 0.0) if self.whitened else (0.0, value)
+        matrices = self.matrices - shift * identity
+        # The equation does not involve E[z zᵀ | y].
+        if not (solved := _Operator(self.alpha, self.shares, matrices, identity).solve(value)):
+            return None
+        pulls, gap = (
+            solved[0].transpose(0, 2, 1),
+            value * identity - np.tensordot(self.shares, solved[1], 1),
+        )
+        return Cavity(np.linalg.inv(self.alpha * gap), pulls, max(1 - self.gain(pulls, pulls), 0))
 
     def gain(self, left: np.ndarray, right: np.ndarray) -> float:
         """The top eigenvalue of α Ê[left ⊗ right]."""
-        size = left[0].size
+        size = left.shape[1] * right.shape[1]
         product = np.einsum("n,nij,nkl->ikjl", self.shares, left, right).reshape(size, size)
         return self.alpha * float(np.linalg.eigvals(product).real.max())
 

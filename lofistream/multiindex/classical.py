@@ -33,7 +33,9 @@ from lofistream.settings import Count
 
 _NAMES = {"sir": "SIR", "save": "SAVE", "phd": "pHd"}
 _POOL = 4096
-_SLACK = 3.0  # standard deviations, by which a singular value of Gaussian noise may be above its mean
+_SLACK = (
+    3.0  # standard deviations, by which a singular value of Gaussian noise may be above its mean
+)
 
 
 class ClassicalSettings(EstimatorSettings):

@@ -2,15 +2,14 @@
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
-
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from lofistream.arrays.tile import placeholder
-from lofistream.data.selection import Subset
+from lofistream.data.epochs import Window
 from lofistream.engine import rates
 from lofistream.engine.passes import Features, Pass
 from lofistream.engine.plan import Plan
@@ -27,9 +26,9 @@ from lofistream.multiindex.frame import Frame, fit_frame, plan_frame, spanning
 from lofistream.multiindex.inverse_moments import (
     Affine,
     Gram,
-    exact_pairs,
     StreamedVarianceSpread,
     about_the_mean,
+    exact_pairs,
     frame_of,
     in_frame,
     mean_spread,
@@ -79,7 +78,12 @@ class Means(Route):
     def plan(self, features: Features, resources: Resources) -> Steps:
         width = features.fields["x"].width
         client = Client(between=40 * width * (self.slices + width * self.whiten))
-        return {"estimator": ("dense", plan_passes(features, [(self._pass(features), 1)], resources, client))}
+        return {
+            "estimator": (
+                "dense",
+                plan_passes(features, [(self._pass(features), 1)], resources, client),
+            )
+        }
 
     def solve(self, features: Features, runner: Runner) -> Solved:
         x, (_, plan) = features.fields["x"], self.plan(features, runner.resources)["estimator"]
@@ -112,7 +116,9 @@ class Formed(Route):
 
     def solve(self, features: Features, runner: Runner) -> Solved:
         x, (_, plan) = features.fields["x"], self.plan(features, runner.resources)["estimator"]
-        pilot = Features(First(features.source.only("x"), min(_PILOT_ROWS, features.rows)), features.maps)
+        pilot = Features(
+            Window(features.source.only("x"), 0, min(_PILOT_ROWS, features.rows)), features.maps
+        )
         origin = run_once(pilot, Pass((Spread(),)), runner)[0].mean.astype(x.dtype)
         solved = Solved(Frame(), (), 0)
         with Stream(features, plan, runner) as stream:
@@ -159,7 +165,9 @@ class Streamed(Route):
         x = features.fields["x"]
         steps, white = plan_frame(features, resources, whiten=self.whiten)
         if not self.whiten:
-            steps = {"estimator mean": ("", plan_passes(features, [(Pass((Spread(),)), 1)], resources))}
+            steps = {
+                "estimator mean": ("", plan_passes(features, [(Pass((Spread(),)), 1)], resources))
+            }
             white = features.then(*Frame(placeholder(x.width)).maps(x.dtype))
         return steps | {"estimator": ("matrix-free", self._plan(white, resources))}
 
@@ -191,7 +199,10 @@ class Streamed(Route):
         return white.then(Affine(np.zeros(x.width, x.dtype))) if self.kind == "save" else white
 
     def _plan(self, white: Features, resources: Resources) -> Plan:
-        search, problems = self._search(white), list(map(self._problem, range(len(self.labellings))))
+        search, problems = (
+            self._search(white),
+            list(map(self._problem, range(len(self.labellings)))),
+        )
         if self.kind == "phd":
             return search.plan(problems, [], resources)
         lanczos, x = search.lanczos(problems[0]), white.fields["x"]

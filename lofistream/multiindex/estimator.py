@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from lofistream.arrays.device import to_host
 from lofistream.arrays.tile import Field
 from lofistream.data.generators.gaussian import Truth
 from lofistream.data.generators.link import Link
@@ -16,6 +17,7 @@ from lofistream.engine.passes import Features
 from lofistream.engine.plan import Plan
 from lofistream.engine.resources import Resources
 from lofistream.engine.runner import Runner
+from lofistream.errors import InputError
 from lofistream.features.base import FeatureMap
 from lofistream.lofi.readout import Readout, ReadoutTask
 from lofistream.lofi.settings import SolverSettings
@@ -93,3 +95,21 @@ def hidden_basis(truth: Any) -> np.ndarray | None:
 def overlap(basis: np.ndarray, directions: np.ndarray) -> float:
     """‖VᵀU‖²/r for orthonormal V and U [feature, r]: a mean squared cosine."""
     return float(np.linalg.norm(basis.T @ directions) ** 2 / directions.shape[1])
+
+
+def nearest_basis(columns: np.ndarray) -> np.ndarray:
+    """The orthonormal columns that are nearest to these."""
+    left, _, right = np.linalg.svd(columns, full_matrices=False)
+    return left @ right
+
+
+def as_columns(given: Any, width: int, name: str) -> np.ndarray:
+    """The user's directions, as a float64 [feature, direction] on the host."""
+    array = np.asarray(to_host(given))
+    numeric = array.dtype.kind in "iuf" and array.size and np.isfinite(array).all()
+    if not (numeric and array.ndim in (1, 2) and len(array) == width):
+        raise InputError(
+            f"{name} needs finite numbers of shape ({width}, rank), one row for each feature, "
+            f"not {array.dtype} of shape {array.shape}."
+        )
+    return array.reshape(width, -1).astype(np.float64)

@@ -15,7 +15,6 @@ from lofistream.features.base import FeatureMap
 from lofistream.multiindex.slices import slice_of
 
 _DOUBLE = np.dtype(np.float64)
-_FEW_ROWS = 10  # a slice with so many is believed by half
 
 
 @dataclass(frozen=True)
@@ -110,9 +109,12 @@ class HeldProfile(Statistic[Profile]):
         root = axes[:, kept] / np.sqrt(values[kept]) @ axes[:, kept].T
         excess = root @ (squares - counts[:, None, None] * pooled) @ root
         kurtosis = fourths.sum(axis=0) / held / (pooled.diagonal() ** 2).clip(np.finfo(float).tiny)
-        return Profile(excess / (counts[:, None, None] + _FEW_ROWS), counts, float(kurtosis.max()))
+        return Profile(excess / counts[:, None, None].clip(1), counts, float(kurtosis.max()))
 
     def cost(self, fields: Fields) -> Cost:
         count, size = len(self.edges) + 1, (fields["x"].width + 1) ** 2
-        work, held = Cost(operations=2 * count * size, work=4 * count * size), 10 * count + 16 * size
+        work, held = (
+            Cost(operations=2 * count * size, work=4 * count * size),
+            10 * count + 16 * size,
+        )
         return work + Cost(traffic=2 * held, scratch=held) + sum_cost(count * size)

@@ -7,16 +7,16 @@ import numpy as np
 from lofistream.arrays.cost import Cost
 from lofistream.arrays.counter import random_choices
 from lofistream.arrays.device import Array, namespace, to_device, to_host
+from lofistream.arrays.symmetric import GramSum
 from lofistream.arrays.tile import Field, Fields, Tile
 from lofistream.engine.passes import Pass
 from lofistream.engine.stream import Stream
 from lofistream.features.base import FeatureMap
+from lofistream.linalg.lanczos import Eigenpairs
+from lofistream.linalg.orthogonal import fix_signs
 from lofistream.multiindex.frame import Frame
 from lofistream.sums.classes import ClassFanIn, ClassFanOut, ClassMoments
 from lofistream.sums.moments import Quadratic
-from lofistream.arrays.symmetric import GramSum
-from lofistream.linalg.lanczos import Eigenpairs
-from lofistream.linalg.orthogonal import fix_signs
 from lofistream.sums.spread import Scatter
 
 
@@ -132,4 +132,6 @@ class StreamedVarianceSpread:
 def exact_pairs(values: np.ndarray, vectors: np.ndarray, rank: int) -> Eigenpairs:
     """The leading ones, by magnitude, of a whole decomposition."""
     order = np.argsort(-abs(values), kind="stable")[:rank]
-    return Eigenpairs(values[order], fix_signs(vectors[:, order]), np.zeros(rank), rank, True, rank, 0)
+    return Eigenpairs(
+        values[order], fix_signs(vectors[:, order]), np.zeros(rank), rank, True, rank, 0
+    )

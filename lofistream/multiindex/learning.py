@@ -20,6 +20,7 @@ from lofistream.errors import InputError
 from lofistream.linalg.lanczos import Eigenpairs
 from lofistream.lofi.settings import SolverSettings
 from lofistream.multiindex.cavity import Bulk, leading_span, least_separation
+from lofistream.multiindex.estimator import nearest_basis
 from lofistream.multiindex.held_out import Fold, HeldProfile, Profile
 from lofistream.multiindex.search import SCALAR, Problem, Search, choose_search, symmetric_units
 from lofistream.multiindex.slices import (
@@ -29,11 +30,13 @@ from lofistream.multiindex.slices import (
     slice_shares,
     sorted_labels,
 )
+from lofistream.multiindex.theory.preprocessing import CLIP
 from lofistream.naming import split_seed
 
 ROUNDS, MOST_MATRIX_RANK = 4, 4
 _MOST_WATCHED, _MOST_SLICES, _LEAST_FOLDS = 8, 64, 4
-_LOWEST_WEIGHT, _LEAST_OVERLAP = -20.0, 0.2
+_LEAST_OVERLAP = 0.2
+_FEW_ROWS = 2.0  # a slice with so many is believed by half
 _SURE = 4.0  # standard errors
 
 
@@ -77,7 +80,9 @@ class Learning:
 
     def __post_init__(self) -> None:
         if (count := self.labels.encoded.width) > 1:
-            raise InputError(f"Learned weights need one label a row, but y has {count}. Choose one.")
+            raise InputError(
+                f"Learned weights need one label a row, but y has {count}. Choose one."
+            )
 
     def plan(self, features: Features, resources: Resources) -> Plan:
         return self.choose(features, resources)[1]
@@ -95,7 +100,9 @@ class Learning:
         matrices = self._matrices(learned.rounds[:1])
         return replace(learned, matrices=matrices - learned.shares @ matrices.ravel()).weigh
 
-    def choose(self, features: Features, resources: Resources, *, last: bool = False) -> tuple[Search, Plan]:
+    def choose(
+        self, features: Features, resources: Resources, *, last: bool = False
+    ) -> tuple[Search, Plan]:
         """With `last`, for one more solve on all the rows."""
         edges = placeholder(slice_count(self.labels, self._wanted(features.rows)) - 1)
         size = 1 if self.scalar else self.rank
@@ -176,22 +183,21 @@ class Learning:
         bulk = self.bulk(learned, stream.features.rows / search.width)
         basis = self.span(pairs, bulk, search.width, self._watched)
         if not self.scalar:  # T has the coordinates of the earlier basis
-            left, _, right = np.linalg.svd(basis.T @ learned.rounds[-1].basis)
-            basis = basis @ left @ right
+            basis = basis @ nearest_basis(basis.T @ learned.rounds[-1].basis)
         (profile,) = stream.run(_measuring(search, problem, basis, learned.edges))
         overlap = _overlap(bulk, pairs.values[0], profile)
         return Round(basis, profile, overlap, profile.agreement(learned.matrices))
 
     def _matrices(self, rounds: tuple[Round, ...]) -> np.ndarray:
         """T, from the G that fits every round's m·G best."""
-        sums, weights = 0.0, np.zeros(1)
+        sums, weights = 0.0, np.array(_FEW_ROWS)
         for each in rounds:
             profile = each.profile.as_scalar() if self.scalar else each.profile
             overlap, counts = max(each.overlap, _LEAST_OVERLAP), profile.counts[:, None, None]
             sums, weights = sums + overlap * counts * profile.excess, weights + overlap**2 * counts
-        values, axes = np.linalg.eigh(sums / np.where(weights > 0, weights, 1))
+        values, axes = np.linalg.eigh(sums / weights)
         values /= max(1, -values.min())  # no variance is below zero
-        values = 1 - 1 / (1 + values).clip(1 / (1 - _LOWEST_WEIGHT))
+        values = 1 - 1 / (1 + values).clip(1 / (1 - CLIP))
         return (axes * values[:, None]) @ axes.transpose(0, 2, 1)
 
 

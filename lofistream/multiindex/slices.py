@@ -4,10 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lofistream.arrays.cost import Cost, sum_cost
+from lofistream.arrays.cost import Cost
 from lofistream.arrays.counter import random_choices
 from lofistream.arrays.device import Array, namespace
-from lofistream.arrays.kernels import matmul
 from lofistream.arrays.tile import Field, Fields, Tile
 from lofistream.data.labels import Labels
 from lofistream.data.selection import Subset
@@ -17,7 +16,6 @@ from lofistream.engine.runner import Runner
 from lofistream.engine.stream import run_once
 from lofistream.features.base import FeatureMap
 from lofistream.lofi.labelling import constant_label
-from lofistream.sums.moments import ArraySum
 from lofistream.sums.rows import Collect
 
 MOST_SLICES = 1000

@@ -34,12 +34,11 @@ from lofistream.multiindex.search import (
     weight_matrices,
 )
 from lofistream.multiindex.slices import sorted_labels
-from lofistream.multiindex.theory.spectral import spectral_limit
-from lofistream.multiindex.theory.thresholds import threshold
-from lofistream.multiindex.theory.weights import OptimalWeights, optimal_weights
+from lofistream.multiindex.theory.preprocessing import CLIP, OptimalWeights, optimal_weights
+from lofistream.multiindex.theory.recovery import threshold
+from lofistream.multiindex.theory.spectrum import spectral_limit
 from lofistream.user_code import UserFunction
 
-CLIP = -20.0
 _NODES = 1024  # quantiles of the label that stand for its law
 _FAR_FROM_WHITE = 2.0  # a factor in the variance of x along an eigenvector
 
@@ -79,24 +78,33 @@ class OptimalWeigh(FeatureMap):
 
 @dataclass(frozen=True)
 class Outliers:
-    """The leading eigenpairs, of which the first `count` are beyond the bulk."""
+    """The leading eigenpairs, of which the first `count` are clearly beyond the bulk."""
 
     problem: Problem
     pairs: Eigenpairs
     separations: np.ndarray
     count: int
-    overlaps: np.ndarray  # that each of those is estimated to have with U
+    overlaps: np.ndarray  # that each beyond it is estimated to have with U
     variances: np.ndarray  # of x along each, for a row that it has not seen
     reaction: np.ndarray  # Q at the first
     rank: int
     route: str
     passes: int
 
+    @property
+    def directions(self) -> int:
+        """How many directions of x those first eigenvectors span."""
+        if not self.count:
+            return 0
+        width = len(self.pairs.vectors) // self.problem.units.shape[1]
+        sizes = np.linalg.svd(self.pairs.vectors[:, : self.count].reshape(width, -1), False)[1]
+        return min(int((sizes > 0.3 * sizes[0]).sum()), self.rank)
+
     def posterior_mean(self) -> np.ndarray:
         """Ŵ/√d: each eigenvector, at the size that its overlap warrants."""
-        scaled = self.pairs.vectors[:, : self.count] * np.sqrt(self.overlaps)
+        scaled = self.pairs.vectors[:, : len(self.overlaps)] * np.sqrt(self.overlaps)
         if self.problem.units.size == 1:
-            return np.pad(scaled, ((0, 0), (0, self.rank - self.count)))
+            return np.pad(scaled, ((0, 0), (0, self.rank - scaled.shape[1])))
         left, sizes, right = np.linalg.svd(scaled.sum(axis=1).reshape(-1, self.rank), False)
         return left * sizes.clip(0, np.sqrt(self.overlaps.max())) @ right
 
@@ -156,10 +164,12 @@ class OptimalSearch:
         separations[: len(cavities)] = [each.separation for each in cavities]
         count = int((separations > least_separation(search.width)).sum())
         count *= alpha > threshold(self.link)
-        reactions = np.array([each.reaction for each in cavities[:count]])
+        reactions = np.array([each.reaction for each in cavities])
         overlaps = variances = np.zeros(0)
         if count:
-            (sizes,) = stream.run(self._pulling(search, pairs.vectors[:, :count], reactions))
+            (sizes,) = stream.run(
+                self._pulling(search, pairs.vectors[:, : len(cavities)], reactions)
+            )
             overlaps, variances = (1 - alpha * sizes[0] / sizes[1]).clip(0), sizes[1]
         facts = (overlaps, variances, reactions[:1].sum(axis=0), self.link.rank, search.name)
         return Outliers(problem, pairs, separations, count, *facts, stream.passes)
@@ -189,17 +199,17 @@ class SpectralTask(EstimatorTask):
         frame = fit_frame(features, runner, rank, whiten=search.whitened)
         white = features.then(*frame.maps(dtype))
         found, width = search.fit(white, runner), white.fields["x"].width
-        beyond = np.pad(np.sqrt(found.overlaps), (0, len(found.separations) - found.count))
-        directions, sizes = leading_span(found.pairs.vectors, beyond, width, rank)
-        count = int((sizes > 0.3 * sizes[0]).sum()) if found.count else 0
-        count = found.count if found.problem.units.size == 1 else count
+        sizes = np.pad(np.sqrt(found.overlaps), (0, len(found.separations) - len(found.overlaps)))
+        directions, sizes = leading_span(found.pairs.vectors, sizes, width, rank)
+        count = found.directions
         doubts = unconverged(found.pairs)
         alpha, least = features.rows / width, threshold(search.link)
         reason = "the leading eigenvalue is inside the noise bulk. More rows may reveal some"
         if alpha <= least:
             reason = f"n/d is {alpha:.3g}, and this link needs more than {least:.3g}"
         elif found.count and abs(np.log(found.variances[0])) > np.log(_FAR_FROM_WHITE):
-            count, reason = 0, (
+            count = 0
+            reason = (
                 f"x has variance {found.variances[0]:.3g} along the leading eigenvector, so it is "
                 "not white. Set whiten = true"
             )
@@ -211,7 +221,7 @@ class SpectralTask(EstimatorTask):
             "converged": found.pairs.converged,
             "recovered": count > 0,
             "recovered_rank": count,
-            "estimated_overlap": float((sizes[:count] ** 2).clip(0, 1).sum() / rank),
+            "estimated_overlap": float((sizes**2).clip(0, 1).mean()) if count else 0.0,
             "eigenvalues": found.pairs.values,
             "separations": found.separations,
         }
@@ -230,7 +240,7 @@ class SpectralTask(EstimatorTask):
 
 @lru_cache(maxsize=256)  # a sweep asks again for each seed
 def _limits(link: Link, alpha: float, form: str, clip: float) -> dict[str, Any]:
-    weights = optimal_weights(link, clip).__call__ if form == "scalar" else None
+    weights = optimal_weights(link, clip) if form == "scalar" else None
     limit = spectral_limit(link, alpha, weights, clip)
     return {
         "estimator.overlap": limit.overlap,

@@ -17,7 +17,7 @@ from lofistream.data.stores import origin_of
 from lofistream.data.toml_file import read_toml
 from lofistream.engine.inputs import open_path
 from lofistream.errors import InputError, suggest
-from lofistream.pipeline.formulas import derive
+from lofistream.pipeline.formulas import derive, read_variables
 from lofistream.pipeline.settings import DataSettings, Pipeline
 
 _LOCATIONS = ("train", "test")
@@ -108,10 +108,11 @@ class Draft:
                 assigned[path] = key
         values.pop("report", None)  # it has no part in the fit
         origin = self.origin + " with --set" * bool(typed)
+        given = read_variables(values.pop("variables", {}), self.values.get("variables", {}))
         if isinstance(data := values.get("data"), dict):
             for role in (role for role in _LOCATIONS if isinstance(data.get(role), dict)):
-                data[role] = _recipe(data[role], f"{origin}: data.{role}")
-        return Pipeline.parse(derive(values, lambda: _sizes(values, origin)), origin)
+                data[role] = _recipe(data[role], f"{origin}: data.{role}", given)
+        return Pipeline.parse(derive(values, lambda: given | _sizes(values, origin)), origin)
 
 
 def _locate(location: Any, folder: Path) -> Any:
@@ -131,14 +132,16 @@ def _locate(location: Any, folder: Path) -> Any:
     return path
 
 
-def _recipe(values: dict[str, Any], origin: str) -> Recipe | Files:
-    return Files.parse(values, origin) if "source" in values else _derived_recipe(values, origin)
+def _recipe(values: dict[str, Any], origin: str, given: Mapping[str, float] = {}) -> Recipe | Files:
+    if "source" in values:
+        return Files.parse(values, origin)
+    return _derived_recipe(values, origin, given)
 
 
-def _derived_recipe(values: dict[str, Any], origin: str) -> Recipe:
+def _derived_recipe(values: dict[str, Any], origin: str, given: Mapping[str, float] = {}) -> Recipe:
     dimension = values.get("dimension")
     sizes = {"d": dimension} if isinstance(dimension, int) else {}
-    return parse_recipe(derive(values, lambda: sizes), origin)
+    return parse_recipe(derive(values, lambda: {**given, **sizes}), origin)
 
 
 def _sizes(values: dict[str, Any], origin: str) -> dict[str, int]:
