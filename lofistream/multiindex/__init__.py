@@ -5,6 +5,17 @@ from typing import Any
 
 # Imported on first use, so that the theory does not wait for Dask and Zarr.
 _HOMES = {
+    "activation_coefficients": "multiindex.theory.activation",
+    "random_features_error": "multiindex.theory.random_features",
+    "plateau_errors": "multiindex.theory.random_features",
+    "giant_step_spike": "multiindex.theory.giant_step",
+    "giant_step_bounds": "multiindex.theory.giant_step",
+    "two_steps": "multiindex.theory.giant_step",
+    "step_alignment": "multiindex.theory.descent",
+    "sgd_path": "multiindex.theory.descent",
+    "random_features": "multiindex.networks.calls",
+    "giant_step": "multiindex.networks.calls",
+    "sgd": "multiindex.networks.calls",
     "Link": "data.generators.link",
     "amp": "multiindex.calls",
     "spectral": "multiindex.calls",

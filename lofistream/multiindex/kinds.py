@@ -14,6 +14,9 @@ KINDS: dict[str, str] = {
     "sir": "classical:ClassicalSettings",
     "save": "classical:ClassicalSettings",
     "phd": "classical:ClassicalSettings",
+    "random-features": "networks.settings:NetworkSettings",
+    "giant-step": "networks.settings:GiantStepSettings",
+    "sgd": "networks.settings:SgdSettings",
 }
 
 

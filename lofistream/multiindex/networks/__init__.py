@@ -1,0 +1,1 @@
+"""Two-layer networks on multi-index data: random features, a giant step, and SGD."""
