@@ -84,21 +84,29 @@ class Learning:
                 f"Learned weights need one label a row, but y has {count}. Choose one."
             )
 
+    @classmethod
+    def for_filter(
+        cls, rank: int, labels: Labels, solver: SolverSettings, seed: int, copies: int = 1
+    ) -> "Learning":
+        """The rounds need only rough directions, whatever is asked of the filter's own."""
+        rough = solver.model_copy(update={"tolerance": None})
+        return cls(max(rank, 1), labels, rough, split_seed(seed, "learning"), copies=copies)
+
     def plan(self, features: Features, resources: Resources) -> Plan:
         return self.choose(features, resources)[1]
 
-    def weights(self, features: Features, runner: Runner) -> SliceWeights:
-        """For a filter, which takes the largest eigenvalues. Weights that are not centred go astray
-        on features that are far from white, and only then are centred ones returned."""
+    def table(self, features: Features, runner: Runner) -> tuple[np.ndarray, np.ndarray]:
+        """The edges of the slices, and a filter's weight in each. Weights that are not centred go
+        astray on features that are far from white, and only then are centred ones returned."""
         search, plan = self.choose(features, runner.resources)
         with Stream(search.features, plan, runner) as stream:
             learned = self.learn(stream, search, runner)
         first, *later = (each.profile.energy.trace() for each in learned.rounds)
         if np.mean(later) >= 0.5 * first:
-            return learned.weigh
+            return learned.edges, learned.matrices.ravel()
         runner.progress.note("learned weights: centred, since they did worse on held-out rows")
-        matrices = self._matrices(learned.rounds[:1])
-        return replace(learned, matrices=matrices - learned.shares @ matrices.ravel()).weigh
+        weights = self._matrices(learned.rounds[:1]).ravel()
+        return learned.edges, weights - learned.shares @ weights
 
     def choose(
         self, features: Features, resources: Resources, *, last: bool = False
