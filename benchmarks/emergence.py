@@ -3,7 +3,6 @@
 import sys
 import tempfile
 import time
-from pathlib import Path
 
 import numpy as np
 import zarr
@@ -22,45 +21,60 @@ QUIET = {"progress": False}
 
 
 def network(name, width):
-    """Its settings, and the two layers that filter. The paper's lifts first, with raw labels."""
-    if name == "default":
-        return {"layers": [{"rank": 32, "width": width}, {"rank": 64}]}, (0, 1)
+    """Its settings, and the layers that are scored. The paper's lifts first, with raw labels."""
     first, second = ({"rank": rank, "linear": False} for rank in (32, 64))
-    return {"layers": [{"width": width}, first | {"width": width}, second], "preset": name}, (1, 2)
+    return {
+        "paper": ([{"width": width}, first | {"width": width}, second], (1, 2)),
+        "default": ([{"rank": 32, "width": width}, {"rank": 64}], (0, 1)),
+        "convolutional": ([{"lift": "conv", "width": 96, "stride": 2}, first], (1,)),
+        "ten-class": ([{"width": 512}, first], (1,)),
+    }[name]
 
 
 def errors(predicted, measured):
     """As factors. A direction that was not seen to emerge counts as infinitely far off."""
-    factors = np.nan_to_num(np.maximum(predicted / measured, measured / predicted), nan=np.inf)
+    factors = np.maximum(predicted / measured, measured / predicted)
+    factors[np.isnan(factors)] = np.inf
     return np.median(factors), factors.max()
 
 
 def emergence_errors(options, data_set, name, earlier="fixed"):
     """Where earlier layers are refitted coordinates change, so features are compared instead."""
-    if not (store := options.data / data_set / "train.zarr").exists():
+    if not (store := options.data.absolute() / data_set / "train.zarr").exists():
         print(f"Skipping {data_set}: ingest it to {store} first.", file=sys.stderr)
         return
     classes = np.unique(zarr.open_group(store, mode="r")["y"][:]).tolist()
-    data = {"train": str(store), "positive": [c for c in POSITIVE[data_set] if c in classes]}
-    settings, layers = network(name, options.width)
-    pipeline = lofistream.Pipeline(data=data, readout={"kind": "none"}, **settings)
-    keys = ["published_rows", "predicted_rows", "overlap_rows"]
+    positive = [c for c in POSITIVE[data_set] if c in classes and name != "ten-class"]
+    layers, scored = network(name, options.width)
+    pipeline = lofistream.Pipeline(
+        preset="paper" if name == "paper" else "default",
+        data={"train": str(store), "positive": positive},
+        layers=layers,
+        readout={"kind": "none"},
+    )
+    ours, measure = "predicted_rows", "overlap"
     if earlier == "refit":
-        keys[1:], layers = ["correlation_rows"] * 2, layers[1:]
+        ours, measure, scored = "correlation_rows", "correlation", scored[1:]
     found, started = [], time.process_time()
     with tempfile.TemporaryDirectory() as out:
         lofistream.run(pipeline, out, **QUIET)
-        for layer in layers:
+        for layer in scored:
             predicted = diagnostics.emergence(out, layer=layer, **QUIET)
             how = {"layer": layer, "draws": options.draws, "earlier": earlier}
             measured = diagnostics.measured_emergence(out, **how, **QUIET)
-            found.append([predicted[keys[0]], predicted[keys[1]], measured[keys[2]]])
-    published, ours, measured = rows = np.hstack(found)
+            # Predictions stop at the smallest subset too.
+            at_once = measured[measure][:, 0] > 0.5
+            halves = np.where(at_once, measured.subset_rows[0], measured[f"{measure}_rows"])
+            found.append([predicted.published_rows, predicted[ours], halves])
+    score(f"{data_set}, {name} network, earlier layers {earlier}", np.hstack(found), started)
+
+
+def score(work, rows, started):
     for kind, each in zip(("published", "ours", "measured"), rows, strict=True):
         print(f"{kind:>10}", *(f"{n:6.0f}" for n in each), file=sys.stderr)
-    (median, worst), theirs = errors(ours, measured), errors(published, measured)
+    theirs, (median, worst) = (errors(each, rows[2]) for each in rows[:2])
     report(
-        f"Emergence, {data_set}, {name} network, earlier layers {earlier}",
+        f"Emergence, {work}",
         f"median {median:.2f}x, worst {worst:.2f}x; published {theirs[0]:.2f}x, {theirs[1]:.1f}x; "
         f"{time.process_time() - started:.0f} s of CPU",
         "1.5x, 3x",
@@ -92,6 +106,29 @@ def fashion_refit(options):
     emergence_errors(options, "fashion-mnist", "paper", "refit")
 
 
+def convolution(options):
+    emergence_errors(options, "cifar10", "convolutional")
+
+
+def classes(options):
+    emergence_errors(options, "fashion-mnist", "ten-class")
+
+
+def isotropic(options):
+    """One direction among 100 Gaussian inputs, under weights from two-valued to heavy-tailed."""
+    x = np.random.default_rng(0).standard_normal((50_000, 100), np.float32)
+    square = x[:, 0] ** 2
+    labels = {"a sign": (square > 0.455, "raw"), "tanh": (square, "tanh"), "raw": (square, "raw")}
+    for name, (y, weights) in labels.items():
+        layers, started = [{"rank": 3, "weights": weights}], time.process_time()
+        model = lofistream.LoFiTransformer(layers=layers).fit(x, y)
+        predicted = diagnostics.emergence(model, (x, y), directions=1, **QUIET)
+        how = {"directions": 1, "draws": options.draws}
+        measured = diagnostics.measured_emergence(model, (x, y), **how, **QUIET)
+        rows = predicted.published_rows, predicted.predicted_rows, measured.overlap_rows
+        score(f"isotropic rows, weights {name}", np.array(rows), started)
+
+
 def exponent(options, trials=200):
     """4,000 rows of 8 Gaussian inputs, with y = He_q of one of them, or noise."""
     for degree in (None, 2, 3, 4):
@@ -108,7 +145,7 @@ def exponent(options, trials=200):
 
 if __name__ == "__main__":
     every = [cifar10, fashion, cifar10_default, fashion_default, cifar10_refit, fashion_refit]
-    defaults = {"data": Path(ROOT / "data"), "width": 2048, "draws": 48}
-    chosen, asked = choose(__doc__, [*every, exponent], **defaults)
+    defaults = {"data": ROOT / "data", "width": 2048, "draws": 48}
+    chosen, asked = choose(__doc__, [*every, convolution, classes, isotropic, exponent], **defaults)
     for benchmark in chosen:
         benchmark(asked)

@@ -6,8 +6,9 @@ import numpy as np
 
 from lofistream.diagnostics.findings import Findings, along
 from lofistream.diagnostics.operators import LayerOperator
+from lofistream.diagnostics.single_rows import SingleRows
 from lofistream.diagnostics.sketching import Sketch, Sketching
-from lofistream.diagnostics.spiked import MEASURES, Spiked, half_point
+from lofistream.diagnostics.spiked import FEWEST_ROWS, MEASURES, Spiked, half_point
 from lofistream.diagnostics.subject import Subject
 from lofistream.errors import InputError
 from lofistream.lofi.filter import Filter
@@ -57,10 +58,12 @@ class Prediction:
         operator, count, rows = self.operator, self.count, self.operator.features.rows
         operator.runner.progress.step(f"layer {operator.task.index}: predicting emergence")
         sketch, values = self.sketching.run(), self.found.pairs.values[:count]
-        sizes, curves = _curves(self._spiked(sketch), count, _FURTHEST * rows)
+        sizes, curves = self._curves(sketch)
         # A curve that does not cross ½ starts above it, or never gets there.
         halves = np.array([[half_point(sizes, curve) for curve in each] for each in curves])
-        halves = np.where(np.isnan(halves), np.where(curves[..., 0] > 0.5, 1, np.inf), halves)
+        halves = np.where(
+            np.isnan(halves), np.where(curves[..., 0] > 0.5, FEWEST_ROWS, np.inf), halves
+        )
         largest, dimension = np.array([_residual(sketch, k) for k in range(count)]).T
         with np.errstate(divide="ignore", invalid="ignore"):
             published = sketch.weight_square * (largest / values) ** 2 * dimension
@@ -79,6 +82,27 @@ class Prediction:
         sampled = self.sketching.sample.features.rows
         facts = {"layer": operator.task.index, "rows": rows, "sample_rows": sampled}
         return Findings(variables | along("n", n=sizes), facts)
+
+    def _curves(self, sketch: Sketch) -> tuple[np.ndarray, np.ndarray]:
+        """Sizes, and the agreement there as [measure, direction, size]."""
+        spiked, values, single = self._spiked(sketch), self.found.pairs.values[: self.count], None
+        if sketch.rows:
+            # The bulk is the tail, and as much of each direction of the head.
+            variances = np.linalg.eigvalsh(spiked.covariance).clip(0)
+            variance = sketch.tail_variance or float(np.median(variances))
+            total = sketch.tail_trace + float(variances.clip(max=variance).sum())
+            w, features = sketch.rows[0][:, 0], sketch.rows[1][:, : self.count]
+            single = SingleRows.of(w, features, variance, total, spiked.order) if total else None
+        points = []
+        sizes = FEWEST_ROWS << np.arange(
+            (_FURTHEST * self.operator.features.rows // FEWEST_ROWS).bit_length()
+        )
+        for size in sizes.tolist():
+            factors = single.factors(values, size) if single else 1
+            points.append((spiked.agreement(size, self.count) * factors).clip(max=1))
+            if len(points) > 1 and points[-1][0].min() >= _SETTLED:
+                break
+        return sizes[: len(points)], np.stack(points, axis=-1)
 
     def _spiked(self, sketch: Sketch) -> Spiked:
         head, tail = slice(sketch.head), slice(sketch.head, None)
@@ -144,15 +168,6 @@ def _check_labels(operator: LayerOperator) -> None:
             f"Emergence is predicted for at most {MOST_CONTRASTS} classes or label columns, but y "
             f"has {outputs:,}. Measure it instead, with measured_emergence."
         )
-
-
-def _curves(spiked: Spiked, count: int, furthest: int) -> tuple[np.ndarray, np.ndarray]:
-    """Sizes, and the agreement there as [measure, direction, size]."""
-    sizes, points = [1], [spiked.agreement(1, count)]
-    while points[-1][0].min() < _SETTLED and sizes[-1] < furthest:
-        sizes.append(2 * sizes[-1])
-        points.append(spiked.agreement(sizes[-1], count))
-    return np.array(sizes), np.stack(points, axis=-1)
 
 
 def _residual(sketch: Sketch, before: int) -> tuple[float, float]:

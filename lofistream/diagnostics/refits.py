@@ -12,7 +12,7 @@ from lofistream.data.source import Source
 from lofistream.diagnostics.findings import Findings, along
 from lofistream.diagnostics.operators import LayerOperator
 from lofistream.diagnostics.samples import gathered, room, some_rows
-from lofistream.diagnostics.spiked import MEASURES, half_point
+from lofistream.diagnostics.spiked import FEWEST_ROWS, MEASURES, half_point
 from lofistream.diagnostics.subject import Subject, layer_task
 from lofistream.engine.passes import Features, Pass
 from lofistream.engine.runner import Runner
@@ -26,7 +26,7 @@ from lofistream.lofi.layer_task import LayerTask
 from lofistream.naming import split_seed
 from lofistream.sums.rows import Collect
 
-_FEWEST, _LARGEST = 8, 2**17  # of the default sizes
+_LARGEST = 2**17  # of the default sizes
 _SETTLED = 0.75  # they end once every direction agrees this well
 _HELD_ROWS, _HELD_MAPS = 1024, 64
 _TOLERANCE = 3e-3
@@ -146,11 +146,11 @@ def _summary(
 
 
 def _sizes(asked: Sequence[int] | None, total: int, held: int, copies: int) -> list[int]:
-    if total < 4 * _FEWEST:
-        raise InputError(f"Subsets need at least {4 * _FEWEST} rows, but there are {total}.")
+    if total < 4 * FEWEST_ROWS:
+        raise InputError(f"Subsets need at least {4 * FEWEST_ROWS} rows, but there are {total}.")
     if asked is None:
         most = min(total // 2, _LARGEST)
-        return [_FEWEST << power for power in range((most // _FEWEST).bit_length())]
+        return [FEWEST_ROWS << power for power in range((most // FEWEST_ROWS).bit_length())]
     if max(asked) > total - held:
         raise InputError(
             f"sizes has {max(asked):,}, but of the {total:,} rows only {total - held:,} are left "

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lofistream.arrays.device import to_device, to_host
-from lofistream.arrays.tile import placeholder
+from lofistream.arrays.tile import placeholder, row_bytes
 from lofistream.diagnostics.operators import LayerOperator
 from lofistream.engine.passes import Features, Pass
 from lofistream.engine.plan import Plan
@@ -19,6 +19,7 @@ from lofistream.naming import split_seed
 from lofistream.sums.crosses import Cross
 from lofistream.sums.moments import MeanSquare, Product
 from lofistream.sums.operators import StreamedMoment
+from lofistream.sums.rows import Collect
 from lofistream.sums.spread import Spread
 
 _VARIED, _PROBES, _POWERS = 24, 16, 3
@@ -39,6 +40,7 @@ class Sketch:
     noise: np.ndarray  # draws of √n (Ĉ_a − C_a), as [draw, contrast, direction, direction]
     weight_square: float  # Ê‖w‖²
     terms: int
+    rows: list[np.ndarray]  # the sample's w and features, where each row is one term w z zᵀ
 
     @property
     def tail_trace(self) -> float:
@@ -85,7 +87,7 @@ class Sketching:
         basis[:, head:] *= math.sqrt(tail / (probes or 1))
         features, work, plan = self._summing(basis)
         with Stream(features, plan, self.sample.runner) as stream:
-            triangles, signs, weight_square = stream.run(work)
+            triangles, signs, weight_square, *rows = stream.run(work)
         sums = RowMoments.matrices(triangles)
         plain, contrasts = sums[-1], features.fields["w"].width
         signed = sums[:-1].reshape(-1, contrasts, *plain.shape)
@@ -96,7 +98,7 @@ class Sketching:
         noise *= math.sqrt(features.rows)
         inner = (..., slice(-1), slice(-1))
         moments = (plain[-1, :-1], plain[inner], weighted[inner], noise[inner])
-        return Sketch(head, tail, *moments, float(weight_square[0]), self.sample.terms)
+        return Sketch(head, tail, *moments, float(weight_square[0]), self.sample.terms, rows)
 
     @property
     def _free(self) -> int:
@@ -131,9 +133,13 @@ class Sketching:
     def _summing(self, basis: np.ndarray) -> tuple[Features, Pass, Plan]:
         features = self.sample.weighted(basis)
         signing = RandomSigns(split_seed(self.seed, "signs"), self.draws, self.copies)
-        sums = (Cross("signed", "x"), Spread("signs"), MeanSquare("w"))
-        work = Pass(sums, (signing, RowMoments()))
-        client = Client(between=8 * work.cost(features.fields).result)
+        sums = (Cross("signed", "moments"), Spread("signs"), MeanSquare("w"))
+        single = not (self.sample.positions or self.sample.contrasts)
+        work = Pass(sums + (Collect("w"), Collect("x")) * single, (signing, RowMoments()))
+        client = Client(
+            2 * single * features.rows * row_bytes(features.fields),
+            8 * work.cost(features.fields).result,
+        )
         return (
             features,
             work,

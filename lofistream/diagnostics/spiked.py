@@ -21,6 +21,7 @@ import numpy as np
 # A direction's squared overlap with its limit; the same for its feature's correlation; and the
 # share of the limit that lies in the span of all those found, which no swap of order changes.
 MEASURES = ("overlap", "correlation", "captured")
+FEWEST_ROWS = 8  # at which a curve starts
 
 
 @dataclass(frozen=True)
@@ -44,12 +45,9 @@ class Spiked:
         toward_tail = ((self.coupling @ vectors) * vectors).sum(axis=1) / (rows * self.freedom)
         # The rectangular model, for M, has both terms smaller; with one contrast nothing changes.
         bulk, edge = (self.bulk / (rows * self.freedom**power) for power in (1, 0.5))
-        square = values**2 + 4 * (toward_tail - bulk)
-        theta = (values + np.copysign(np.sqrt(square.clip(0)), values)) / 2
-        room = np.where(square >= 0, theta**2 - edge, 0).clip(0)
-        share = room / np.where(room > 0, room + toward_tail, 1)
+        theta, share = against_bulk(values, toward_tail, bulk, edge)
         strength = abs(theta) if self.order == "magnitude" else theta
-        first = np.argsort(-strength * (room > 0), axis=1, kind="stable")[:, :count]
+        first = np.argsort(-strength * (share > 0), axis=1, kind="stable")[:, :count]
         share = np.take_along_axis(share, first, axis=1)
         vectors = np.take_along_axis(vectors, first[:, None], axis=2)
 
@@ -69,6 +67,16 @@ class Spiked:
         odd = cross + cross.transpose(0, 2, 1)
         values, vectors = np.linalg.eigh(np.concatenate([even + odd, even - odd]))
         return np.sqrt(values.clip(0)), vectors
+
+
+def against_bulk(
+    values: np.ndarray, toward_tail: np.ndarray, bulk: float, edge: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """θ, and the share that is kept, from a, s/n and b²/n. An outlier has θ² above `edge`."""
+    square = values**2 + 4 * (toward_tail - bulk)
+    theta = (values + np.copysign(np.sqrt(square.clip(0)), values)) / 2
+    room = np.where(square >= 0, theta**2 - edge, 0).clip(0)
+    return theta, room / np.where(room > 0, room + toward_tail, 1)
 
 
 def half_point(sizes: np.ndarray, curve: np.ndarray) -> float:

@@ -33,28 +33,30 @@ class Survey:
 def survey(subject: Subject, seconds: float | None = None, test: Source | None = None) -> Survey:
     """`seconds` are the planner's, so the same budget always takes the same rows. The decay is of
     any `test` rows: on training rows a fitted layer's is too high."""
-    layers, budget = subject.filtering, float("inf") if seconds is None else seconds
-    spectra, emergence = {}, {}
+    budget = float("inf") if seconds is None else seconds
     with subject.pooled() as pooled:
-        for index in layers:
-            operator, each = pooled.operator(index), budget / len(layers)
-            spectra[index] = _spectrum(pooled, operator, _SHARES["spectra"] * each)
-            if subject.model.intake.labels.outputs <= MOST_CONTRASTS:
-                emergence[index] = _emergence(pooled, operator, _SHARES["emergence"] * each)
+        operators = [pooled.operator(index) for index in subject.filtering]
+        spectra = _spectra(pooled, operators, _SHARES["spectra"] * budget)
+        each = _SHARES["emergence"] * budget / max(len(operators), 1)
+        few = subject.model.intake.labels.outputs <= MOST_CONTRASTS
+        emergence = {o.task.index: _emergence(pooled, o, each) for o in operators if few}
         unseen = replace(subject, source=test, trained=False) if test else pooled
         with unseen.pooled() as unseen:
             return Survey(spectra, emergence, _decay(unseen, _SHARES["decay"] * budget))
 
 
-def _spectrum(subject: Subject, whole: LayerOperator, seconds: float) -> Findings:
-    def planned(rows: int) -> tuple[float, tuple[Way, LayerOperator]]:
-        operator = whole if rows == subject.source.rows else whole.on(subject.sample(rows, "rows"))
-        way = choose_way(operator, "auto", _STEPS, _PROBES, subject.seed)
-        return way.seconds, (way, operator)
+def _spectra(
+    subject: Subject, operators: list[LayerOperator], seconds: float
+) -> dict[int, Findings]:
+    """Only on all the rows are they what the filters saw, which is worth twice the time."""
+    total = subject.source.rows
 
-    # Only on all the rows is it the spectrum that the filter saw, which is worth twice the time.
-    cost, work = planned(rows := subject.source.rows)
-    return spectrum_by(*(work if cost <= 2 * seconds else _afforded(planned, rows, seconds)))
+    def planned(rows: int) -> tuple[float, list[tuple[Way, LayerOperator]]]:
+        chosen = [o if rows == total else o.on(subject.sample(rows, "rows")) for o in operators]
+        ways = [(choose_way(o, "auto", _STEPS, _PROBES, subject.seed), o) for o in chosen]
+        return sum(way.seconds for way, _ in ways) / (1 + (rows == total)), ways
+
+    return {o.task.index: spectrum_by(way, o) for way, o in _afforded(planned, total, seconds)}
 
 
 def _emergence(subject: Subject, operator: LayerOperator, seconds: float) -> Findings:

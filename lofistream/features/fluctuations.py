@@ -62,7 +62,7 @@ class RandomSigns(FeatureMap):
 
 @dataclass(frozen=True)
 class RowMoments(FeatureMap):
-    """x becomes the upper triangle of (x, 1)(x, 1)ᵀ, averaged over any positions."""
+    """Adds "moments": the upper triangle of (x, 1)(x, 1)ᵀ, averaged over any positions."""
 
     def __call__(self, tile: Tile) -> Tile:
         xp, width = namespace(tile["x"]), tile["x"].shape[-1]
@@ -71,8 +71,9 @@ class RowMoments(FeatureMap):
         left, right = xp.triu_indices(width + 1)
         if x.shape[1] == 1:  # gathering whole rows of the transpose is several times faster
             columns = xp.ascontiguousarray(x[:, 0].T)
-            return tile.updated(x=(columns[left] * columns[right]).T)
-        return tile.updated(x=(x.transpose(0, 2, 1) @ x)[:, left, right] * (1 / x.shape[1]))
+            return tile.updated(moments=(columns[left] * columns[right]).T)
+        sums = x.transpose(0, 2, 1) @ x
+        return tile.updated(moments=sums[:, left, right] * (1 / x.shape[1]))
 
     @staticmethod
     def matrices(triangles: np.ndarray) -> np.ndarray:
@@ -83,10 +84,10 @@ class RowMoments(FeatureMap):
 
     def fields(self, before: Fields) -> Fields:
         x = before["x"]
-        return {**before, "x": Field((math.comb(x.shape[-1] + 2, 2),), x.dtype)}
+        return {**before, "moments": Field((math.comb(x.shape[-1] + 2, 2),), x.dtype)}
 
     def cost(self, before: Fields) -> Cost:
-        x, size = before["x"], self.fields(before)["x"]
+        x, size = before["x"], self.fields(before)["moments"]
         moved = Cost(traffic=8 * size.nbytes + 2 * x.nbytes, scratch=4 * size.nbytes + 2 * x.nbytes)
         return product_cost(4 * size.width * position_count(x), x.dtype) + moved
 

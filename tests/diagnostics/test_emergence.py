@@ -7,6 +7,7 @@ from samples import fit
 from lofistream import Execution, InputError, diagnostics
 from lofistream.data.labels import Encoded
 from lofistream.data.selection import Subset
+from lofistream.diagnostics.single_rows import SingleRows
 from lofistream.diagnostics.spiked import Spiked, half_point
 from lofistream.diagnostics.subject import Subject
 from lofistream.diagnostics.survey import survey
@@ -41,12 +42,12 @@ def test_the_published_size_and_ours_on_the_isotropic_oracle():
     # The sample's λ₁ is a little above 1, which the published formula squares.
     assert found.effective_dimension[0] == pytest.approx(50, rel=0.1)
     assert found.published_rows[0] == pytest.approx(68, rel=0.2)
-    assert found.predicted_rows[0] == pytest.approx(2 * 100 / 0.857**2, rel=0.15)  # BBP
+    assert found.predicted_rows[0] == pytest.approx(388, rel=0.1)  # where 0.28 and 0.71 cross ½
     assert found.trusted.values.tolist() == [True, False]
     sizes = 68 * np.array([2, 4, 8, 16])
     measured = diagnostics.measured_emergence(model, (x, y), directions=1, sizes=sizes, draws=6)
     np.testing.assert_allclose(measured.overlap[0], [0.03, 0.28, 0.71, 0.86], atol=0.13)
-    assert 1 < measured.overlap_rows[0] / found.predicted_rows[0] < 1.7
+    assert measured.overlap_rows[0] == pytest.approx(388, rel=0.25)
 
 
 def test_a_lone_spike_follows_the_bbp_curve():
@@ -54,6 +55,27 @@ def test_a_lone_spike_follows_the_bbp_curve():
     spiked = Spiked(2 * one, np.zeros((1, 1, 1, 1)), 400 * one, 400, one, 1)
     found = [spiked.agreement(n, 1)[:, 0] for n in (50, 100, 200, 400)]
     np.testing.assert_allclose(found, np.repeat([[0], [0], [0.5], [0.75]], 3, axis=1))
+
+
+def test_single_rows_give_the_closed_form_for_weights_of_one_size():
+    """For w = ±1, γ = d/n and eigenvalue a, the root solves u a = γ (1 − u²)."""
+    value, rows, ratio = 0.8, 500, 0.2
+    squares = np.array([[1 - value, 1 + value]]) / 2
+    single = SingleRows(np.array([-1, 1]), np.full(2, 0.5), squares, 1, ratio * rows, "magnitude")
+    u = max(np.roots([ratio, value, -ratio]))
+    falling = ratio / u**2 - (1 + u**2) / (1 - u**2) ** 2
+    overlap = falling / (falling + (1 + u**2 + 2 * value * u) / (1 - u**2) ** 2)
+    factors = single.factors(np.array([value]), rows)
+    assert factors * (1 - ratio / value**2) == pytest.approx(overlap, rel=0.01)
+    assert not single.factors(np.array([value]), rows / 3).any()
+
+
+def test_heavy_tailed_weights_delay_a_direction_as_predicted():
+    x = np.random.default_rng(0).standard_normal((8000, 30))
+    y = x[:, 0] ** 2
+    model = fitted(x, y, PLAIN | {"weights": "raw"})
+    rows = diagnostics.emergence(model, (x, y), directions=1, draws=16).predicted_rows.item()
+    assert resampled_overlap(x, y, round(rows), 1) == pytest.approx(0.5, abs=0.1)
 
 
 def test_a_tie_delays_each_direction_but_not_their_span():
