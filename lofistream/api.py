@@ -20,6 +20,7 @@ from lofistream.features.weights import Weigh
 from lofistream.lofi.filter import Filter, find_filter
 from lofistream.lofi.labelling import fit_weights
 from lofistream.lofi.layer_task import LayerTask
+from lofistream.lofi.noise import NoiseTask
 from lofistream.lofi.routes import check_rank, choose_route
 from lofistream.lofi.settings import LayerSettings, SolverSettings, WeightsName
 from lofistream.lofi.tensor_cores import Precision, tensor_core_rule
@@ -86,6 +87,7 @@ def directions(
     tolerance: float | None = None,
     max_passes: int = 200,
     block: int | None = None,
+    null_draws: int = 0,
     **options: Any,
 ) -> xarray.Dataset:
     """The leading eigenpairs of C = Ê[y x xᵀ], by "magnitude" or the "largest" algebraic value.
@@ -97,14 +99,22 @@ def directions(
     and checked unless precision="float32". Other keywords are as for `moments`.
 
     With y[sample, label], the vectors are those of M = Σ_a C_a², and the eigenvalues M's roots.
+
+    null_draws=19 tests each direction against null labels, at 5%. It adds p_values and edges, and
+    the attributes significant (how many leading directions are real) and noise_edge.
     """
-    layer = LayerSettings.parse({"rank": rank, "order": order, "linear": False}, "directions")
+    keys = {"rank": rank, "order": order, "linear": False, "null_draws": null_draws}
+    if (layer := LayerSettings.parse(keys, "directions")).rank == "auto":
+        raise InputError(
+            'directions has no prediction for rank="auto" to serve. Give a generous rank, and '
+            "null_draws=19 to count the significant directions."
+        )
     solver = SolverSettings.parse(
         {"route": route, "tolerance": tolerance, "max_passes": max_passes, "block": block},
         "directions",
     )
     with _weighted(data, options, "directions") as (features, weigh, runner, asked):
-        check_rank(layer.rank or 0, features.fields["x"].width, features.rows, "rank")
+        check_rank(layer.given_rank, features.fields["x"].width, features.rows, "rank")
         seed, rule = (
             split_seed(asked.seed, "solver", 0),
             tensor_core_rule(asked.precision, solver.tolerance),
@@ -120,13 +130,20 @@ def directions(
 
         def solve(driver: Runner) -> Filter:
             with Stream(chosen.features.weighted(weigh), chosen.plan, driver) as stream:
-                return find_filter(stream, chosen, layer, driver.progress, "directions")
+                found = find_filter(stream, chosen, layer, driver.progress, "directions")
+            if not layer.null_draws:
+                return found
+            driver.progress.step("directions: finding the noise edge from null labels")
+            how = (layer.null_draws, layer.order, split_seed(seed, "null"))
+            noise, pairs = NoiseTask(*how, tensor_cores=found.tensor_cores), found.pairs
+            test = noise.test(features, weigh, pairs.values, pairs.vectors, driver, contrasts)
+            return found.tested(test)
 
         found = runner.drive(solve)
     if doubt := found.doubt("The solver", "max_passes"):
         warnings.warn(doubt, LofiWarning, stacklevel=2)
     pairs = found.pairs
-    return xarray.Dataset(
+    dataset = xarray.Dataset(
         {
             "vectors": (("feature", "direction"), pairs.vectors),
             "eigenvalues": ("direction", pairs.values),
@@ -142,6 +159,10 @@ def directions(
             "tensor_cores": found.tensor_cores,
         },
     )
+    if test := found.significance:
+        dataset.update({key: ("direction", getattr(test, key)) for key in ("p_values", "edges")})
+        dataset.attrs |= {"significant": test.count, "noise_edge": test.edge}
+    return dataset
 
 
 @contextmanager
@@ -151,7 +172,13 @@ def _weighted(
     """The features, their weights, a runner, and the other keywords."""
     execution = Execution(**{key: options.pop(key) for key in _WHERE if key in options})
     for key in options.keys() - _Options.model_fields.keys():
-        known = [*_Options.model_fields, *_WHERE, *SolverSettings.model_fields, "order"]
+        known = [
+            *_Options.model_fields,
+            *_WHERE,
+            *SolverSettings.model_fields,
+            "order",
+            "null_draws",
+        ]
         raise InputError(f"{caller} has no keyword {key!r}. {suggest(key, set(known) - {key})}")
     asked = _Options.parse(options, caller)
     source = open_data(data, asked.x, asked.y, absent=asked.absent)

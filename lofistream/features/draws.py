@@ -43,24 +43,29 @@ class HoldOut(FeatureMap):
 
 @dataclass(frozen=True)
 class NullWeights(FeatureMap):
-    """w becomes one column of null weights for each of `shifts`, which are added to them.
+    """w becomes many null labellings side by side, and `shifts` are added to their columns.
 
-    The first half are draws from `pool`. The rest are the row's own weight, at a random side of
-    `centre`: rows of large norm often have large weights, which alone widens the bulk.
+    The first half are rows of `pool` [row, label]. The rest are the row's own weights, at a random
+    side of `centre`: rows of large norm often have large weights, which alone widens the bulk.
     """
 
     seed: int
     pool: Array
-    centre: float
+    centre: Array | float  # [label]
     shifts: Array
     copies: int = 1
 
     def __call__(self, tile: Tile) -> Tile:
-        numbers, draws = _row_numbers(tile, self.copies), len(self.shifts) // 2
-        drawn = self.pool[random_choices(self.seed, numbers, draws, len(self.pool))]
+        numbers, draws = (
+            _row_numbers(tile, self.copies),
+            len(self.shifts) // (2 * tile["w"].shape[1]),
+        )
+        pool = self.pool.reshape(len(self.pool), -1)
+        drawn = pool[random_choices(self.seed, numbers, draws, len(pool))]
         signs = 2 * random_choices(split_seed(self.seed, "signs"), numbers, draws, 2) - 1
-        flipped = signs * (tile["w"] - self.centre)
-        return tile.updated(w=namespace(drawn).concatenate([drawn, flipped], 1) + self.shifts)
+        flipped = signs[:, :, None] * (tile["w"] - self.centre)[:, None]
+        nulls = namespace(drawn).concatenate([drawn, flipped], 1)
+        return tile.updated(w=nulls.reshape(len(tile), -1) + self.shifts)
 
     def fields(self, before: Fields) -> Fields:
         return {**before, "w": Field(self.shifts.shape, np.dtype(np.float64))}

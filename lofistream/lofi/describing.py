@@ -88,19 +88,21 @@ def correction_summary(facts: dict[str, Any]) -> str:
 def _filter(layer: Layer) -> str:
     assert layer.filter
     values, linear = layer.filter.pairs.values.tolist(), layer.filter.linear.shape[1]
-    return _spectrum(values, linear, refined=bool(layer.refined))
+    return _spectrum(values, linear, layer.filter.significant, refined=bool(layer.refined))
 
 
 def _layer(facts: dict[str, Any]) -> str:
     parts = [f"lifted to {facts['width']:,}"] if facts["width"] else []
     if "rank" in facts:
         refined = facts.get("refinement", {}).get("kept", False)
-        parts.insert(0, _spectrum(facts["eigenvalues"], facts["linear"], refined=refined))
+        values, linear = facts["eigenvalues"], facts["linear"]
+        parts.insert(0, _spectrum(values, linear, facts.get("significant"), refined=refined))
     return "; ".join(parts)
 
 
-def _spectrum(values: list[float], linear: int, *, refined: bool) -> str:
+def _spectrum(values: list[float], linear: int, significant: int | None, *, refined: bool) -> str:
     text = f"rank {len(values)}" + f" + {linear} linear" * bool(linear) + ", refined" * refined
+    text += f", {significant} significant" * (significant is not None)
     shown = " ".join(f"{value:+.3g}" for value in values[:_SHOWN_EIGENVALUES])
     more = " ..." * (len(values) > _SHOWN_EIGENVALUES)
     return f"{text}; eigenvalues {shown}{more}" if shown else text

@@ -21,6 +21,7 @@ from lofistream.linalg.orthogonal import fix_signs, orthonormalize_in_order
 from lofistream.linalg.tiers import in_tiers
 from lofistream.lofi.routes import Route, first_order, quadratics
 from lofistream.lofi.settings import LayerSettings
+from lofistream.lofi.significance import Significance
 from lofistream.sums.contrasts import Contrasts, StreamedSquares
 from lofistream.sums.operators import StreamedMoment
 
@@ -35,8 +36,9 @@ class Filter:
     route: str
     passes: int
     noise_edge: float | None = None
-    significant: int | None = None  # how many eigenvalues are beyond the edge
+    significant: int | None = None  # how many leading directions are real
     tensor_cores: bool = False  # whether TF32 products found it
+    significance: Significance | None = None  # where those two come from; older records lack it
 
     def leading(self, rank: int) -> "Filter":
         """The same filter with only its first `rank` eigenpairs."""
@@ -49,19 +51,21 @@ class Filter:
             resolved=min(pairs.resolved, rank),
             numerical_rank=min(pairs.numerical_rank, rank),
         )
-        return replace(
-            self, pairs=pairs, significant=self.significant and min(self.significant, rank)
-        )
+        return replace(self, pairs=pairs)
 
-    def against(self, edge: float, order: str) -> "Filter":
-        strengths = np.abs(self.pairs.values) if order == "magnitude" else self.pairs.values
-        return replace(self, noise_edge=edge, significant=int((strengths > edge).sum()))
+    def tested(self, found: Significance) -> "Filter":
+        return replace(self, noise_edge=found.edge, significant=found.count, significance=found)
 
     def doubt(self, subject: str, setting: str) -> str | None:
         """A warning, if the directions are less than what was asked for."""
         pairs, rank = self.pairs, len(self.pairs.values)
         if self.significant == 0:
             beyond = " beyond its linear direction" * bool(self.linear.size)
+            if (test := self.significance) and test.strengths[0] > test.edges[0]:
+                return (
+                    f"{subject} found nothing{beyond} that holds on held-out rows: its leading "
+                    "eigenvector may only fit the noise that earlier layers have learnt."
+                )
             return (
                 f"{subject} found nothing{beyond}: its leading eigenvalue, "
                 f"{pairs.values[0]:.3g}, is inside the noise edge, {self.noise_edge:.3g}, that "

@@ -31,6 +31,7 @@ class Layer:
     # Pooling and normalising. None, unless the filter and whitening act on each position.
     after_filter: tuple[Pool | Normalize, ...] | None = None
     mean_squares: np.ndarray | None = None  # Ê[φ²] of each eigenvector's feature, after a kernel
+    rank_losses: np.ndarray | None = None  # of "auto": [each rank tried, its held-out loss]
 
     @property
     def refined(self) -> Refinement | None:

@@ -33,7 +33,6 @@ from lofistream.lofi.geometry import Geometry, geometry_of
 from lofistream.lofi.infinite import InfiniteWidth
 from lofistream.lofi.labelling import fit_contrasts, label_spread, planned_contrasts
 from lofistream.lofi.layer import Layer, Lift
-from lofistream.lofi.noise import NoiseTask
 from lofistream.lofi.refinement import LEAST_ROWS, Refinement, RefinementTask
 from lofistream.lofi.routes import Route, Sequel, check_rank, choose_route
 from lofistream.lofi.settings import MOST_HERMITE_WIDTH, LayerSettings, SolverSettings
@@ -73,7 +72,6 @@ class LayerTask:
             return
         given = {
             "refine": settings.refine,
-            "null_draws": settings.null_draws,
             "order": settings.order != "magnitude",
             "weights": labels.classes and self.weights != "raw",
         }
@@ -84,6 +82,28 @@ class LayerTask:
                 f"layers.{self.index}.{key} needs two classes or one numeric label, but y has "
                 f"{labels.outputs:,} {kind}. Remove it, or {other}."
             )
+
+    def changed(self, **settings: Any) -> "LayerTask":
+        return replace(self, settings=self.settings.model_copy(update=settings))
+
+    def at_rank(self, rank: int) -> "LayerTask":
+        """With this rank in place of its own, or of "auto"."""
+        solved = self.settings.solve_rank
+        spare = solved and solved > rank and self.settings.rank != "auto"
+        return self.changed(rank=rank, solve_rank=solved if spare else None)
+
+    def like(self, layer: Layer) -> "LayerTask":
+        """With the rank that was chosen for the fitted `layer`."""
+        if self.settings.rank != "auto" or not (found := layer.filter):
+            return self
+        return self.at_rank(len(found.pairs.values) - (self.settings.linear > found.linear.size))
+
+    def most_rank(self, features: Features) -> int:
+        """The most eigenvectors that `features` have."""
+        features, positions = self.streamed(features)
+        if positions:
+            return min(positions.row.width, features.rows * positions.count)
+        return min(features.fields["x"].width, features.rows)
 
     @property
     def reads_rows(self) -> bool:
@@ -103,8 +123,8 @@ class LayerTask:
 
     def plan(self, features: Features, resources: Resources) -> tuple[Route | None, Plan]:
         settings, x, key = self.settings, features.fields["x"], f"layers.{self.index}"
-        geometry, rows = self._geometry(x), features.rows
-        features, positions = self._streamed(features)
+        geometry, rows = self.geometry(x), features.rows
+        features, positions = self.streamed(features)
         if positions:
             x, rows = positions.row, rows * positions.count
         if settings.rank is None:
@@ -113,16 +133,16 @@ class LayerTask:
             client = Client(between=32 * x.width**2 if settings.whiten == "full" else 0)
             return None, plan_passes(features, [(work, 1)], resources, client)
         summed = "positions that it sums" if positions else "rows"
-        check_rank(settings.rank, x.width, rows, f"{key}.rank", summed)
+        check_rank(settings.given_rank, x.width, rows, f"{key}.rank", summed)
         check_rank(settings.solve_rank or 0, x.width, rows, f"{key}.solve_rank", summed)
         sequels = partial(self._sequels, resources.device, geometry, positions)
-        how = (self.solver_seed, resources, self.tensor_cores, sequels, self._contrasts, positions)
+        how = (self.solver_seed, resources, self.tensor_cores, sequels, self.contrasts, positions)
         route = choose_route(features, settings, self.solver, *how)
         return route, route.plan
 
     def planned(self, x: Field, rows: int) -> Layer:
         """A layer with this one's costs and shapes, and no parameters."""
-        settings, projection, geometry = self.settings, None, self._geometry(x)
+        settings, projection, geometry = self.settings, None, self.geometry(x)
         x = one_position(x) if geometry else x
         if settings.rank is not None:
             projection = Project(self._planned_basis(x.width, x.dtype))
@@ -148,12 +168,12 @@ class LayerTask:
     ) -> Layer:
         """Fit the layer. The last pass of a filter writes Vᵀz and y to any `projected_store`."""
         settings, x = self.settings, features.fields["x"]
-        geometry = self._geometry(x)
+        geometry = self.geometry(x)
         if not self.reads_rows:
             width = x.shape[-1] if geometry else x.width
-            return self._lifted(Layer(None, None, (), 1.0, None), width, x.dtype, geometry)
+            return self.lifted(Layer(None, None, (), 1.0, None), width, x.dtype, geometry)
         route, plan = self.plan(features, runner.resources)
-        streamed, positions = self._streamed(features)
+        streamed, positions = self.streamed(features)
         streaming = partial(PositionStream, positions=positions) if positions else Stream
         found, refinement, projection = None, None, None
         if route is None:
@@ -161,15 +181,13 @@ class LayerTask:
             with streaming(streamed, plan, runner) as stream:
                 summary = stream.sum(whitening_statistic(settings.whiten))
         else:
-            weigh, contrasts = fit_contrasts(
-                features.source, self.labels, self.weights, settings.center, runner
-            )
+            weigh, contrasts = self.weighing(features, runner)
             route = replace(route, contrasts=contrasts)
             with streaming(route.features.weighted(weigh), plan, runner) as stream:
-                found = remember(lambda: self._solve(stream, route, weigh, runner))
+                found = remember(lambda: self._solve(stream, route, runner))
                 # One more eigenvector stands in for a linear direction that vanishes.
                 vanished = settings.linear and not found.linear.size
-                found = found.leading((settings.rank or 0) + vanished)
+                found = found.leading(settings.given_rank + vanished)
                 directions = found.linear, found.pairs.vectors
                 refinement = self._refine(stream, route.view, found, runner)
                 if refinement and refinement.kept:
@@ -188,23 +206,25 @@ class LayerTask:
         with client_threads(20 * len(summary.mean) ** 3 * (settings.whiten == "full")):
             whitening, scale = fit_whitening(settings.whiten, summary, x.dtype)
         layer = Layer(found, projection, whitening, scale, None, refinement)
-        layer = self._lifted(layer, len(summary.mean), x.dtype, geometry)
+        layer = self.lifted(layer, len(summary.mean), x.dtype, geometry)
         return self.infinite.completed(layer, features, projected_store, runner)
 
-    def _geometry(self, x: Field) -> Geometry | None:
+    def weighing(self, features: Features, runner: Runner) -> tuple[Weigh, Contrasts | None]:
+        center = self.settings.center
+        return fit_contrasts(features.source, self.labels, self.weights, center, runner)
+
+    def geometry(self, x: Field) -> Geometry | None:
         return geometry_of(self.settings, self.index, x)
 
-    def _streamed(self, features: Features) -> tuple[Features, Positions | None]:
-        if not (geometry := self._geometry(features.fields["x"])):
+    def streamed(self, features: Features) -> tuple[Features, Positions | None]:
+        if not (geometry := self.geometry(features.fields["x"])):
             return features, None
         if self.settings.rank is None:  # only what enters the lift is measured
             features = features.then(*geometry.after_filter)
         seed = split_seed(self.solver_seed, "positions")
         return Positions.of(features, self.settings.positions, seed)
 
-    def _lifted(
-        self, layer: Layer, width: int, dtype: np.dtype, geometry: Geometry | None
-    ) -> Layer:
+    def lifted(self, layer: Layer, width: int, dtype: np.dtype, geometry: Geometry | None) -> Layer:
         """With its lift. The `width` and scale so far are of one position, if it has any."""
         if not geometry:
             return replace(layer, lift=self._lift(width, layer.scale, dtype))
@@ -212,19 +232,12 @@ class LayerTask:
         lift = self._lift(width * geometry.gathered, scale, dtype)
         return geometry.placed(replace(layer, scale=scale, lift=lift))
 
-    def _solve(self, stream: Stream, route: Route, weigh: Weigh, runner: Runner) -> Filter:
+    def _solve(self, stream: Stream, route: Route, runner: Runner) -> Filter:
         settings = self.settings
         solve = partial(
             find_filter, stream, route, settings, runner.progress, f"layer {self.index}"
         )
-        found = stream.once("filter", solve)
-        if not settings.null_draws:
-            return found
-        self._say(runner, "finding the noise edge from null labels")
-        removed = found.linear if settings.deflate else found.linear[:, :0]
-        moment = StreamedMoment(stream, route.view, tensor_cores=found.tensor_cores)
-        edge = self._noise().edge(moment, weigh, removed, runner)
-        return found.against(edge, settings.order)
+        return stream.once("filter", solve)
 
     def _refine(
         self, stream: Stream, view: View, found: Filter, runner: Runner
@@ -277,21 +290,15 @@ class LayerTask:
     ) -> list[Sequel]:
         settings, basis = self.settings, self._planned_basis(view.feature_count(x), x.dtype)
         sequels = [Sequel([(self._projecting(view, basis, geometry, positions), 1)])]
-        if settings.null_draws:
-            sequels.append(self._noise().sequel(view, x))
         if settings.refine:
             sequels.append(
-                self._refinement(settings.rank or 0, settings.linear).sequel(view, x, device)
+                self._refinement(settings.given_rank, settings.linear).sequel(view, x, device)
             )
         return sequels
 
     @property
-    def _contrasts(self) -> Contrasts | None:
+    def contrasts(self) -> Contrasts | None:
         return planned_contrasts(self.labels, self.settings.center)
-
-    def _noise(self) -> NoiseTask:
-        settings, seed = self.settings, split_seed(self.solver_seed, "null")
-        return NoiseTask(settings.null_draws, settings.order, seed, self.copies)
 
     def _refinement(self, rank: int, linear: bool) -> RefinementTask:
         settings, seed = self.settings, split_seed(self.solver_seed, "refine")
@@ -299,8 +306,8 @@ class LayerTask:
         return RefinementTask(rank, linear, settings.order, settings.refine, seed, *held)
 
     def _planned_basis(self, width: int, dtype: np.dtype) -> np.ndarray:
-        linear = self.settings.linear * (self._contrasts.rank if self._contrasts else 1)
-        kept = min((self.settings.rank or 0) + linear, width)
+        linear = self.settings.linear * (self.contrasts.rank if self.contrasts else 1)
+        kept = min(self.settings.given_rank + linear, width)
         return placeholder(width, kept, dtype=dtype)
 
     def _projecting(

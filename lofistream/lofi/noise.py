@@ -1,90 +1,209 @@
-"""The noise edge: how large an eigenvalue gets when the labels say nothing about the rows."""
+"""The noise edge: how large an eigenvalue gets when the labels say nothing about the rows.
 
+Directions are tested strongest first. Once some have passed they are projected out of the nulls,
+so that the noise along a strong direction does not hide a weak one. docs/rank.md has the method.
+"""
+
+import math
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
-from lofistream.arrays.device import Array, to_device
-from lofistream.arrays.tile import Field, placeholder
+from lofistream.arrays.device import to_device
+from lofistream.arrays.tile import placeholder
 from lofistream.data.selection import Subset
 from lofistream.engine.passes import Features, Pass
-from lofistream.engine.planner import Client
+from lofistream.engine.plan import Plan
+from lofistream.engine.planner import Client, plan_passes
+from lofistream.engine.resources import Resources, client_threads
 from lofistream.engine.runner import Runner
-from lofistream.engine.stream import run_once
-from lofistream.features.draws import NullWeights
+from lofistream.engine.stream import Stream, run_once
+from lofistream.errors import BudgetError
+from lofistream.features.base import FeatureMap
 from lofistream.features.views import View
 from lofistream.features.weights import Weigh
-from lofistream.linalg.operator import Deflated
-from lofistream.linalg.orthogonal import gaussian_like
-from lofistream.linalg.quadrature import tridiagonalize
-from lofistream.lofi.routes import Sequel
+from lofistream.lofi.nulls import Nulls
+from lofistream.lofi.significance import Significance
 from lofistream.naming import split_seed
-from lofistream.sums.moments import Product, Trace
+from lofistream.sums.contrasts import Contrasts
 from lofistream.sums.operators import StreamedMoment
-from lofistream.sums.rows import Collect
+from lofistream.sums.positions import Positions, PositionStream
+from lofistream.sums.quotients import Quotients
 from lofistream.sums.spread import Spread
 
-_STEPS = 16
-_POOL_ROWS = 2**16
+DRAWS, LEVEL = 19, 0.05
+_MOST_EDGES = 8  # that are found by passes
+_LEAST_SAMPLE = 256  # examples, or positions
+_CENTRED = 1e-6  # of the weights' deviation
+
+
+@dataclass(frozen=True)
+class _Route:
+    features: Features
+    view: View
+    nulls: Nulls
+    plan: Plan
 
 
 @dataclass(frozen=True)
 class NoiseTask:
-    """One Lanczos vector for each null labelling, `draws` of both kinds, in the same passes."""
-
     draws: int
     order: str
     seed: int
     copies: int = 1  # consecutive rows that are one example
+    positions: Positions | None = None  # if the filter sums over them
+    rows: int | None = None  # a sample under the nulls, whose reach is then scaled to all rows
+    tensor_cores: bool = False
 
-    def sequel(self, view: View, x: Field) -> Sequel:
-        block = placeholder(view.feature_count(x), 2 * self.draws, dtype=x.dtype)
-        nulls = NullWeights(0, placeholder(_POOL_ROWS), 0, placeholder(2 * self.draws))
-        work = Pass((Product(block, view),), (nulls,))
-        passes = [(work, _STEPS), (Pass((Trace(view),)), 1)]
-        return Sequel(passes, Client(held=6 * 8 * block.size), rounds_too=True)
+    @property
+    def level(self) -> float:
+        return max(LEVEL, 1 / (self.draws + 1))
 
-    def edge(
-        self, moment: StreamedMoment, weigh: Weigh, removed: np.ndarray, runner: Runner
-    ) -> float:
-        """How far noise reaches, with the orthonormal columns `removed` deflated."""
-        stream, view = moment.stream, moment.view
-        nulls = self.null_weights(Features(stream.features.source.only("y"), (weigh,)), runner)
-        moment, removed = replace(moment, maps=(nulls,)), to_device(removed, stream.device)
-        reach = stream.once("reach", lambda: self._reach(moment, removed))
-        # Weights that lean on the rows' norms move the whole bulk, which no null does. A move
-        # beyond the bulk's own reach comes from a few strong eigenvalues, which must still count.
-        move = abs(float(stream.sum(Trace(view, nulls.centre))[0])) / len(removed)
-        return reach + min(move, reach)
+    def plan(
+        self,
+        features: Features,
+        rank: int,
+        resources: Resources,
+        contrasts: Contrasts | None = None,
+    ) -> Plan:
+        return self._route(self._sample(features), rank, resources, contrasts).plan
 
-    def _reach(self, nulls: StreamedMoment, removed: Array) -> float:
-        """The strongest eigenvalue of any draw."""
-        operator = Deflated(nulls, removed)
-        starts = gaussian_like(removed, (len(removed), 2 * self.draws), self.seed)
-        steps = min(_STEPS, len(removed))
-        with nulls.stream.keeping("nulls") as keeper:
-            tridiagonal = tridiagonalize(operator.__matmul__, starts, steps, keeper)
-        if steps == len(removed):
-            return float(self._strongest(tridiagonal).max())
-        # At the edge of a bulk a Ritz value is short by about 1/steps², so add what it has yet to
-        # gain. An edge that is too low would make noise significant.
-        late, early = (self._strongest(tridiagonal[:, :m, :m]) for m in (steps, steps - 4))
-        return float((late + (late - early) / ((steps / (steps - 4)) ** 2 - 1)).max())
+    def within(
+        self,
+        seconds: float,
+        features: Features,
+        rank: int,
+        resources: Resources,
+        contrasts: Contrasts | None = None,
+    ) -> "NoiseTask":
+        """On as many rows as take about `seconds` at the planner's rates."""
+        whole = replace(self, rows=None).plan(features, rank, resources, contrasts).estimate.seconds
+        least = max(_LEAST_SAMPLE // (self.positions.count if self.positions else 1), 64)
+        examples = max(int(features.rows // self.copies * seconds / whole), least)
+        return replace(self, rows=examples * self.copies)
 
-    def null_weights(self, weights: Features, runner: Runner) -> NullWeights:
-        """Shifted to the exact mean of the real weights, as a permutation would be."""
-        sample = weights.source
-        if sample.rows > _POOL_ROWS:
-            sample = Subset(sample, _POOL_ROWS, split_seed(self.seed, "pool"))
-        (pool,) = run_once(Features(sample, weights.maps), Pass((Collect("w"),)), runner)
+    def test(
+        self,
+        features: Features,
+        weigh: FeatureMap,
+        values: np.ndarray,
+        vectors: np.ndarray,
+        runner: Runner,
+        contrasts: Contrasts | None = None,
+        deflated: np.ndarray | None = None,
+    ) -> Significance:
+        """Test the leading eigenpairs of the moment of `features` under the weights of `weigh`.
 
-        def mean(*maps: NullWeights) -> np.ndarray:
-            return run_once(weights, Pass((Spread("w"),), maps), runner)[0].mean
+        `deflated` holds any orthonormal columns that were projected out of that moment.
+        """
+        weighing = (weigh, *(contrasts.maps if contrasts else ()))
+        labels = Features(features.source.only("y"), weighing)
+        (spread,) = run_once(labels, Pass((Spread("w"),)), runner)
+        centre = spread.mean
+        centred = bool((centre**2 <= _CENTRED**2 * spread.variance).all())
+        # The mean weight adds a multiple of Σ. The order "largest" means to use it, so its nulls
+        # have it too, and do not scale with the rows. Otherwise it is taken out of both sides.
+        with_mean = not centred and self.order == "largest"
+        sample = features if with_mean else self._sample(features)
+        route = self._route(sample, len(values), runner.resources, contrasts)
+        real = Features(sample.source.only("y"), weighing)
+        weights = route.nulls.weights(real, centre, centre * with_mean, runner)
 
-        shifts = np.zeros(2 * self.draws)
-        nulls = NullWeights(self.seed, pool[:, 0], float(mean()[0]), shifts, self.copies)
-        return replace(nulls, shifts=nulls.centre - mean(nulls))
+        always = 0 if deflated is None else deflated.shape[1]
+        basis = vectors if deflated is None else np.concatenate([deflated, vectors], axis=1)
+        quotients = Quotients(basis.astype(features.fields["x"].dtype), centre, route.view)
+        strengths = np.abs(values) if self.order == "magnitude" else values
+        if not (centred or with_mean):
+            whole = self._route(features, len(values), runner.resources, contrasts)
+            with self._stream(whole, weighing, runner) as stream:
+                summed = stream.sum(replace(quotients, view=whole.view))
+            strengths = np.linalg.norm(summed[:, always:-1], axis=0)
 
-    def _strongest(self, tridiagonal: np.ndarray) -> np.ndarray:
-        values = np.linalg.eigvalsh(tridiagonal, UPLO="L")
-        return (np.abs(values) if self.order == "magnitude" else values).max(axis=1)
+        scale = math.sqrt(sample.rows / features.rows)
+        with self._stream(route, weighing, runner) as stream, client_threads(0):
+            moves = _moves(stream.once("quotients", partial(stream.sum, quotients)), len(basis))
+            moment = StreamedMoment(stream, route.view, tensor_cores=self.tensor_cores)
+            batches = [route.nulls.multiplier(moment, each) for each in weights]
+            removed = to_device(basis.astype(np.float64), stream.device)
+
+            edges, p_values, passed = np.zeros(len(values)), np.ones(len(values)), 0
+            for _ in range(len(values) if route.nulls.formed else _MOST_EDGES):
+                kept = always + passed
+                reaches = scale * route.nulls.reaches(batches, removed[:, :kept], always, stream)
+                # A move beyond the bulk's own reach comes from a few strong eigenvalues, which
+                # must still count.
+                reaches += min(moves[kept], max(reaches.max(), 0))
+                edges[passed:], p_values[passed:] = self._compare(strengths[passed:], reaches)
+                p_values = np.maximum.accumulate(p_values)
+                before, passed = passed, int((p_values <= self.level).sum())
+                if passed in (before, len(values)):
+                    break
+        note = f"Tested against {2 * self.draws} null labellings of {sample.rows:,} rows"
+        note += f", scaled to all {features.rows:,}." if scale < 1 else "."
+        return Significance(strengths, edges, p_values, self.level, sample.rows, note)
+
+    def _compare(self, strengths: np.ndarray, reaches: np.ndarray) -> tuple[float, np.ndarray]:
+        """The edge and each p-value, against the kind of null that is harder to beat."""
+        allowed = int(self.level * (self.draws + 1) + 1e-9)
+        beaten_by = (reaches[:, :, None] >= strengths).sum(axis=1).max(axis=0)
+        return float(np.sort(reaches)[:, -allowed].max()), (1 + beaten_by) / (1 + self.draws)
+
+    def _sample(self, features: Features) -> Features:
+        if not self.rows or self.rows >= features.rows:
+            return features
+        seed = split_seed(self.seed, "sample")
+        return Features(Subset(features.source, self.rows, seed, copies=self.copies), features.maps)
+
+    def _stream(self, route: _Route, weighing: tuple[FeatureMap, ...], runner: Runner) -> Stream:
+        features = Features(route.features.source, (*weighing, *route.features.maps))
+        if self.positions:
+            return PositionStream(features, route.plan, runner, self.positions)
+        return Stream(features, route.plan, runner)
+
+    def _route(
+        self, features: Features, rank: int, resources: Resources, contrasts: Contrasts | None
+    ) -> _Route:
+        """Narrow moments are formed if they fit, and then every edge comes from one pass."""
+        labels = contrasts.count if contrasts else 1
+        nulls = Nulls(self.draws, labels, bool(contrasts), self.order, self.seed, self.copies)
+        width = (self.positions.row if self.positions else features.fields["x"]).width
+        how = (rank, resources, contrasts)
+        if nulls.can_form(width):
+            try:
+                return self._planned(features, View(), replace(nulls, formed=True), *how)
+            except BudgetError:
+                pass
+        return self._planned(*features.viewed(), nulls, *how)
+
+    def _planned(
+        self,
+        features: Features,
+        view: View,
+        nulls: Nulls,
+        rank: int,
+        resources: Resources,
+        contrasts: Contrasts | None,
+    ) -> _Route:
+        x = self.positions.row if self.positions else features.fields["x"]
+        width, over = view.feature_count(x), self.positions.over if self.positions else lambda p: p
+        basis = placeholder(width, rank + nulls.labels, dtype=x.dtype)
+        work, repeats = nulls.planned(view, x, min(rank.bit_length(), _MOST_EDGES))
+        passes = [
+            (over(Pass((Quotients(basis, placeholder(nulls.labels), view),))), 1),
+            (over(replace(work, tensor_cores=self.tensor_cores and not nulls.formed)), repeats),
+        ]
+        weighing = (Weigh(), *(contrasts.maps if contrasts else ()))
+        weighted = Features(features.source, (*weighing, *features.maps))
+        client = Client(held=nulls.held_bytes(width) + 20 * basis.size)
+        return _Route(features, view, nulls, plan_passes(weighted, passes, resources, client))
+
+
+def _moves(quotients: np.ndarray, width: int) -> np.ndarray:
+    """The size of the mean eigenvalue, once 0, 1, ... of the directions are projected away.
+
+    Weights that lean on the rows' norms move the whole bulk by it, which no null does.
+    """
+    along, trace = quotients[:, :-1], quotients[:, -1:]
+    left = trace - (along.cumsum(axis=1) - along)
+    return np.linalg.norm(left, axis=0) / (width - np.arange(along.shape[1]))

@@ -131,7 +131,7 @@ def _goal(
     # not, but lies mostly along the strongest directions, which soon leave the block.
     power = {"dense": 2, "matrix-free": 1.5}[route] if contrasts else 1
     rounding = max((8 * float(np.finfo(dtype).eps)) ** power, 1e-13)
-    return Goal(layer.solve_rank or layer.rank or 0, layer.order, tolerance, patience, rounding)
+    return Goal(layer.solve_rank or layer.given_rank, layer.order, tolerance, patience, rounding)
 
 
 def _solvers(

@@ -3,7 +3,14 @@
 from numbers import Integral
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    TypeAdapter,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from lofistream.features.activations import ACTIVATIONS
 from lofistream.features.weights import TRANSFORMS
@@ -26,6 +33,16 @@ def _sizes(value: Any) -> int | list[int]:
     return list(map(int, each)) if isinstance(value, list | tuple) else int(value)
 
 
+def _rank(value: Any) -> int | str:
+    if isinstance(value, str) and value.strip().lower() == "auto":
+        return "auto"
+    try:
+        return TypeAdapter(Natural).validate_python(value)
+    except ValidationError:
+        raise ValueError(f'needs a whole number of at least 0, or "auto", not {value!r}.') from None
+
+
+Rank = Annotated[int | Literal["auto"], BeforeValidator(_rank)]
 Sizes = Annotated[int | list[int], BeforeValidator(_sizes)]
 WeightsName = Annotated[str, BeforeValidator(lambda v: name_or_function(v, ("auto", *TRANSFORMS)))]
 ActivationName = Annotated[str, BeforeValidator(lambda v: name_or_function(v, ACTIVATIONS))]
@@ -35,7 +52,7 @@ class LayerSettings(Settings):
     """An optional filter, optional whitening, then an optional lift."""
 
     name: str | None = Field(None, pattern=r"^[A-Za-z_][\w-]*$")
-    rank: Natural | None = None
+    rank: Rank | None = None
     linear: bool = True
     weights: WeightsName = "auto"
     center: bool = True
@@ -89,7 +106,7 @@ class LayerSettings(Settings):
             raise ValueError("refine and solve_rank belong to a filter. Give the layer a rank.")
         if self.null_draws and not self.rank:
             raise ValueError("null_draws tests eigenvalues, so it needs a rank of at least 1.")
-        if self.solve_rank and self.solve_rank < (self.rank or 0):
+        if self.solve_rank and self.rank != "auto" and self.solve_rank < self.given_rank:
             raise ValueError("solve_rank is below rank. Raise it, or remove it.")
         if 0 < self.refine < LEAST_REFINE:
             raise ValueError(f"refine counts passes, and needs at least {LEAST_REFINE}, or 0.")
@@ -109,6 +126,12 @@ class LayerSettings(Settings):
         if self.flatten and self.spatial_keys:
             raise ValueError(f"flatten leaves no positions for {self.spatial_keys[0]}. Remove one.")
         return self
+
+    @property
+    def given_rank(self) -> int:
+        """The number of eigenvectors, which is 0 without a filter."""
+        assert self.rank != "auto", "the rank has yet to be chosen"
+        return self.rank or 0
 
     @property
     def spatial_keys(self) -> list[str]:

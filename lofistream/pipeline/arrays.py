@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -11,7 +12,7 @@ from lofistream.engine.execution import Execution
 from lofistream.engine.passes import Features
 from lofistream.engine.runner import Runner
 from lofistream.lofi.filter import Filter
-from lofistream.lofi.layer_task import Remember
+from lofistream.lofi.layer_task import LayerTask, Remember
 from lofistream.lofi.model import Intake, Model
 from lofistream.pipeline.fitting import fit_intake
 from lofistream.pipeline.folder import RunFolder
@@ -20,6 +21,7 @@ from lofistream.pipeline.job import Job
 from lofistream.pipeline.results import describe_model
 from lofistream.pipeline.running import run_job
 from lofistream.pipeline.stages import stage_inputs
+from lofistream.pipeline.vetting import job_vetting
 
 UNSTORED = ""  # as `data.train`: the rows come with the job
 
@@ -54,9 +56,11 @@ def fit_unsaved(job: Job, intake: Intake, runner: Runner, remember: Remember = _
     """Each stage's features are made again from the rows, wherever its cache has no room."""
     resources = runner.resources
     features, layers = Features(job.train(), (intake.first_map,)), []
+    vetting = job_vetting(job, features.source, intake, runner)
     try:
         for task in job.layers:
-            layers.append(task.fit(features, runner, remember=remember))
+            fit = partial(LayerTask.fit, features=features, runner=runner, remember=remember)
+            layers.append(vetting.fit(task, features, runner, fit))
             features = features.then(*layers[-1].maps)
             runner.resources = runner.resources.holding(array_bytes(layers[-1]))
         readout = job.readout.fit(features, runner) if job.readout else None

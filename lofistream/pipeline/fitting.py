@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -24,14 +24,18 @@ from lofistream.lofi.labelling import target_variance
 from lofistream.lofi.layer import Layer
 from lofistream.lofi.layer_task import LayerTask
 from lofistream.lofi.model import Intake, Model
+from lofistream.lofi.rehearsal import Rehearsed
+from lofistream.lofi.vetting import is_tested
 from lofistream.lofi.whitening import standardizer
 from lofistream.multiindex.model import with_recovery
+from lofistream.naming import digest
 from lofistream.pipeline.estimating import estimator_task
 from lofistream.pipeline.folder import RunFolder
 from lofistream.pipeline.forecast import WRITE_BACK, WRITE_LABELS, Forecast
 from lofistream.pipeline.job import Job
 from lofistream.pipeline.records import load_record, save_record
 from lofistream.pipeline.stages import spectrum_name, stage_names
+from lofistream.pipeline.vetting import job_vetting
 from lofistream.sums.spread import Spread
 
 _MOST_REPAIRS = 2  # of one store
@@ -79,14 +83,17 @@ class Fitting:
         inputs, recovery = [], None
         if estimator := estimator_task(job):
             before, stage = self.stages[:2]
-            how = (features, self.runner, self.folder.store(stage, "rows"))
-            recovery = self._stage(stage, before, "estimator", estimator.fit, *how)
+            rows = self.folder.store(stage, "rows")
+            fitting = (estimator.fit, features, self.runner, rows)
+            recovery = self._stage(stage, before, "estimator", *fitting)
             features = features.then(*recovery.maps)
+        vetting = job_vetting(job, train, intake, self.runner, keep=self._keep_rehearsed)
         for task in job.layers:
             inputs.append(features)
             before, stage = self.stages[self._place(task.index) - 1 :][:2]
             step = f"layer {task.index}"
-            layers.append(self._stage(stage, before, step, self._fit_layer, task, features))
+            how = (task, features, self.runner, partial(self._fit_layer, features))
+            layers.append(self._stage(stage, before, step, vetting.fit, *how))
             features = self._through(features, layers[-1], task.index)
         readout, correction = None, None
         if correcting := job.correction:
@@ -158,18 +165,30 @@ class Fitting:
                 write_once(labels, WRITE_LABELS, self.runner, path, "labels", "generating labels")
         return Zip(train.only("x"), *open_arrays(str(path), {"y": "y"}))
 
-    def _fit_layer(self, task: LayerTask, features: Features) -> Layer:
+    def _fit_layer(self, features: Features, task: LayerTask) -> Layer:
+        """`task` is the job's, at the rank that was chosen."""
         before, stage = self.stages[self._place(task.index) - 1 :][:2]
+        asked = self.job.layers[task.index]
 
         def remember(solve: Callable[[], Filter]) -> Filter:
             """Saved apart where another run may use it."""
-            if not self.folder.shared:
+            if not self.folder.shared or asked.settings.rank == "auto":
                 return solve()
             spectrum = spectrum_name(before, self.inputs[f"layer{task.index}"])
             return self._stage(spectrum, before, "", solve)
 
-        with self.folder.claim(store := self.folder.store(stage, "projected")):
-            return task.fit(features, self.runner, store, remember)
+        def fit() -> Layer:
+            with self.folder.claim(store := self.folder.store(stage, "projected")):
+                return task.fit(features, self.runner, store, remember)
+
+        if not is_tested(asked):
+            return fit()
+        return self._stage(_interim(stage, "untested", task.settings.rank), before, "", fit)
+
+    def _keep_rehearsed(self, index: int, fit: Callable[[], Rehearsed]) -> Rehearsed:
+        before, stage = self.stages[self._place(index) - 1 :][:2]
+        before = _interim(before, "rehearsed") if index else before
+        return self._stage(_interim(stage, "rehearsed"), before, "", fit)
 
     def _needs_rows(self, first: int) -> bool:
         """Whether anything from the stage `first` on has yet to be computed."""
@@ -208,6 +227,11 @@ def fit_intake(job: Job, train: Source, runner: Runner) -> Intake:
         first = standardizer(columns, shape, pipeline.precision)
     variance = target_variance(train, labels, runner)
     return Intake(pipeline.data.x, shape, first, labels, variance, job.schema)
+
+
+def _interim(stage: str, *what: Any) -> str:
+    """The name of a record that is of use only until its `stage` has one."""
+    return f"spectrum-{digest(stage, *what)}"
 
 
 def _holds(store: Path, follows: str | None) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -21,6 +21,8 @@ from lofistream.errors import BudgetError, format_bytes
 from lofistream.features.affine import Cast, Standardize
 from lofistream.features.base import FeatureMap, trace_maps
 from lofistream.lofi.outputs import planned_scores, scoring
+from lofistream.lofi.rehearsal import Rehearsal
+from lofistream.lofi.vetting import Vetting, is_tested, plan_noise, widest
 from lofistream.pipeline.estimating import estimator_task
 from lofistream.pipeline.job import Job
 from lofistream.sums.spread import Spread
@@ -57,13 +59,18 @@ def forecast(job: Job, resources: Resources) -> Forecast:
     estimator = estimator_task(job)
     recovering = estimator.planned(first.fields(train.fields)["x"]) if estimator else ()
     maps: tuple[FeatureMap, ...] = (first, *recovering)
-    for task in job.layers:
-        layers.append(task.planned(trace_maps(maps, train.fields)[0]["x"], train.rows))
+    asked, tasks = job.layers, []
+    for task in asked:
+        tasks.append(widest(task, Features(train, maps)))
+        layers.append(tasks[-1].planned(trace_maps(maps, train.fields)[0]["x"], train.rows))
         maps += layers[-1].maps
+    job = replace(job, layers=tuple(tasks))
     # The client holds every map, and each filter's float64 eigenvectors beside its basis.
     copies = [2 + 2 * bool(task.settings.refine) for task in job.layers]
     vectors = sum(n * array_bytes(a.projection) for n, a in zip(copies, layers, strict=True))
-    resources = resources.holding(array_bytes(maps) + vectors)
+    vetting = Vetting(Rehearsal(asked, train, lambda _: (first, *recovering)), bool(estimator))
+    networks = 1 + any(map(vetting.rehearses, asked))
+    resources = resources.holding(networks * (array_bytes(maps) + vectors))
 
     if correction := job.correction:
         resources = resources.holding(correction.held_bytes(layers))
@@ -86,6 +93,8 @@ def forecast(job: Job, resources: Resources) -> Forecast:
     if estimator:
         with _naming("estimator"):
             steps |= estimator.plan(Features(train, (first,)), resources)
+    with _naming("rehearsal"):
+        steps |= vetting.rehearsal_plans(resources)
     features, lifted = Features(train, (first, *recovering)), []
     for task, layer in zip(job.layers, layers, strict=True):
         name = f"layer {task.index}"
@@ -95,6 +104,9 @@ def forecast(job: Job, resources: Resources) -> Forecast:
             with _naming(name):
                 route, plan = task.plan(features, resources)
             steps[name] = route.name if route else "", plan
+        if is_tested(asked[task.index]):
+            with _naming(name):
+                steps[f"{name} noise"] = "", plan_noise(task, features, resources)
         for stage, stage_maps in layer.stages().items():
             features = features.then(*stage_maps)
             if stage == "projected" and layer.projection:

@@ -129,6 +129,13 @@ class Job:
         scored = "test" in self.sources and (self.readout or self.estimator_readout)
         return Encoded(self.sources["test"], self.labels) if scored else None
 
+    def unseen(self) -> Source | None:
+        """Labelled rows that no fit uses."""
+        test = self.sources.get("test")
+        if test is None or _same_rows(self.sources["train"], test):
+            return None
+        return Encoded(test, self.labels)
+
 
 def open_sources(
     pipeline: Pipeline, folder: Path, runner: Runner | Execution | None = None

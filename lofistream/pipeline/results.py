@@ -85,6 +85,11 @@ def _describe_layer(layer: Layer) -> dict[str, Any]:
         }
         if found.noise_edge is not None:
             facts |= {"noise_edge": found.noise_edge, "significant": found.significant}
+        if test := found.significance:
+            facts |= {"p_values": test.p_values.tolist(), "edges": test.edges.tolist()}
+    if layer.rank_losses is not None:
+        ranks, losses = layer.rank_losses
+        facts["rank_losses"] = {"ranks": ranks.astype(int).tolist(), "losses": losses.tolist()}
     if layer.relevance is not None and layer.complexity is not None:
         facts |= {"relevance": layer.relevance.tolist(), "complexity": layer.complexity.tolist()}
     if refinement := layer.refinement:

@@ -15,10 +15,10 @@ from lofistream.engine.passes import Features, Pass
 from lofistream.engine.resources import Resources
 from lofistream.engine.runner import Runner, ThreadRunner
 from lofistream.engine.stream import run_once
-from lofistream.features.logistic import logistic_loss
 from lofistream.lofi.filter import Filter
 from lofistream.lofi.model import Intake
 from lofistream.lofi.settings import LayerSettings, ReadoutSettings
+from lofistream.lofi.trials import held_losses
 from lofistream.pipeline.arrays import fit_unsaved
 from lofistream.pipeline.fitting import fit_intake
 from lofistream.pipeline.job import Job
@@ -27,7 +27,6 @@ from lofistream.sums.rows import Collect
 LEAST_ROWS, _MOST_ROWS = 60, 20_000  # that candidates are compared on
 _FOLDS, _ENOUGH_HELD = 4, 250
 _LEAST_WIDTH, _MOST_WIDTH, _MOST_RANK = 256, 4096, 256
-_TEMPERATURES = np.geomspace(1, 64, 13)
 _SHARED_WORK = 2e9  # operations of a Gram product
 _MARGIN = 1.0  # standard errors by which a candidate must beat the first
 
@@ -63,7 +62,7 @@ def best_candidate(job: Job, candidates: Sequence[LayerSettings | None], runner:
     # Dealt out in the order of their labels, so that each fold has its share of every class.
     shuffled = np.random.default_rng(job.pipeline.stream_seed("rows", "folds")).permutation(len(y))
     order = shuffled[np.argsort(encoded.reshape(len(y), -1)[shuffled, 0], kind="stable")]
-    top = max((layer.rank or 0 for layer in candidates if layer), default=0)
+    top = max((layer.given_rank for layer in candidates if layer), default=0)
     if not runner.resources.in_process:
         here = replace(runner.resources, workers=1, worker_memory=None, device="cpu")
         runner = ThreadRunner(replace(here, in_process=True), runner.progress)
@@ -114,10 +113,7 @@ class _Fold:
         model = fit_unsaved(job, self.intake, runner, self._solve_once)
         features = Features(self.held, model.scoring_maps())
         (scores,) = run_once(features, Pass((Collect("x"),)), runner)
-        if not job.labels.classes:
-            return ((scores - self.targets) ** 2).mean(axis=1)
-        # Squared error would punish a score for being far on the right side of a boundary.
-        return min((logistic_loss(t * scores, self.targets)[0] for t in _TEMPERATURES), key=np.sum)
+        return held_losses(scores, self.targets, job.labels)
 
     def _solve_once(self, solve: Callable[[], Filter]) -> Filter:
         if not self.solved:

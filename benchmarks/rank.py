@@ -1,0 +1,113 @@
+"""The targets of docs/rank.md. On one core: `noise` takes 3 minutes, `planted` 1, `auto` 25."""
+
+import tempfile
+import time
+import warnings
+from pathlib import Path
+
+import numpy as np
+from measure import ROOT, choose, report
+
+import lofistream
+
+GRID = (16, 32, 64, 128, 256, 512, 1024)
+
+
+def gaussian(rng, rows, width):
+    return rng.standard_normal((rows, width), np.float32)
+
+
+def uneven(rng, rows, width):
+    """As images are: variances that fall as a power, a mean, and rows of unequal size."""
+    sizes = rng.lognormal(0, 0.3, (rows, 1)) / np.sqrt(np.arange(1, width + 1))
+    return ((gaussian(rng, rows, width) + 0.5) * sizes).astype(np.float32)
+
+
+def filters(x, y, layers, seed):
+    fitted = lofistream.LoFiTransformer(layers=layers, standardize=False, random_state=seed)
+    return [layer.filter for layer in fitted.fit(x, y).model_.layers]
+
+
+def noise(options):
+    """Labels that are independent of the rows, under two filters."""
+    layers = [{"rank": 16, "null_draws": 19, "width": 200}, {"rank": 2, "null_draws": 19}]
+    cases = {
+        "Gaussian rows, Gaussian labels": (gaussian, lambda rng: rng.standard_normal(600)),
+        "uneven rows, a class of 20%": (uneven, lambda rng: rng.random(600) < 0.2),
+    }
+    for name, (rows, labels) in cases.items():
+        called, leaked = np.zeros(2), 0
+        for seed in range(options.first, options.first + options.trials):
+            rng = np.random.default_rng(seed)
+            found = filters(rows(rng, 600, 200), labels(rng), layers, seed)
+            called += [each.significant > 0 for each in found]
+            leaked += found[1].significance.strengths[0] > found[1].significance.edges[0]
+        for index, share in enumerate(called / options.trials):
+            alone = f" ({leaked / options.trials:.1%} by the edge alone)" * index
+            report(f"Noise, {name}, layer {index + 1}", f"{share:.1%}{alone}", "8%", share <= 0.08)
+
+
+def spikes(rng):
+    x = gaussian(rng, 4000, 200)
+    return x, (x[:, :3] ** 2 - 1) @ [1, -0.8, 0.7] + 0.5 * rng.standard_normal(len(x)), 3
+
+
+def strong_and_weak(rng):
+    """The weak eigenvalues are far inside the noise along the strong direction."""
+    x = gaussian(rng, 4000, 50)
+    y = (x[:, :3] ** 2 - 1) @ [1, -0.7, 0.6] + 0.5 * rng.standard_normal(len(x))
+    x[:, 0] *= 10
+    return x, y, 3
+
+
+def classes(rng):
+    """Each of four classes has a wider spread along two directions of its own."""
+    x, y = gaussian(rng, 3000, 30), rng.integers(4, size=3000)
+    x[:, :8] *= np.where(np.arange(8) // 2 == y[:, None], np.sqrt(3), 1)
+    return x, y, 8
+
+
+def planted(options):
+    for case in (spikes, strong_and_weak, classes):
+        exact = 0
+        for seed in range(options.first, options.first + options.trials):
+            x, y, rank = case(np.random.default_rng(seed))
+            layer = {"rank": rank + 4, "linear": False, "null_draws": 19}
+            exact += filters(x, y, [layer], seed)[0].significant == rank
+        share, name = exact / options.trials, case.__name__.replace("_", " ")
+        report(f"Planted rank {rank}, {name}", f"exact in {share:.1%}", "92%", share >= 0.92)
+
+
+def cifar10(options, rows, rank):
+    """The result, and the processor time that it took."""
+    data = {f"data.{role}": str(options.data / f"{role}.zarr") for role in ("train", "test")}
+    settings = {**data, "data.rows": rows, **{f"layers.{i}.rank": rank for i in range(3)}}
+    with tempfile.TemporaryDirectory() as out:
+        started = time.process_time()
+        result = lofistream.run(ROOT / "pipelines/cifar10.toml", out, set=settings).result
+        return result, time.process_time() - started
+
+
+def auto(options):
+    for rows in map(int, options.rows.split(",")):
+        grid = {rank: cifar10(options, rows, min(rank, rows)) for rank in GRID}
+        errors = {rank: 100 * result["test"]["error"] for rank, (result, _) in grid.items()}
+        best, whole = min(errors, key=errors.get), sum(seconds for _, seconds in grid.values())
+        result, seconds = cifar10(options, rows, "auto")
+        error, name = 100 * result["test"]["error"], f'"auto" on CIFAR-10, n = {rows:,}'
+        ranks, counts = ([a[key] for a in result["layers"]] for key in ("rank", "significant"))
+        measured = f"{error:.2f}% at ranks {ranks}, of which {counts} are significant"
+        target = f"{errors[best]:.2f}% (rank {best}) + 0.5"
+        report(name, measured, target, error <= errors[best] + 0.5)
+        report("Its processor time", f"{seconds:.0f} s", f"{whole:.0f} s / 3", 3 * seconds <= whole)
+        print("Errors of the grid:", {rank: round(each, 2) for rank, each in errors.items()})
+
+
+if __name__ == "__main__":
+    defaults = {"trials": 200, "first": 0, "rows": "1000,10000,50000"}
+    chosen, options = choose(
+        __doc__, [noise, planted, auto], data=Path(ROOT / "data/cifar10"), **defaults
+    )
+    warnings.simplefilter("ignore", lofistream.LofiWarning)
+    for benchmark in chosen:
+        benchmark(options)

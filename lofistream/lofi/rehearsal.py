@@ -1,0 +1,183 @@
+"""A rehearsal: the network fitted without some rows, which then judge it.
+
+They choose each rank that is "auto", and show which directions of a deeper layer are real. The
+model itself is still fitted on every row.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+
+import numpy as np
+
+from lofistream.data.selection import Subset
+from lofistream.data.source import Source
+from lofistream.engine.passes import Features
+from lofistream.engine.plan import Plan
+from lofistream.engine.resources import Resources
+from lofistream.engine.runner import Runner
+from lofistream.errors import InputError
+from lofistream.features.base import FeatureMap
+from lofistream.lofi.layer import Layer
+from lofistream.lofi.layer_task import LayerTask
+from lofistream.lofi.noise import LEVEL
+from lofistream.lofi.replication import most_held, plan_replication, replication
+from lofistream.lofi.trials import Trials
+from lofistream.naming import split_seed
+
+LEAST_EXAMPLES = 40
+HELD_SHARE = 0.25
+_MOST_RANK, _TRIAL_ROWS = 256, 20_000
+_MOST_HERMITE_RANK = {2: 128, 3: 32}  # so that the lift has under 10,000 features
+
+
+# A layer, and the p-values of its eigenvectors on the held-out rows.
+Rehearsed = tuple[Layer, np.ndarray]
+# Runs the fit that it is given for a layer, or returns what an earlier one left.
+Keep = Callable[[int, Callable[[], Rehearsed]], Rehearsed]
+
+
+def top_rank(task: LayerTask, features: Features) -> int:
+    """The highest rank that "auto" tries on these features."""
+    settings = task.settings
+    top = settings.solve_rank or _MOST_RANK
+    if settings.lift == "hermite" and not settings.solve_rank:
+        top = _MOST_HERMITE_RANK[settings.degree]
+    return min(top, task.most_rank(features))
+
+
+def chosen_rank(ranks: Sequence[int], losses: np.ndarray) -> int:
+    """The highest rank within one standard error of the least loss [rank, example].
+
+    A trial has fewer rows and a narrower lift than the layer will, and both favour low ranks.
+    """
+    excess = losses - losses[losses.mean(axis=1).argmin()]
+    errors = excess.std(axis=1) / math.sqrt(excess.shape[1])
+    return ranks[np.flatnonzero(excess.mean(axis=1) <= errors)[-1]]
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    tasks: Sequence[LayerTask]
+    train: Source  # with encoded labels
+    begin: Callable[[Source], tuple[FeatureMap, ...]]  # fits the maps before the first layer
+    share: float = HELD_SHARE
+    keep: Keep = lambda _, fit: fit()
+    _done: list[Rehearsed] = field(default_factory=list)
+
+    def rehearsed(self, index: int, runner: Runner) -> Rehearsed:
+        """Layers are fitted when first needed."""
+        for task in self.tasks[len(self._done) : index + 1]:
+            with runner.checkpoints.within(f"rehearsal-{task.index}"):
+                self._done.append(self.keep(task.index, partial(self._fit, task, runner)))
+        return self._done[index]
+
+    def plans(self, last: int, resources: Resources) -> dict[str, tuple[str, Plan]]:
+        """For the forecast of the layers up to `last`, by name, with "auto" at its top rank."""
+        steps, maps = {}, self._first_maps
+        for task in self.tasks[: last + 1]:
+            fitted, held = (Features(rows, maps) for rows in self._split)
+            solving, name = self._solving(task, fitted), f"layer {task.index}"
+            layer = solving.planned(fitted.fields["x"], fitted.rows)
+            if solving.reads_rows:
+                route, plan = solving.plan(fitted, resources)
+                steps[f"{name} rehearsal"] = route.name if route else "", plan
+            if rank := solving.settings.given_rank:
+                steps[f"{name} held-out"] = "", plan_replication(task, held, rank, resources)
+            if task.settings.rank == "auto":
+                assert layer.basis is not None
+                trials = _trials(task, _ranks(rank, min(rank, 3)), layer.basis.shape[1] - rank)
+                steps[f"{name} ranks"] = "", trials.plan(self._sample(fitted, layer), resources)
+            maps += layer.maps
+        return steps
+
+    def _fit(self, task: LayerTask, runner: Runner) -> Rehearsed:
+        maps = sum((layer.maps for layer, _ in self._done), self._first_maps)
+        fitted, held = (Features(rows, maps) for rows in self._split)
+        solving = self._solving(task, fitted)
+        runner.progress.enter(f"layer {task.index} rehearsal")
+        runner.progress.step(f"layer {task.index}: rehearsing on {fitted.rows:,} rows")
+        if task.settings.rank != "auto":
+            layer = solving.fit(fitted, runner)
+            return layer, _replication(task, held, layer, runner)
+
+        # Nothing but the filter is needed at the top rank.
+        lift = "conv" if task.settings.lift == "conv" else "random"
+        bare = solving.changed(refine=0, whiten="none", lift=lift, width=None)
+        widest = replace(bare, after_kernel=False).fit(fitted, runner)
+        found, basis = widest.filter, widest.basis
+        assert found
+        assert basis is not None
+        p_values = _replication(task, held, widest, runner)
+        real = int((np.maximum.accumulate(p_values) <= LEVEL).sum())
+        top = solving.settings.given_rank
+        ranks = _ranks(top, min(real, top))
+        runner.progress.enter(f"layer {task.index} ranks")
+        runner.progress.step(f"layer {task.index}: trying {len(ranks)} ranks")
+        trials = _trials(task, ranks, max(basis.shape[1] - top, 0), basis.shape[1])
+        projected = self._sample(fitted, widest), held.then(*_projection(widest))
+        losses = trials.losses(*projected, runner)
+        chosen = task.at_rank(chosen_rank(ranks, losses))
+        runner.progress.enter(f"layer {task.index} rehearsal")
+        with runner.checkpoints.within("chosen"):
+            layer = chosen.fit(fitted, runner, remember=lambda _: found)
+        table = np.stack([ranks, losses.mean(axis=1)])
+        return replace(layer, rank_losses=table), p_values
+
+    @staticmethod
+    def _solving(task: LayerTask, fitted: Features) -> LayerTask:
+        """At a rank that the fewer rows allow."""
+        if task.settings.rank == "auto":
+            return task.at_rank(top_rank(task, fitted))
+        if not (rank := task.settings.given_rank):
+            return task
+        return task.changed(rank=min(rank, task.most_rank(fitted)), solve_rank=None)
+
+    def _sample(self, fitted: Features, layer: Layer) -> Features:
+        """A narrow lift has little to learn from more rows than these."""
+        first, rows = self.tasks[0], fitted.source
+        if rows.rows > _TRIAL_ROWS:
+            seed = split_seed(first.held_seed, "trials")
+            rows = Subset(rows, _TRIAL_ROWS, seed, copies=first.copies)
+        return Features(rows, (*fitted.maps, *_projection(layer)))
+
+    @cached_property
+    def _first_maps(self) -> tuple[FeatureMap, ...]:
+        return self.begin(self._split[0])
+
+    @cached_property
+    def _split(self) -> tuple[Source, Source]:
+        first = self.tasks[0]
+        if (examples := self.train.rows // first.copies) < LEAST_EXAMPLES:
+            raise InputError(
+                f'Holding rows out, for rank = "auto" or to test a deeper layer, needs at least '
+                f"{LEAST_EXAMPLES} training rows, but there are {examples}. Give each rank as a "
+                "number, and null_draws only in the first filter."
+            )
+        held = int(self.share * examples)
+        if self.share <= HELD_SHARE:  # a larger share is asked for to make the fit cheaper
+            held = min(held, most_held(first.labels.outputs))
+        how = (self.train, held * first.copies, split_seed(first.held_seed, "rehearsal"))
+        return Subset(*how, rest=True, copies=first.copies), Subset(*how, copies=first.copies)
+
+
+def _ranks(top: int, real: int) -> list[int]:
+    """Powers of two, and the count of directions that hold on the held-out rows."""
+    return sorted({top, real or top, *(2**power for power in range(top.bit_length()))})
+
+
+def _trials(task: LayerTask, ranks: list[int], linear: int, most: float = math.inf) -> Trials:
+    return Trials(task, tuple(int(min(rank + linear, most)) for rank in ranks))
+
+
+def _projection(layer: Layer) -> tuple[FeatureMap, ...]:
+    stages = layer.stages()
+    return stages.get("unpooled", stages["projected"])
+
+
+def _replication(task: LayerTask, held: Features, layer: Layer, runner: Runner) -> np.ndarray:
+    if not (layer.filter and layer.filter.pairs.values.size):
+        return np.ones(0)
+    runner.progress.enter(f"layer {task.index} held-out")
+    return replication(task, held, layer.filter.pairs.vectors, runner, task.copies)

@@ -1,0 +1,95 @@
+"""Whether directions carry the label on rows that had no part in finding them.
+
+Past the first filter the features were fitted to the training labels, so even noise has large
+eigenvalues there. On other rows a direction is fixed, and a permutation test is exact.
+"""
+
+import numpy as np
+
+from lofistream.arrays.tile import placeholder
+from lofistream.data.selection import Subset
+from lofistream.engine.passes import Features, Pass
+from lofistream.engine.plan import Plan
+from lofistream.engine.planner import Client, plan_passes
+from lofistream.engine.resources import Resources, client_threads
+from lofistream.engine.runner import Runner
+from lofistream.engine.stream import Stream
+from lofistream.features.affine import Project
+from lofistream.features.base import FeatureMap
+from lofistream.features.energy import Energy
+from lofistream.features.positions import PerPosition
+from lofistream.features.weights import Weigh
+from lofistream.lofi.labelling import fit_contrasts
+from lofistream.lofi.layer_task import LayerTask
+from lofistream.lofi.noise import LEVEL
+from lofistream.naming import split_seed
+from lofistream.sums.rows import Collect
+
+MOST_HELD = 10_000  # examples
+_MOST_VALUES = 2**21  # of their weights
+_PERMUTATIONS, _LEAST_PERMUTATIONS, _WORK = 999, 199, 2**26
+_GROUP = 32  # directions that are tested together
+_GATHERING = Pass((Collect("x"), Collect("w")))
+
+
+def most_held(labels: int) -> int:
+    return min(MOST_HELD, _MOST_VALUES // labels)
+
+
+def plan_replication(task: LayerTask, unseen: Features, rank: int, resources: Resources) -> Plan:
+    x = unseen.fields["x"]
+    vectors = placeholder(x.shape[-1] if task.geometry(x) else x.width, rank, dtype=x.dtype)
+    squares = _squares(task, unseen, vectors)
+    return _plan(squares.then(Weigh(), *(task.contrasts.maps if task.contrasts else ())), resources)
+
+
+def replication(
+    task: LayerTask, unseen: Features, vectors: np.ndarray, runner: Runner, copies: int
+) -> np.ndarray:
+    """For each direction v, the p-value of "(vᵀz)² is independent of the label" on `unseen`.
+
+    The values after the first group that holds a failure are left at 1.
+    """
+    examples, seed = unseen.rows // copies, split_seed(task.solver_seed, "replication")
+    if examples > (most := most_held(task.labels.outputs)):
+        unseen = Features(Subset(unseen.source, most * copies, seed, copies=copies), unseen.maps)
+    weigh, contrasts = fit_contrasts(unseen.source, task.labels, task.weights, True, runner)
+    squares = _squares(task, unseen, vectors.astype(unseen.fields["x"].dtype))
+    squares = squares.then(weigh, *(contrasts.maps if contrasts else ()))
+    with Stream(squares, _plan(squares, runner.resources), runner) as stream:
+        gathered = stream.run(_GATHERING)
+    q, w = (a.reshape(len(a) // copies, copies, -1).mean(1, np.float64) for a in gathered)
+    p_values = np.ones(q.shape[1])
+    for start in range(0, len(p_values), _GROUP):
+        group = slice(start, start + _GROUP)
+        with client_threads(0):
+            p_values[group] = permutation_test(q[:, group], w, seed)
+        if p_values[group].max() > LEVEL:
+            break
+    return p_values
+
+
+def permutation_test(values: np.ndarray, weights: np.ndarray, seed: int) -> np.ndarray:
+    """For each column of `values`, how often its covariance with the `weights` [row, label] is as
+    long once their rows are shuffled."""
+    rng, values = np.random.default_rng(seed), values - values.mean(axis=0)
+    count = int(np.clip(_WORK // weights.size, _LEAST_PERMUTATIONS, _PERMUTATIONS))
+
+    def lengths(order: np.ndarray) -> np.ndarray:
+        return np.linalg.norm(weights[order].T @ values, axis=0)
+
+    real = lengths(np.arange(len(weights))) * (1 - 1e-9)  # a tie must not be won by rounding
+    reached = sum(lengths(rng.permutation(len(weights))) >= real for _ in range(count))
+    return (1 + np.asarray(reached)) / (1 + count)
+
+
+def _squares(task: LayerTask, features: Features, vectors: np.ndarray) -> Features:
+    projection: FeatureMap = Project(vectors)
+    if task.geometry(features.fields["x"]):
+        projection = PerPosition(projection)
+    return features.then(projection, Energy())
+
+
+def _plan(squares: Features, resources: Resources) -> Plan:
+    gathered = 32 * squares.rows * (squares.fields["x"].width + squares.fields["w"].width)
+    return plan_passes(squares, [(_GATHERING, 1)], resources, Client(held=gathered))

@@ -1,0 +1,41 @@
+"""The label-weighted second moment along given directions."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from lofistream.arrays.cost import Cost, product_cost, sum_cost
+from lofistream.arrays.device import Array, namespace
+from lofistream.arrays.tile import Fields, Tile
+from lofistream.features.views import View
+from lofistream.sums.moments import ArraySum
+
+
+@dataclass(frozen=True)
+class Quotients(ArraySum):
+    """Ê[(w − centre)(vᵀz)²] for each column v of `block`, as [label, column].
+
+    One more column has ‖z‖² in place of (vᵀz)²: the trace.
+    """
+
+    block: Array
+    centre: Array  # [label]
+    view: View = View()
+
+    @cached_property
+    def _packed(self) -> Any:
+        return self.view.pack(self.block)
+
+    def term(self, tile: Tile) -> Array:
+        x = tile.flat()
+        along = self.view.times(self.view.prepare(x), self._packed)
+        squares = namespace(x).concatenate([along**2, self.view.square_norms(x)[:, None]], axis=1)
+        return (tile["w"] - self.centre).T @ squares.astype(np.float64)
+
+    def cost(self, fields: Fields) -> Cost:
+        x, labels, columns = fields["x"], fields["w"].width, self.block.shape[1] + 1
+        own = Cost(traffic=x.nbytes / 2 + 32 * columns, scratch=24 * columns + 8 * labels)
+        weighing = product_cost(2 * labels * columns, np.dtype(np.float64))
+        return self.view.product_cost(x, columns) + weighing + own + sum_cost(labels * columns)
