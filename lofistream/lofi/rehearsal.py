@@ -23,12 +23,12 @@ from lofistream.lofi.layer import Layer
 from lofistream.lofi.layer_task import LayerTask
 from lofistream.lofi.noise import LEVEL
 from lofistream.lofi.replication import most_held, plan_replication, replication
-from lofistream.lofi.trials import Trials
+from lofistream.lofi.trials import PENALTIES, Trials
 from lofistream.naming import split_seed
 
 LEAST_EXAMPLES = 40
 HELD_SHARE = 0.25
-_MOST_RANK, _TRIAL_ROWS = 256, 20_000
+_LEAST_TOP, _MOST_RANK, _TRIAL_ROWS = 32, 256, 20_000
 _MOST_HERMITE_RANK = {2: 128, 3: 32}  # so that the lift has under 10,000 features
 
 
@@ -41,10 +41,9 @@ Keep = Callable[[int, Callable[[], Rehearsed]], Rehearsed]
 def top_rank(task: LayerTask, features: Features) -> int:
     """The highest rank that "auto" tries on these features."""
     settings = task.settings
-    top = settings.solve_rank or _MOST_RANK
-    if settings.lift == "hermite" and not settings.solve_rank:
-        top = _MOST_HERMITE_RANK[settings.degree]
-    return min(top, task.most_rank(features))
+    top = _MOST_HERMITE_RANK[settings.degree] if settings.lift == "hermite" else _MOST_RANK
+    fourth = 2 ** (features.rows // task.copies).bit_length() // 8  # rounded down to a power of two
+    return min(settings.solve_rank or min(top, max(fourth, _LEAST_TOP)), task.most_rank(features))
 
 
 def chosen_rank(ranks: Sequence[int], losses: np.ndarray) -> int:
@@ -88,7 +87,8 @@ class Rehearsal:
             if task.settings.rank == "auto":
                 assert layer.basis is not None
                 trials = _trials(task, _ranks(rank, min(rank, 3)), layer.basis.shape[1] - rank)
-                steps[f"{name} ranks"] = "", trials.plan(self._sample(fitted, layer), resources)
+                sample = self._sample(fitted, layer, _TRIAL_ROWS)
+                steps[f"{name} ranks"] = "", trials.plan(sample, resources)
             maps += layer.maps
         return steps
 
@@ -116,7 +116,8 @@ class Rehearsal:
         runner.progress.enter(f"layer {task.index} ranks")
         runner.progress.step(f"layer {task.index}: trying {len(ranks)} ranks")
         trials = _trials(task, ranks, max(basis.shape[1] - top, 0), basis.shape[1])
-        projected = self._sample(fitted, widest), held.then(*_projection(widest))
+        scored = most_held(task.labels.outputs * len(PENALTIES)) * task.copies
+        projected = self._sample(fitted, widest, _TRIAL_ROWS), self._sample(held, widest, scored)
         losses = trials.losses(*projected, runner)
         chosen = task.at_rank(chosen_rank(ranks, losses))
         runner.progress.enter(f"layer {task.index} rehearsal")
@@ -134,13 +135,13 @@ class Rehearsal:
             return task
         return task.changed(rank=min(rank, task.most_rank(fitted)), solve_rank=None)
 
-    def _sample(self, fitted: Features, layer: Layer) -> Features:
-        """A narrow lift has little to learn from more rows than these."""
-        first, rows = self.tasks[0], fitted.source
-        if rows.rows > _TRIAL_ROWS:
+    def _sample(self, features: Features, layer: Layer, most: int) -> Features:
+        """Some of the rows, through the layer's projection."""
+        first, rows = self.tasks[0], features.source
+        if rows.rows > most:
             seed = split_seed(first.held_seed, "trials")
-            rows = Subset(rows, _TRIAL_ROWS, seed, copies=first.copies)
-        return Features(rows, (*fitted.maps, *_projection(layer)))
+            rows = Subset(rows, most, seed, copies=first.copies)
+        return Features(rows, (*features.maps, *_projection(layer)))
 
     @cached_property
     def _first_maps(self) -> tuple[FeatureMap, ...]:

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from lofistream.arrays.device import to_host
-from lofistream.arrays.kernels import square_norms
+from lofistream.arrays.device import namespace, to_host
+from lofistream.arrays.factorizations import eigh
 from lofistream.arrays.tile import Field
 from lofistream.data.labels import Labels
 from lofistream.engine import rates
@@ -29,13 +29,13 @@ from lofistream.linalg.ridge import Ridge
 from lofistream.lofi.layer import Layer
 from lofistream.lofi.layer_task import LayerTask
 from lofistream.lofi.outputs import Scores, Targets
-from lofistream.lofi.readout import GRID
 from lofistream.lofi.whitening import fit_whitening, whitening_statistic
 from lofistream.sums.positions import OverPositions, OverSlabs
 from lofistream.sums.rows import Collect
 from lofistream.sums.spread import Covariance, Scatter
 
 _WIDTH, _CHANNELS, _LEAST_WIDTH = 1024, 256, 128
+PENALTIES = np.logspace(-3, 1.5, 10)  # times the Gram matrix's mean eigenvalue
 _TEMPERATURES = np.geomspace(1, 64, 13)
 
 
@@ -88,7 +88,11 @@ class Trials:
         ]
         work = Pass((Collect("target"), *scoring), (Targets(labels),))
         targets, *scores = run_once(held, work, runner)
-        losses = np.array([held_losses(each, targets, labels) for (each,) in scores])
+        # Each takes its best penalty. GCV is erratic on features that were fitted to the labels.
+        paths = (np.split(path, len(PENALTIES), axis=1) for (path,) in scores)
+        losses = np.array(
+            [min((held_losses(s, targets, labels) for s in path), key=np.sum) for path in paths]
+        )
         return losses.reshape(len(losses), -1, self.task.copies).mean(axis=2)
 
     def _trial(self, projected: Features) -> LayerTask:
@@ -133,16 +137,18 @@ class Trials:
         )
 
     def _ridge(self, scatter: Scatter, dtype: np.dtype) -> Scores:
-        """By GCV, among the penalties above the Gram matrix's rounding."""
+        """The scores at every penalty, side by side."""
         width = len(scatter.mean) - self.task.labels.outputs
         gram, cross = scatter.matrix[:width, :width], scatter.matrix[:width, width:]
-        total = float(scatter.matrix[width:, width:].trace())
-        rounding = 4 * float(np.finfo(dtype).eps) * math.sqrt(square_norms(gram).sum())
-        ridge = Ridge(gram, cross, total, scatter.rows, np.dtype(float), rounding, self.task.copies)
         with client_threads(20 * width**3):
-            fit = ridge.fit(GRID * (float(gram.trace()) / scatter.rows or 1.0), seed=0)
-        origin, intercept = scatter.mean[:width].astype(dtype), scatter.mean[width:]
-        return to_host(Scores(origin, fit.coefficients.astype(dtype), intercept))
+            values, vectors = eigh(gram)
+            unit = float(values.mean()) or 1.0
+            rounding = 4 * float(np.finfo(dtype).eps) * float(values[-1])
+            along, values = vectors.T @ cross, values.clip(0)[:, None]
+            path = [along / (values + max(a * unit, rounding)) for a in PENALTIES.tolist()]
+            coefficients = vectors @ namespace(gram).concatenate(path, axis=1)
+        mean, coefficients = to_host((scatter.mean, coefficients.astype(dtype)))
+        return Scores(mean[:width].astype(dtype), coefficients, np.tile(mean[width:], len(path)))
 
 
 def _leading(count: int, x: Field) -> Project:
