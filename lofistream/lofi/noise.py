@@ -139,8 +139,8 @@ class NoiseTask:
                 before, passed = passed, int((p_values <= self.level).sum())
                 if passed in (before, len(values)):
                     break
-        note = f"Tested against {2 * self.draws} null labellings of {sample.rows:,} rows"
-        note += f", scaled to all {features.rows:,}." if scale < 1 else "."
+        note = f"Tested against {2 * self.draws} null labellings on {sample.rows:,} rows"
+        note += f" of the {features.rows:,}, which counts too few if anything" * (scale < 1) + "."
         return Significance(strengths, edges, p_values, self.level, sample.rows, note)
 
     def _compare(self, strengths: np.ndarray, reaches: np.ndarray) -> tuple[float, np.ndarray]:

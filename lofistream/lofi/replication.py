@@ -6,7 +6,7 @@ eigenvalues there. On other rows a direction is fixed, and a permutation test is
 
 import numpy as np
 
-from lofistream.arrays.tile import placeholder
+from lofistream.arrays.tile import even_ranges, placeholder
 from lofistream.data.selection import Subset
 from lofistream.engine.passes import Features, Pass
 from lofistream.engine.plan import Plan
@@ -21,14 +21,13 @@ from lofistream.features.positions import PerPosition
 from lofistream.features.weights import Weigh
 from lofistream.lofi.labelling import fit_contrasts
 from lofistream.lofi.layer_task import LayerTask
-from lofistream.lofi.noise import LEVEL
 from lofistream.naming import split_seed
 from lofistream.sums.rows import Collect
 
 MOST_HELD = 10_000  # examples
 _MOST_VALUES = 2**21  # of their weights
-_PERMUTATIONS, _LEAST_PERMUTATIONS, _WORK = 999, 199, 2**26
-_GROUP = 32  # directions that are tested together
+_PERMUTATIONS = (999, 199)  # of one label, and of several
+_BATCH_VALUES = 2**18
 _GATHERING = Pass((Collect("x"), Collect("w")))
 
 
@@ -46,10 +45,7 @@ def plan_replication(task: LayerTask, unseen: Features, rank: int, resources: Re
 def replication(
     task: LayerTask, unseen: Features, vectors: np.ndarray, runner: Runner, copies: int
 ) -> np.ndarray:
-    """For each direction v, the p-value of "(vᵀz)² is independent of the label" on `unseen`.
-
-    The values after the first group that holds a failure are left at 1.
-    """
+    """For each direction v, the p-value of "(vᵀz)² is independent of the label" on `unseen`."""
     examples, seed = unseen.rows // copies, split_seed(task.solver_seed, "replication")
     if examples > (most := most_held(task.labels.outputs)):
         unseen = Features(Subset(unseen.source, most * copies, seed, copies=copies), unseen.maps)
@@ -59,28 +55,26 @@ def replication(
     with Stream(squares, _plan(squares, runner.resources), runner) as stream:
         gathered = stream.run(_GATHERING)
     q, w = (a.reshape(len(a) // copies, copies, -1).mean(1, np.float64) for a in gathered)
-    p_values = np.ones(q.shape[1])
-    for start in range(0, len(p_values), _GROUP):
-        group = slice(start, start + _GROUP)
-        with client_threads(0):
-            p_values[group] = permutation_test(q[:, group], w, seed)
-        if p_values[group].max() > LEVEL:
-            break
-    return p_values
+    return permutation_test(q, w, seed)
 
 
 def permutation_test(values: np.ndarray, weights: np.ndarray, seed: int) -> np.ndarray:
     """For each column of `values`, how often its covariance with the `weights` [row, label] is as
     long once their rows are shuffled."""
     rng, values = np.random.default_rng(seed), values - values.mean(axis=0)
-    count = int(np.clip(_WORK // weights.size, _LEAST_PERMUTATIONS, _PERMUTATIONS))
 
-    def lengths(order: np.ndarray) -> np.ndarray:
-        return np.linalg.norm(weights[order].T @ values, axis=0)
+    def lengths(orders: list[np.ndarray]) -> np.ndarray:
+        shuffled = weights[np.stack(orders, axis=1)].reshape(len(weights), -1)
+        covariances = (shuffled.T @ values).reshape(len(orders), weights.shape[1], -1)
+        return np.linalg.norm(covariances, axis=1)
 
-    real = lengths(np.arange(len(weights))) * (1 - 1e-9)  # a tie must not be won by rounding
-    reached = sum(lengths(rng.permutation(len(weights))) >= real for _ in range(count))
-    return (1 + np.asarray(reached)) / (1 + count)
+    real = lengths([np.arange(len(weights))]) * (1 - 1e-9)  # rounding must not break a tie
+    count, reached = _PERMUTATIONS[weights.shape[1] > 1], np.zeros(values.shape[1])
+    with client_threads(4 * count * weights.size * values.shape[1]):
+        for start, stop in even_ranges(count, max(_BATCH_VALUES // weights.size, 1)):
+            orders = [rng.permutation(len(weights)) for _ in range(start, stop)]
+            reached += (lengths(orders) >= real).sum(axis=0)
+    return (1 + reached) / (1 + count)
 
 
 def _squares(task: LayerTask, features: Features, vectors: np.ndarray) -> Features:
@@ -92,4 +86,5 @@ def _squares(task: LayerTask, features: Features, vectors: np.ndarray) -> Featur
 
 def _plan(squares: Features, resources: Resources) -> Plan:
     gathered = 32 * squares.rows * (squares.fields["x"].width + squares.fields["w"].width)
-    return plan_passes(squares, [(_GATHERING, 1)], resources, Client(held=gathered))
+    client = Client(held=gathered, between=32 * _BATCH_VALUES)
+    return plan_passes(squares, [(_GATHERING, 1)], resources, client)
