@@ -38,8 +38,9 @@ def _rank(value: Any) -> int | str:
         return "auto"
     try:
         return TypeAdapter(Natural).validate_python(value)
-    except ValidationError:
-        raise ValueError(f'needs a whole number of at least 0, or "auto", not {value!r}.') from None
+    except ValidationError as error:
+        reason = error.errors()[0]["msg"].removeprefix("Value error, ").partition(",")[0].lower()
+        raise ValueError(f'{reason} or "auto", not {value!r}.') from None
 
 
 Rank = Annotated[int | Literal["auto"], BeforeValidator(_rank)]

@@ -34,7 +34,7 @@ def describe_model(job: Job, rows: int, model: Model) -> dict[str, Any]:
         "notes": list(job.notes),
         "train": {"rows": rows},
         "dropped_rows": {role: job.stored_rows[role] - s.rows for role, s in job.sources.items()},
-        "layers": [_describe_layer(layer) for layer in model.layers],
+        "layers": [describe_layer(layer) for layer in model.layers],
     }
     if model.layers and (found := model.layers[0].filter) and (names := result["features"]):
         result["top_features"] = {
@@ -65,7 +65,7 @@ def _top_features(directions: np.ndarray, names: list[str]) -> list[dict[str, fl
     ]
 
 
-def _describe_layer(layer: Layer) -> dict[str, Any]:
+def describe_layer(layer: Layer) -> dict[str, Any]:
     facts: dict[str, Any] = {
         "scale": layer.scale,
         "width": layer.lift and layer.lift.width,

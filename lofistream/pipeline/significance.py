@@ -35,7 +35,7 @@ def layer_significance(
         if own and own.significance and (quick or own.significance.rows == train.rows):
             found.append(own.significance)
             continue
-        corrected = job.correction and task.index > job.correction.first
+        corrected = model.correction and job.correction and task.index > job.correction.first
         few = deep and not unseen and train.rows // task.copies < LEAST_EXAMPLES
         if corrected or few or not (own and own.pairs.values.size):
             found.append(None)

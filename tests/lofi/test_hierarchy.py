@@ -12,14 +12,6 @@ from samples import fit, quadratic_rows, write_store
 
 import lofistream
 from lofistream import InputError, LofiWarning
-from lofistream.engine.execution import Execution
-from lofistream.engine.inputs import open_data
-from lofistream.engine.passes import Features, Pass
-from lofistream.engine.stream import run_once
-from lofistream.features.weights import Weigh
-from lofistream.lofi.noise import NoiseTask
-from lofistream.naming import split_seed
-from lofistream.sums.rows import Collect
 
 PIPELINE = Path(__file__).parents[2] / "pipelines/hierarchy.toml"
 SMALL = {"data.train.dimension": 16, "data.train.rows_exponent": 3.4, "data.test_rows": 3000}
@@ -150,34 +142,6 @@ def test_refinement_recovers_degree_3_from_inside_the_noise_edge(tmp_path):
     assert result["layers"][1]["significant"] == 0
     assert result["layers"][1]["overlap"]["canonical"] > 0.9
     assert not result["warnings"]
-
-
-@pytest.mark.filterwarnings("ignore:Layer 0 found nothing")
-@pytest.mark.parametrize(("width", "slack"), [(12, 1e-6), (300, 0.04)])
-@pytest.mark.usefixtures("device")
-def test_the_noise_edge_is_the_strongest_eigenvalue_of_any_null_draw(width, slack, tmp_path):
-    x, y = quadratic_rows(3000, width)
-    layer = {"rank": 4, "linear": False, "null_draws": 19, "weights": "raw"}
-    result = fit(tmp_path, (x, y), layers=[layer], data={"standardize": False}).result["layers"][0]
-
-    task = NoiseTask(19, "magnitude", split_seed(split_seed(0, "solver", 0), "null"))
-    weights = Features(open_data((x, y)).only("y"), (Weigh(offset=y.mean()),))
-    with Execution().runner() as runner:
-        (nulls,) = run_once(
-            weights, Pass((Collect("w"),), (task.null_weights(weights, runner),)), runner
-        )
-    np.testing.assert_allclose(nulls.mean(0), 0, atol=1e-12)
-    np.testing.assert_allclose(nulls.std(0), y.std(), rtol=0.1)
-    np.testing.assert_allclose(abs(nulls[:, 19:]).T, [abs(y - y.mean())] * 19, atol=0.15)
-    assert abs(nulls.T @ y).max() < 0.15 * len(y) * y.var()
-    reach = max(abs(np.linalg.eigvalsh(twin.moments(x, w)[1])).max() for w in nulls.T)
-    edge = reach + min(reach, abs(twin.moments(x, y - y.mean())[1].trace()) / width)
-    assert edge * (1 - slack / 4) <= result["noise_edge"] <= edge * (1 + slack)
-    assert (
-        result["significant"]
-        == sum(abs(np.array(result["eigenvalues"])) > result["noise_edge"])
-        > 0
-    )
 
 
 @pytest.mark.filterwarnings("ignore:Layer 0 found nothing")

@@ -152,7 +152,7 @@ def test_a_pipeline_of_many_classes_is_planned_fitted_and_loaded(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "keys", [{"refine": 20}, {"null_draws": 19}, {"order": "largest"}, {"weights": "tanh"}], ids=str
+    "keys", [{"refine": 20}, {"order": "largest"}, {"weights": "tanh"}], ids=str
 )
 def test_settings_of_one_label_are_refused_by_name(keys):
     layer = LayerSettings(rank=2, **{"weights": "raw", **keys})

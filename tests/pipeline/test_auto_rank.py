@@ -1,0 +1,127 @@
+"""rank = "auto", and the significance of a finished model."""
+
+import numpy as np
+import pytest
+from samples import fit, quadratic_rows, without_times, write_store
+
+import lofistream
+from lofistream import InputError, LoFiRegressor
+from lofistream.engine.execution import Execution
+from lofistream.engine.inputs import open_data
+from lofistream.engine.passes import Features
+from lofistream.engine.stopping import WARNED
+from lofistream.errors import Stopped
+from lofistream.lofi.layer_task import LayerTask
+from lofistream.lofi.rehearsal import chosen_rank
+from lofistream.lofi.settings import LayerSettings, SolverSettings
+from lofistream.lofi.trials import PENALTIES, Trials
+
+pytestmark = pytest.mark.filterwarnings("ignore:The best ridge penalty")
+AUTO = {"rank": "auto", "width": 40}
+TRAIN, TEST = quadratic_rows(1200, 16), quadratic_rows(500, 16, seed=1)
+
+
+def test_trials_match_ridge_on_each_leading_set_of_columns():
+    settings = LayerSettings(rank="auto", width=30)
+    task = LayerTask(0, settings, SolverSettings(), "raw", "relu", lift_seed=7, solver_seed=0)
+    with Execution().runner() as runner:
+        rows = (Features(open_data(pair)) for pair in (TRAIN, TEST))
+        losses = Trials(task, (2, 5)).losses(*rows, runner)
+    for count, found in zip((2, 5), losses, strict=True):
+        lift = np.random.default_rng(7).standard_normal((count, 30), np.float32)
+        z, held = (np.maximum(x[:, :count] @ lift, 0) for x in (TRAIN[0], TEST[0]))
+        z, held = z - z.mean(axis=0), held - z.mean(axis=0)
+        gram, errors = z.T @ z, []
+        for penalty in PENALTIES * gram.trace() / 30:
+            coefficients = np.linalg.solve(gram + penalty * np.eye(30), z.T @ TRAIN[1])
+            errors.append((held @ coefficients + TRAIN[1].mean() - TEST[1]) ** 2)
+        np.testing.assert_allclose(found, min(errors, key=np.sum), rtol=1e-5, atol=1e-9)
+
+
+def test_the_highest_rank_that_is_not_clearly_worse_is_chosen():
+    rows = np.random.default_rng(0).standard_normal((4, 400))
+    losses = rows - rows.mean(axis=1, keepdims=True) + [[2], [1], [1.03], [1.3]]
+    assert chosen_rank([1, 2, 4, 8], losses) == 4
+
+
+@pytest.mark.usefixtures("device")
+def test_it_finds_a_planted_rank_and_fits_that_rank_on_all_rows(tmp_path):
+    model = fit(tmp_path / "auto", TRAIN, TEST, [AUTO])
+    (layer,) = model.result["layers"]
+    assert (layer["rank"], layer["significant"]) == (2, 2)
+    assert layer["rank_losses"]["ranks"] == [1, 2, 4, 8, 16]
+    assert model.result["settings"]["layers"][0]["rank"] == "auto"
+    given = fit(tmp_path / "given", TRAIN, TEST, [AUTO | {"rank": 2}])
+    np.testing.assert_array_equal(model.predict(TEST[0]), given.predict(TEST[0]))
+    assert "2 significant" in repr(lofistream.load(tmp_path / "auto/out"))
+
+
+def test_it_goes_past_the_significant_count_where_prediction_gains():
+    # Each feature's square says too little for its eigenvalue to stand out.
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((600, 8))
+    y = (x**2).sum(axis=1) / 4 + np.sin(2 * x).sum(axis=1) / 8
+    layers = [{"rank": "auto", "width": 150}]
+    fitted = LoFiRegressor(layers=layers).fit(x, y).model_.result["layers"][0]
+    assert fitted["rank"] == 8
+
+
+def test_workers_choose_as_threads_do(tmp_path, client):
+    layers = [AUTO | {"solve_rank": 4}]
+    result = fit(tmp_path, TRAIN, None, layers, where={"client": client}).result["layers"][0]
+    assert (result["rank"], result["rank_losses"]["ranks"]) == (2, [1, 2, 4])
+
+
+def test_convolutions_mirror_images_and_many_classes(tmp_path):
+    rng = np.random.default_rng(0)
+    x, y = rng.standard_normal((150, 4, 6, 5), np.float32), np.arange(150) % 3
+    x[..., 0] *= 1 + y[:, None, None]
+    first = {"rank": "auto", "linear": False, "lift": "conv", "width": 50, "solve_rank": 2}
+    layers = [first, {"rank": "auto", "solve_rank": 2}]
+    result = fit(tmp_path, (x, y), None, layers, {"flip": True}, readout={"kind": "none"}).result
+    assert result["layers"][0]["significant"] == 1
+    assert result["layers"][1]["significant"] >= 1
+
+
+def test_a_stopped_run_resumes_with_the_same_bits(tmp_path, monkeypatch):
+    layers = [AUTO | {"solve_rank": 2}, {"rank": "auto", "solve_rank": 2}]
+    unbroken = fit(tmp_path, TRAIN, None, layers)
+    (tmp_path / "out").rename(tmp_path / "unbroken")
+    losses, calls = Trials.losses, []
+
+    def counted(trials, *arguments):
+        calls.append(trials.task.index)
+        found = losses(trials, *arguments)
+        if calls == [0, 1]:
+            WARNED.set()
+        return found
+
+    monkeypatch.setattr(Trials, "losses", counted)
+    try:
+        with pytest.raises(Stopped):
+            fit(tmp_path, TRAIN, None, layers)
+    finally:
+        WARNED.clear()
+    resumed = fit(tmp_path, TRAIN, None, layers)
+    assert calls.count(0) == 1
+    assert without_times(resumed.result) == without_times(unbroken.result)
+    assert len(list((tmp_path / "out/model").iterdir())) == len(resumed.result["stages"])
+
+
+def test_the_plan_allows_for_the_top_rank(tmp_path):
+    data = {"train": write_store(tmp_path / "train.zarr", *quadratic_rows(400, 300))}
+
+    def plan(rank):
+        return lofistream.plan(lofistream.Pipeline(data=data, layers=[AUTO | {"rank": rank}]))
+
+    auto, top = plan("auto"), plan(64)
+    assert auto.steps["layer 0"][1].estimate.disk == top.steps["layer 0"][1].estimate.disk
+    assert auto.total.memory >= top.total.memory
+    assert {"layer 0 rehearsal", "layer 0 ranks", "layer 0 noise"} <= auto.steps.keys()
+
+
+def test_bad_ranks_name_the_fix():
+    with pytest.raises(InputError, match='a valid integer or "auto"'):
+        LayerSettings.parse({"rank": "best"}, "layer")
+    with pytest.raises(InputError, match="null_draws=19 to count"):
+        lofistream.directions(TRAIN, "auto")
