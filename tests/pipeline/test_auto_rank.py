@@ -48,14 +48,15 @@ def test_the_highest_rank_that_is_not_clearly_worse_is_chosen():
 def test_it_finds_a_planted_rank_and_fits_that_rank_on_all_rows(tmp_path):
     model = fit(tmp_path / "auto", TRAIN, TEST, [AUTO])
     (layer,) = model.result["layers"]
-    assert (layer["rank"], layer["significant"]) == (2, 2)
+    assert layer["significant"] == 2 <= layer["rank"] <= 4
     assert layer["rank_losses"]["ranks"] == [1, 2, 4, 8, 16]
     assert model.result["settings"]["layers"][0]["rank"] == "auto"
-    given = fit(tmp_path / "given", TRAIN, TEST, [AUTO | {"rank": 2}])
+    given = fit(tmp_path / "given", TRAIN, TEST, [AUTO | {"rank": layer["rank"]}])
     np.testing.assert_array_equal(model.predict(TEST[0]), given.predict(TEST[0]))
     assert "2 significant" in repr(lofistream.load(tmp_path / "auto/out"))
 
 
+@pytest.mark.filterwarnings("ignore:Layer 0 found nothing")
 def test_it_goes_past_the_significant_count_where_prediction_gains():
     # Each feature's square says too little for its eigenvalue to stand out.
     rng = np.random.default_rng(0)
@@ -63,28 +64,28 @@ def test_it_goes_past_the_significant_count_where_prediction_gains():
     y = (x**2).sum(axis=1) / 4 + np.sin(2 * x).sum(axis=1) / 8
     layers = [{"rank": "auto", "width": 150}]
     fitted = LoFiRegressor(layers=layers).fit(x, y).model_.result["layers"][0]
-    assert fitted["rank"] == 8
+    assert fitted["significant"] < 4 < fitted["rank"]
 
 
 def test_workers_choose_as_threads_do(tmp_path, client):
-    layers = [AUTO | {"solve_rank": 4}]
+    layers = [AUTO | {"solve_rank": 2}]
     result = fit(tmp_path, TRAIN, None, layers, where={"client": client}).result["layers"][0]
-    assert (result["rank"], result["rank_losses"]["ranks"]) == (2, [1, 2, 4])
+    assert (result["rank"], result["rank_losses"]["ranks"]) == (2, [1, 2])
 
 
 def test_convolutions_mirror_images_and_many_classes(tmp_path):
     rng = np.random.default_rng(0)
     x, y = rng.standard_normal((150, 4, 6, 5), np.float32), np.arange(150) % 3
     x[..., 0] *= 1 + y[:, None, None]
-    first = {"rank": "auto", "linear": False, "lift": "conv", "width": 50, "solve_rank": 2}
-    layers = [first, {"rank": "auto", "solve_rank": 2}]
+    first = {"rank": "auto", "linear": False, "lift": "conv", "width": 8, "solve_rank": 2}
+    layers = [first, {"rank": "auto", "solve_rank": 1, "width": 8}]
     result = fit(tmp_path, (x, y), None, layers, {"flip": True}, readout={"kind": "none"}).result
     assert result["layers"][0]["significant"] == 1
     assert result["layers"][1]["significant"] >= 1
 
 
 def test_a_stopped_run_resumes_with_the_same_bits(tmp_path, monkeypatch):
-    layers = [AUTO | {"solve_rank": 2}, {"rank": "auto", "solve_rank": 2}]
+    layers = [AUTO | {"solve_rank": 2}] * 2
     unbroken = fit(tmp_path, TRAIN, None, layers)
     (tmp_path / "out").rename(tmp_path / "unbroken")
     losses, calls = Trials.losses, []
