@@ -12,6 +12,9 @@ _HOMES = {
     "plan": "pipeline.running",
     "run": "pipeline.running",
     "sweep": "pipeline.sweeps.running",
+    "report": "pipeline.reporting.writing",
+    "train": "pipeline.descending",
+    "baselines": "pipeline.descending",
     "generate": "pipeline.generate",
     "ingest": "pipeline.ingest",
     "truth": "pipeline.generate",
@@ -25,7 +28,7 @@ _HOMES = {
     "InputError": "errors",
     "LofiWarning": "errors",
 }
-_MODULES = ("diagnostics", "multiindex")
+_MODULES = ("diagnostics", "multiindex", "plots")
 __all__ = ["__version__", *_HOMES, *_MODULES]
 
 

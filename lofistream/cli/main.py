@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import click
 
-from lofistream.cli import batch, folders
+from lofistream.cli import batch, folders, reports
 from lofistream.cli.files import ingest, predict
 from lofistream.data.places import reaching_stores
 from lofistream.engine.stopping import stop_on_signal
@@ -97,10 +97,13 @@ def run(pipeline: str, assignments: tuple[str, ...], out: str, **where: Any) -> 
     from lofistream.pipeline import running
     from lofistream.pipeline.files import parse_assignment
 
-    model = running.run(pipeline, out, set=dict(map(parse_assignment, assignments)), **where)
+    report = reports.asked_report(pipeline, typed := dict(map(parse_assignment, assignments)))
+    model = running.run(pipeline, out, set=typed, **where)
     click.echo(summarize_result(model.result, out))
     for text in model.result["warnings"]:
         click.echo(f"Warning: {text}", err=True)
+    if report is not None:
+        reports.write_report(out, report | where)
 
 
 @main.command()
@@ -133,13 +136,16 @@ def sweep(
     from lofistream.pipeline.files import parse_assignment
     from lofistream.pipeline.sweeps import running
 
-    where["set"] = dict(map(parse_assignment, assignments))
+    report = reports.asked_report(pipeline, typed := dict(map(parse_assignment, assignments)))
     if part is None:
-        click.echo(summarize_sweep(running.sweep(pipeline, out, **where), out))
-    elif (results := running.sweep_part(pipeline, out, part, **where)) is not None:
+        click.echo(summarize_sweep(running.sweep(pipeline, out, set=typed, **where), out))
+    elif (results := running.sweep_part(pipeline, out, part, set=typed, **where)) is not None:
         click.echo(summarize_sweep(results, out))
     else:
         click.echo(f"Part {part} is done. The last part to end writes the results to {out}")
+        return
+    if report is not None:
+        reports.write_report(out, report | where)
 
 
 @main.command()
@@ -161,3 +167,4 @@ def generate(recipe: str, store: str, assignments: tuple[str, ...], **options: A
 
 main.add_command(_execution_options(ingest))
 main.add_command(_execution_options(predict))
+main.add_command(_execution_options(reports.report))

@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 from matplotlib import rc_context, ticker
 from matplotlib.axes import Axes
+from matplotlib.backends.backend_svg import FigureCanvasSVG
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 
@@ -18,6 +19,7 @@ COLOURS = ("#1f63a8", "#d9730d", "#1b8a68", "#b8467f", "#6d55b0", "#8a6d1b", "#3
 BLUE, ORANGE, GREEN = COLOURS[:3]
 INK, GREY, PALE = "#1f2730", "#59636e", "#b9c3ce"
 WIDTH, HEIGHT = 4.5, 3.0  # inches, so that the text can still be read across a phone
+_NO_METADATA = dict.fromkeys(("Creator", "Date", "Format", "Type"))
 _SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 
 
@@ -61,7 +63,12 @@ class Plot(Figure):
         options = {"svg.fonttype": "none", "svg.hashsalt": "lofistream", "svg.image_inline": True}
         with rc_context(options), warnings.catch_warnings():  # type: ignore[arg-type]
             warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not")
-            self.savefig(out := io.BytesIO(), format="svg", metadata={"Date": None})
+            canvas, dpi = self.canvas, self.dpi
+            try:  # savefig would draw it twice
+                FigureCanvasSVG(self).print_svg(out := io.BytesIO(), metadata=_NO_METADATA)
+            finally:
+                self.set_canvas(canvas)
+                self.set_dpi(dpi)
         return out.getvalue()
 
     def _repr_svg_(self) -> str:
@@ -71,7 +78,7 @@ class Plot(Figure):
 def styled(ax: Axes) -> Axes:
     ax.spines[["top", "right"]].set_visible(False)
     ax.spines[["left", "bottom"]].set_color(PALE)
-    ax.tick_params(which="both", labelsize=9, color=PALE, labelcolor=GREY)
+    ax.tick_params(which="both", bottom=False, left=False, pad=0, labelsize=9, labelcolor=GREY)
     ax.grid(color="#e9edf1", linewidth=0.8)
     ax.set_axisbelow(True)
     return ax
@@ -134,4 +141,4 @@ def short(name: object, most: int = 24) -> str:
 
 def name_ticks(axis: Any, places: Sequence[float] | np.ndarray, names: Sequence[str]) -> None:
     axis.set_ticks(places, names, parse_math=False)
-    axis.set_tick_params(length=0, labelcolor=INK, gridOn=False)
+    axis.set_tick_params(labelcolor=INK, gridOn=False)

@@ -39,16 +39,15 @@ def emergence_plot(predicted: Findings, measured: Findings | None = None) -> Plo
     ax.axhline(rows, color=ORANGE, linestyle="--", linewidth=1.3, label="rows used")
     log_scale(ax, "y")
     whole_ticks(ax)
-    plot.key()
+    plot.key(columns=4 if not measured else 3)
     reached = trusted & (ours <= rows)
     reading = f"{reached.sum()} of the first {len(ours)} directions have emerged by {rows:,} rows"
     if reached.any():
-        first = np.where(reached, ours, np.inf).argmin()
-        reading += f"; direction {numbers[first]} comes first, at about {rough(ours[first])}"
+        reading += f", the last of them at about {rough(ours[reached].max())}"
     if (later := trusted & ~reached).any():
         reading += f"; the next needs about {rough(ours[later].min())}"
     elif not reached.all():
-        reading += "; the rest are too near the noise, or each other, to tell"
+        reading += "; these rows cannot place the rest"
     return plot.done(f"Layer {predicted.attrs['layer']}: rows each direction needs", f"{reading}.")
 
 

@@ -103,7 +103,7 @@ def top_features_plot(directions: np.ndarray, titles: Sequence[str], names: Sequ
             ax.text(column, row, text, ha="center", va="center", fontsize=8, color=colour)
     name_ticks(ax.yaxis, range(len(top)), [short(names[i], 20) for i in top])
     name_ticks(ax.xaxis, range(len(titles)), titles)
-    ax.xaxis.tick_top()
+    ax.tick_params(labeltop=True, labelbottom=False)
     ax.spines[:].set_visible(False)
     row, column = np.unravel_index(abs(entries).argmax(), entries.shape)
     reading = (
@@ -130,7 +130,7 @@ def _sheet(
     ax.set(xlim=(-0.5, len(columns) - 0.5), ylim=(len(rows) - 0.5, -0.5))
     name_ticks(ax.yaxis, range(len(rows)), rows)
     name_ticks(ax.xaxis, range(len(columns)), columns)
-    ax.xaxis.tick_top()
+    ax.tick_params(labeltop=True, labelbottom=False)
     ax.tick_params(labelsize=8.5, labelcolor=GREY)
     ax.spines[:].set_visible(False)
     return plot

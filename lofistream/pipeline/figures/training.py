@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from lofistream.diagnostics.findings import Findings
 from lofistream.pipeline.figures.canvas import (
     BLUE,
     COLOURS,
@@ -85,8 +86,8 @@ def race_plot(
     return plot.done("Error against training time", reading)
 
 
-def alignment_plot(found: Mapping[str, np.ndarray], method: str) -> Plot:
-    """`found` has layer, step and, for both, gain and whether the layer was `training`."""
+def alignment_plot(found: Findings, method: str) -> Plot:
+    """A band marks the steps at which a layer trains, unless it always does."""
     plot, steps, gains = Plot(), found["step"], found["gain"]
     ax = plot.chart(f"step of {method}", "gain in alignment")
     for index, layer in enumerate(found["layer"]):

@@ -50,7 +50,9 @@ def steps_of(runs: Iterable[dict[str, Any]]) -> list[Step]:
 
 
 def seconds_text(seconds: float) -> str:
-    return f"{seconds:.2f} s" if seconds < 9.995 else format_seconds(seconds)
+    if seconds < 0.0995:
+        return f"{1000 * seconds:.2g} ms"
+    return f"{seconds:.2g} s" if seconds < 9.95 else format_seconds(seconds)
 
 
 def time_plot(steps: list[Step]) -> Plot:
@@ -62,8 +64,8 @@ def time_plot(steps: list[Step]) -> Plot:
         reading = f"No time was recorded. The plan is {seconds_text(np.nansum(planned))}, "
         return plot.done("Time", f"{reading}and its longest step is {slowest}.")
     reading = (
-        f"The steps took {seconds_text(total)}, {measured[both].sum() / planned[both].sum():.2g} "
-        f"times their plan; {steps[np.nanargmax(measured)].name} took the most, "
+        f"The steps took {seconds_text(total)}, against {seconds_text(planned[both].sum())} "
+        f"planned; {steps[np.nanargmax(measured)].name} took the most, "
         f"{np.nanmax(measured) / (total or 1):.0%}."
     )
     return plot.done("Time", reading)

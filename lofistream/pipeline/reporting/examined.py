@@ -1,0 +1,219 @@
+"""A run's folder, and what a report computes from its rows. Each result is kept in report/."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property, partial
+from itertools import takewhile
+from typing import Any
+
+from lofistream.data.places import entries, remove
+from lofistream.data.selection import Subset
+from lofistream.data.source import Source
+from lofistream.data.stores import finished_mark
+from lofistream.diagnostics import pictures
+from lofistream.diagnostics.findings import Findings
+from lofistream.diagnostics.refits import measure_emergence
+from lofistream.diagnostics.spectra import layer_spectrum
+from lofistream.diagnostics.subject import Subject
+from lofistream.diagnostics.survey import Survey, survey
+from lofistream.engine.runner import Runner
+from lofistream.engine.snapshots import load_snapshot, save_snapshot
+from lofistream.errors import InputError
+from lofistream.lofi.labelling import fit_contrasts
+from lofistream.lofi.model import Model
+from lofistream.lofi.significance import Significance
+from lofistream.naming import digest
+from lofistream.pipeline.examining import Common
+from lofistream.pipeline.figures.usage import Step, steps_of
+from lofistream.pipeline.folder import RunFolder
+from lofistream.pipeline.job import Job
+from lofistream.pipeline.reopening import code_folder, reopen_job
+from lofistream.pipeline.reporting.settings import TWIN_TABLES, ReportSettings
+from lofistream.pipeline.results import describe_layer
+from lofistream.pipeline.significance import layer_significance
+from lofistream.pipeline.stages import stage_names
+
+_SURVEY_SHARE = 0.35  # of the fit's planned time
+_IMPORTANCE_ROWS, _PATCH_ROWS = 128, 20_000
+
+
+class Examined:
+    """`runner` is called only once rows must be read, so kept results start no cluster."""
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        settings: ReportSettings,
+        runner: Callable[[], Runner],
+        common: Common,
+    ) -> None:
+        self.folder, self.settings = folder, settings
+        self.result, self.run = folder.read("result.json"), folder.read("run.json")
+        self.doubts: list[str] = []
+        self._runner, self._allow_code, self._seed = runner, common.allow_code, common.seed
+        self._known: dict[str, Any] = {}
+
+    @property
+    def steps(self) -> list[Step]:
+        return steps_of([self.run])
+
+    @cached_property
+    def stages(self) -> list[str]:
+        """Those of the forward fit that are finished. Correction leaves no eigenvectors."""
+        names = self.result.get("stages") or stage_names(self.run.get("inputs", {}))
+        forward = [name for name in names if not name.startswith(("correction", "readout"))]
+        if self.result:
+            return forward
+        return list(takewhile(lambda name: finished_mark(self.folder.record(name)), forward))
+
+    @property
+    def model(self) -> Model:
+        def load() -> Model:
+            if not self.stages:
+                raise InputError("No stage of the run has finished yet.")
+            model = self.folder.model(self.stages, allow_code=self._allow_code)
+            model.result.update(self.result or {"settings": self.run.get("settings")})
+            return model
+
+        return self._once("model", load)
+
+    @cached_property
+    def layers(self) -> list[dict[str, Any]]:
+        """What result.json says of each finished layer, or will say."""
+        if self.result:
+            return self.result["layers"]
+        try:
+            return list(map(describe_layer, self.model.layers))
+        except InputError:
+            return []
+
+    def survey(self) -> Survey:
+        """Spectra, predicted emergence and decay, which share their passes."""
+        planned = sum(step["estimate"]["seconds"] for step in self.run.get("plan", {}).values())
+        seconds = None if self.settings.all_rows else _SURVEY_SHARE * planned
+        return self._kept(
+            "survey", lambda job: survey(self._subject(job), seconds, job.test()), seconds
+        )
+
+    def significance(self) -> list[Significance | None]:
+        quick = not self.settings.all_rows
+
+        def test(job: Job) -> list[Significance | None]:
+            return layer_significance(job, self.model, self._runner(), quick=quick)
+
+        return self._kept("significance", test, quick)
+
+    def spectrum(self, layer: int, rows: int) -> Findings:
+        name = f"spectrum{layer}of{rows}"
+        return self._kept(name, lambda job: layer_spectrum(self._subject(job), layer, rows=rows))
+
+    def refits(self, layer: int) -> Findings:
+        return self._kept(
+            f"refits{layer}", lambda job: measure_emergence(self._subject(job), layer)
+        )
+
+    def filters(self) -> pictures.PatchFilters:
+        def find(job: Job) -> pictures.PatchFilters:
+            first = next((task for task in job.layers if task.settings.rank is not None), None)
+            how = (first.weights, first.settings.center) if first else ("raw", True)
+            train, runner = self._some(job.train(), _PATCH_ROWS), self._runner()
+            weighing = fit_contrasts(train, job.labels, *how, runner)
+            return pictures.patch_filters(self.model, train, weighing, runner)
+
+        return self._kept("filters", find, self.settings.all_rows)
+
+    def activations(self) -> pictures.ActivationMaps:
+        def find(job: Job) -> pictures.ActivationMaps:
+            rows = job.sources.get("test", job.sources["train"])
+            return pictures.activation_maps(self.model, rows, self._runner(), feature)
+
+        return self._kept("activations", find, feature := self.settings.feature)
+
+    def importance(self) -> pictures.Importance:
+        def find(job: Job) -> pictures.Importance:
+            rows = self._some(job.train(), _IMPORTANCE_ROWS)
+            return pictures.input_importance(self.model, rows, self._runner())
+
+        return self._kept("importance", find, self.settings.all_rows)
+
+    def baseline(self, method: str) -> Findings:
+        own = {name: getattr(self.settings, name) for name in TWIN_TABLES.values()}
+
+        def compare(job: Job) -> Findings:
+            from lofistream.pipeline.comparing import Comparison
+
+            # It stays after a failure, so that the next report resumes its work.
+            work = self.folder.path / "report" / "baselines"
+            found = Comparison(job, self._runner(), work, self.folder, **own).table([method])
+            remove(work)
+            return found
+
+        asked = self.result["stages"], own.get(TWIN_TABLES.get(method, ""))
+        return self._kept(f"baseline_{_word(method)}", compare, *asked)
+
+    def alignment(self, method: str) -> Findings:
+        def follow(job: Job) -> Findings:
+            from lofistream.diagnostics.aligning import twin_alignment
+            from lofistream.lofi.trained import TrainingTask
+            from lofistream.pipeline.comparing import TWINS
+
+            train, asked = job.train(), {"start": TWINS[method], **own}
+            task = TrainingTask.of(self.model, train.rows, asked, "alignment")
+            return self._runner().drive(partial(twin_alignment, task, train))
+
+        own = getattr(self.settings, TWIN_TABLES[method])
+        return self._kept(f"alignment_{_word(method)}", follow, own)
+
+    def _subject(self, job: Job) -> Subject:
+        home = code_folder(self.folder) if self._allow_code else None
+        return Subject(self.model, job.train(), self._runner(), True, home, self._seed)
+
+    def _some(self, rows: Source, most: int) -> Source:
+        return (
+            rows if self.settings.all_rows or rows.rows <= most else Subset(rows, most, self._seed)
+        )
+
+    def _job(self) -> Job:
+        job = reopen_job(self.folder, self._runner(), allow_code=self._allow_code)
+        self.doubts += job.doubts
+        count = len(self.model.layers)
+        return replace(job, layers=job.layers[:count])
+
+    def _kept(self, name: str, compute: Callable[[Job], Any], *asked: Any) -> Any:
+        """Under a name that changes with the model's bits, the test rows and what is `asked`."""
+
+        def recall() -> Any:
+            last = [finished_mark(self.folder.record(stage)) for stage in self.stages[-1:]]
+            key = digest(
+                [mark.get("content") for mark in last], self.run.get("test"), self._seed, asked
+            )
+            place = self.folder.path / "report" / f"{name}-{key}"
+            if (value := load_snapshot(place)) is not None:
+                return value
+            value = compute(job := self._once("job", self._job))
+            # Made without the test rows, it would outlast their return.
+            if not job.doubts:
+                with suppress(OSError):  # a folder that can only be read
+                    for stale in entries(place.parent):
+                        if stale.name.startswith(f"{name}-"):
+                            remove(stale)
+                    save_snapshot(place, value)
+            return value
+
+        return self._once(name, recall)
+
+    def _once(self, name: str, compute: Callable[[], Any]) -> Any:
+        """A refusal is remembered too."""
+        if name not in self._known:
+            try:
+                self._known[name] = compute()
+            except InputError as error:
+                self._known[name] = error
+        if isinstance(known := self._known[name], InputError):
+            raise known
+        return known
+
+
+def _word(method: str) -> str:
+    return "".join(filter(str.isalpha, method))
