@@ -4,11 +4,13 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 import xarray
 
+from lofistream.data.labels import Encoded, Labels
 from lofistream.engine.execution import Execution
 from lofistream.engine.inputs import open_data
 from lofistream.engine.passes import Features, Pass
@@ -16,7 +18,7 @@ from lofistream.engine.runner import Runner
 from lofistream.engine.stream import Stream, run_once
 from lofistream.errors import InputError, LofiWarning, suggest
 from lofistream.features.affine import Cast, working_dtype
-from lofistream.features.weights import Weigh
+from lofistream.features.weights import Table, Weigh
 from lofistream.lofi.filter import Filter, find_filter
 from lofistream.lofi.labelling import fit_weights
 from lofistream.lofi.layer_task import LayerTask
@@ -82,7 +84,7 @@ def directions(
     data: Any,
     rank: int,
     *,
-    order: str = "magnitude",
+    order: str | None = None,
     route: str = "auto",
     tolerance: float | None = None,
     max_passes: int = 200,
@@ -100,10 +102,19 @@ def directions(
 
     With y[sample, label], the vectors are those of M = Σ_a C_a², and the eigenvalues M's roots.
 
+    weights="learned" estimates the best weights from the rows, and takes the "largest" values.
     null_draws=19 tests each direction against null labels, at 5%. It adds p_values and edges, and
     the attributes significant (how many leading directions are real) and noise_edge.
     """
-    keys = {"rank": rank, "order": order, "linear": False, "null_draws": null_draws}
+    learned = str(options.get("weights")).strip().lower() == "learned"
+    keys = {"rank": rank, "linear": False, "null_draws": null_draws}
+    keys |= {"order": order} if order else {}
+    keys |= {"weights": "learned", "center": options.get("center", False)} if learned else {}
+    if learned and null_draws:
+        raise InputError(
+            "Learned weights have seen the labels, so null_draws needs rows that are held out. "
+            "Use a pipeline's layer, which does that."
+        )
     if (layer := LayerSettings.parse(keys, "directions")).rank == "auto":
         raise InputError(
             'directions has no prediction for rank="auto" to serve. Give a generous rank, and '
@@ -121,8 +132,11 @@ def directions(
         )
         labels = features.fields["y"].width
         if labels > 1 and layer.order != "magnitude":
-            raise InputError(f"order needs one label a row, but y has {labels}. Remove it.")
+            key = 'weights="learned"' if learned else "order"
+            raise InputError(f"{key} needs one label a row, but y has {labels}. Remove it.")
         contrasts = Contrasts(labels) if labels > 1 else None
+        if learned:
+            weigh = _learned(features, layer.given_rank, solver, seed, runner)
         chosen = choose_route(
             features, layer, solver, seed, runner.resources, rule, contrasts=contrasts
         )
@@ -165,6 +179,17 @@ def directions(
     return dataset
 
 
+def _learned(
+    features: Features, rank: int, solver: SolverSettings, seed: int, runner: Runner
+) -> Weigh:
+    from lofistream.multiindex.learning import Learning  # SciPy's solvers are slow to import
+
+    labels = Labels(features.fields["y"].shape)
+    encoded = Features(Encoded(features.source, labels), features.maps)
+    learning = Learning.for_filter(rank, labels, solver, seed)
+    return Weigh(Table(*runner.drive(partial(learning.table, encoded))))
+
+
 @contextmanager
 def _weighted(
     data: Any, options: dict[str, Any], caller: str
@@ -200,5 +225,7 @@ def _weighted(
             )
             task = LayerTask(0, settings, SolverSettings(), "raw", activation, seed, 0)
             features = features.then(*task.fit(features, runner).maps)
-        weigh = fit_weights(source, named_function(asked.weights), asked.center, runner)
+        later = (caller, asked.weights) == ("directions", "learned")
+        weights = "raw" if later else named_function(asked.weights)
+        weigh = fit_weights(source, weights, asked.center, runner)
         yield features, weigh, runner, asked

@@ -9,6 +9,7 @@ _HOMES = {
     "histogram": "diagnostics.spectra",
     "emergence": "pipeline.diagnosing",
     "measured_emergence": "pipeline.diagnosing",
+    "significance": "pipeline.significance",
     "decay": "pipeline.diagnosing",
     "information_exponent": "pipeline.diagnosing",
 }

@@ -10,18 +10,29 @@ from lofistream.arrays.tile import Field, Fields, Tile
 from lofistream.features.base import FeatureMap
 from lofistream.user_code import UserFunction
 
-TRANSFORMS = ("raw", "tanh")
+TRANSFORMS = ("raw", "tanh", "learned")
+
+
+@dataclass(frozen=True)
+class Table:
+    """A step function of the label: one of `values` for each slice between the `edges`."""
+
+    edges: Array
+    values: Array
+
+
+Transform = str | UserFunction | Table
 
 
 @dataclass(frozen=True)
 class Weigh(FeatureMap):
     """Adds w = (T(y) − offset) @ mixing, as float64 [row, label].
 
-    T is y itself ("raw"), tanh((y − mean)/deviation) ("tanh"), or the user's function of y.
+    T is y itself ("raw"), tanh((y − mean)/deviation) ("tanh"), a table, or the user's function.
     Vector labels have a mean, deviation and offset for each column.
     """
 
-    transform: str | UserFunction = "raw"
+    transform: Transform = "raw"
     mean: Array | float = 0.0
     deviation: Array | float = 1.0
     offset: Array | float = 0.0
@@ -31,6 +42,8 @@ class Weigh(FeatureMap):
         w = tile["y"].astype(np.float64)
         if self.transform == "tanh":
             w = namespace(w).tanh((w - self.mean) / self.deviation)
+        elif isinstance(table := self.transform, Table):
+            w = table.values[namespace(w).searchsorted(table.edges, w, side="right")]
         elif isinstance(self.transform, UserFunction):
             # One value a row, so the user's code may as well have NumPy arrays.
             w = beside(w, self.transform(to_host(w)))

@@ -12,12 +12,11 @@ from lofistream.engine.passes import Features, Pass
 from lofistream.engine.runner import Runner
 from lofistream.engine.stream import run_once
 from lofistream.errors import InputError, some_of, suggest
-from lofistream.features.weights import Weigh
+from lofistream.features.weights import Transform, Weigh
 from lofistream.lofi.outputs import Targets
 from lofistream.sums.contrasts import ClassContrasts, Contrasts
 from lofistream.sums.rows import Distinct
 from lofistream.sums.spread import Columns, Covariance, Spread
-from lofistream.user_code import UserFunction
 
 MOST_CLASSES = 1000
 # A combination of standardised labels with less variance is rounding error, in float32 at least.
@@ -103,10 +102,10 @@ def label_spread(source: Source, runner: Runner, weigh: Weigh = Weigh()) -> Colu
     return run_once(Features(source.only("y"), (weigh,)), Pass((Spread("w"),)), runner)[0]
 
 
-def fit_weights(
-    source: Source, transform: str | UserFunction, center: bool, runner: Runner
-) -> Weigh:
+def fit_weights(source: Source, transform: Transform, center: bool, runner: Runner) -> Weigh:
     """The map from labels to weights, centred after the transform."""
+    if transform == "learned":
+        raise InputError('Only a filter can learn its weights. Give weights="raw" or "tanh" here.')
     weigh = Weigh(transform)
     if transform == "tanh":
         labels = label_spread(source, runner)
@@ -128,7 +127,7 @@ def planned_contrasts(labels: Labels, center: bool) -> Contrasts | None:
 
 
 def fit_contrasts(
-    encoded: Source, labels: Labels, transform: str | UserFunction, center: bool, runner: Runner
+    encoded: Source, labels: Labels, transform: Transform, center: bool, runner: Runner
 ) -> tuple[Weigh, Contrasts | None]:
     """A filter's weights. Those of vector labels are whitened, so that no unit or class leads."""
     if labels.outputs == 1:

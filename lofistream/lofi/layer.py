@@ -12,6 +12,7 @@ from lofistream.features.lift import RandomLift
 from lofistream.features.nystrom import KernelLift
 from lofistream.features.positions import Normalize, PerPosition, Pool
 from lofistream.features.structured import StructuredLift
+from lofistream.features.weights import Table
 from lofistream.lofi.filter import Filter
 from lofistream.lofi.refinement import Refinement
 
@@ -32,6 +33,7 @@ class Layer:
     after_filter: tuple[Pool | Normalize, ...] | None = None
     mean_squares: np.ndarray | None = None  # Ê[φ²] of each eigenvector's feature, after a kernel
     rank_losses: np.ndarray | None = None  # of "auto": [each rank tried, its held-out loss]
+    table: Table | None = None  # the filter's weights, if they were learned
 
     @property
     def refined(self) -> Refinement | None:

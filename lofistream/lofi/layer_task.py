@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -27,7 +27,7 @@ from lofistream.features.lift import RandomLift
 from lofistream.features.positions import PerPosition, in_slabs, one_position
 from lofistream.features.structured import planned_structured, structured_lift
 from lofistream.features.views import View
-from lofistream.features.weights import Weigh
+from lofistream.features.weights import Table, Transform, Weigh
 from lofistream.lofi.filter import Filter, filter_basis, find_filter
 from lofistream.lofi.geometry import Geometry, geometry_of
 from lofistream.lofi.infinite import InfiniteWidth
@@ -48,6 +48,14 @@ from lofistream.user_code import UserFunction
 Remember = Callable[[Callable[[], Filter]], Filter]
 
 
+class Learner(Protocol):
+    """Learns a filter's weights from its input."""
+
+    def plan(self, features: Features, resources: Resources) -> Plan: ...
+
+    def table(self, features: Features, runner: Runner) -> tuple[np.ndarray, np.ndarray]: ...
+
+
 @dataclass(frozen=True)
 class LayerTask:
     """All that determines a layer, apart from its input."""
@@ -55,7 +63,7 @@ class LayerTask:
     index: int
     settings: LayerSettings
     solver: SolverSettings
-    weights: str | UserFunction
+    weights: Transform
     activation: str | UserFunction
     lift_seed: int
     solver_seed: int
@@ -64,6 +72,7 @@ class LayerTask:
     labels: Labels = Labels(())
     after_kernel: bool = False  # whether its input is a kernel lift
     copies: int = 1  # consecutive rows that are one example
+    learning: Callable[[int, Labels, SolverSettings, int, int], Learner] | None = None
 
     def __post_init__(self) -> None:
         """Refuses what has no meaning for vector labels."""
@@ -72,8 +81,8 @@ class LayerTask:
             return
         given = {
             "refine": settings.refine,
+            "weights": self.weights == "learned" or (labels.classes and self.weights != "raw"),
             "order": settings.order != "magnitude",
-            "weights": labels.classes and self.weights != "raw",
         }
         for key in filter(given.get, given):
             kind = "classes" if labels.classes else "columns"
@@ -93,10 +102,11 @@ class LayerTask:
         return self.changed(rank=rank, solve_rank=solved if spare else None)
 
     def like(self, layer: Layer) -> "LayerTask":
-        """With the rank that was chosen for the fitted `layer`."""
+        """With the rank that was chosen for the fitted `layer`, and any weights that it learned."""
+        task = replace(self, weights=layer.table or self.weights)
         if self.settings.rank != "auto" or not (found := layer.filter):
-            return self
-        return self.at_rank(len(found.pairs.values) - (self.settings.linear > found.linear.size))
+            return task
+        return task.at_rank(len(found.pairs.values) - (self.settings.linear > found.linear.size))
 
     def most_rank(self, features: Features) -> int:
         """The most eigenvectors that `features` have."""
@@ -104,6 +114,18 @@ class LayerTask:
         if positions:
             return min(positions.row.width, features.rows * positions.count)
         return min(features.fields["x"].width, features.rows)
+
+    def learner(self, x: Field) -> Learner | None:
+        """If the weights have yet to be learned."""
+        if self.weights != "learned" or not self.learning:
+            return None
+        if self.geometry(x):
+            raise InputError(
+                f"layers.{self.index}.weights are learned from whole rows, but this filter acts on "
+                "each position. Choose others, or use a dense layer with flatten = true."
+            )
+        rank = self.settings.solve_rank or self.settings.given_rank
+        return self.learning(rank, self.labels, self.solver, self.solver_seed, self.copies)
 
     @property
     def reads_rows(self) -> bool:
@@ -169,6 +191,9 @@ class LayerTask:
         """Fit the layer. The last pass of a filter writes Vᵀz and y to any `projected_store`."""
         settings, x = self.settings, features.fields["x"]
         geometry = self.geometry(x)
+        if learner := self.learner(x):
+            table = _learned(learner, features, runner)
+            return replace(self, weights=table).fit(features, runner, projected_store, remember)
         if not self.reads_rows:
             width = x.shape[-1] if geometry else x.width
             return self.lifted(Layer(None, None, (), 1.0, None), width, x.dtype, geometry)
@@ -206,6 +231,8 @@ class LayerTask:
         with client_threads(20 * len(summary.mean) ** 3 * (settings.whiten == "full")):
             whitening, scale = fit_whitening(settings.whiten, summary, x.dtype)
         layer = Layer(found, projection, whitening, scale, None, refinement)
+        if isinstance(self.weights, Table):
+            layer = replace(layer, table=self.weights)
         layer = self.lifted(layer, len(summary.mean), x.dtype, geometry)
         return self.infinite.completed(layer, features, projected_store, runner)
 
@@ -322,3 +349,8 @@ class LayerTask:
 
     def _say(self, runner: Runner, text: str) -> None:
         runner.progress.step(f"layer {self.index}: {text}")
+
+
+def _learned(learner: Learner, features: Features, runner: Runner) -> Table:
+    with runner.checkpoints.within("weights"):
+        return Table(*learner.table(features, runner))

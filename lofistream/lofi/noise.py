@@ -55,6 +55,7 @@ class NoiseTask:
     positions: Positions | None = None  # if the filter sums over them
     rows: int | None = None  # a sample under the nulls, whose reach is then scaled to all rows
     tensor_cores: bool = False
+    flips: bool = True  # false for weights whose long tail is on the harmless side
 
     @property
     def level(self) -> float:
@@ -131,6 +132,7 @@ class NoiseTask:
             for _ in range(len(values) if route.nulls.formed else _MOST_EDGES):
                 kept = always + passed
                 reaches = scale * route.nulls.reaches(batches, removed[:, :kept], always, stream)
+                reaches = reaches[: 1 + self.flips]
                 # A move beyond the bulk's own reach comes from a few strong eigenvalues, which
                 # must still count.
                 reaches += min(moves[kept], max(reaches.max(), 0))
@@ -139,8 +141,8 @@ class NoiseTask:
                 before, passed = passed, int((p_values <= self.level).sum())
                 if passed in (before, len(values)):
                     break
-        note = f"Tested against {2 * self.draws} null labellings on {sample.rows:,} rows"
-        note += f" of the {features.rows:,}, which counts too few if anything" * (scale < 1) + "."
+        note = f"Tested against {reaches.size} null labellings on {sample.rows:,} rows"
+        note += f" of the {features.rows:,}, which tends to count too few" * (scale < 1) + "."
         return Significance(strengths, edges, p_values, self.level, sample.rows, note)
 
     def _compare(self, strengths: np.ndarray, reaches: np.ndarray) -> tuple[float, np.ndarray]:

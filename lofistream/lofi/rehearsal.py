@@ -119,7 +119,7 @@ class Rehearsal:
         scored = most_held(task.labels.outputs * len(PENALTIES)) * task.copies
         projected = self._sample(fitted, widest, _TRIAL_ROWS), self._sample(held, widest, scored)
         losses = trials.losses(*projected, runner)
-        chosen = task.at_rank(chosen_rank(ranks, losses))
+        chosen = task.like(widest).at_rank(chosen_rank(ranks, losses))
         runner.progress.enter(f"layer {task.index} rehearsal")
         with runner.checkpoints.within("chosen"):
             layer = chosen.fit(fitted, runner, remember=lambda _: found)
@@ -181,4 +181,4 @@ def _replication(task: LayerTask, held: Features, layer: Layer, runner: Runner) 
     if not (layer.filter and layer.filter.pairs.values.size):
         return np.ones(0)
     runner.progress.enter(f"layer {task.index} held-out")
-    return replication(task, held, layer.filter.pairs.vectors, runner, task.copies)
+    return replication(task.like(layer), held, layer.filter.pairs.vectors, runner, task.copies)

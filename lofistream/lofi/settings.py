@@ -89,6 +89,29 @@ class LayerSettings(Settings):
             return {**values, "whiten": known.get(str(whiten).lower(), whiten)}
         return values
 
+    @model_validator(mode="before")
+    @classmethod
+    def _learned_defaults(cls, values: Any) -> Any:
+        if isinstance(values, dict) and str(values.get("weights")).strip().lower() == "learned":
+            return {"order": "largest", "center": False, **values}
+        return values
+
+    @model_validator(mode="after")
+    def _check_learned(self) -> Self:
+        if self.weights != "learned":
+            return self
+        if not self.rank:
+            raise ValueError("learned weights serve eigenvectors. Give a rank of at least 1.")
+        clashes = {
+            "order": self.order != "largest",
+            "center": self.center,
+            "deflate": self.deflate,
+            "refine": self.refine,
+        }
+        for key in filter(clashes.get, clashes):
+            raise ValueError(f'{key} does not go with weights = "learned". Remove it.')
+        return self
+
     @model_validator(mode="after")
     def _check_purpose(self) -> Self:
         if self.rank is None and not self.lifts:

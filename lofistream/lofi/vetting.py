@@ -29,9 +29,10 @@ class Vetting:
     fitted_input: bool = False  # whether the first layer's input depends on the labels
 
     def is_deep(self, task: LayerTask) -> bool:
-        """Whether the layer's input was fitted to the labels."""
+        """Whether the layer's input, or its weights, were fitted to the labels."""
         earlier = self.rehearsal.tasks[: task.index]
-        return self.fitted_input or any(each.settings.rank is not None for each in earlier)
+        fitted = self.fitted_input or task.settings.weights == "learned"
+        return fitted or any(each.settings.rank is not None for each in earlier)
 
     def rehearses(self, task: LayerTask) -> bool:
         settings = task.settings
@@ -61,7 +62,7 @@ class Vetting:
         layer = fit(task)
         assert layer.filter
         runner.progress.enter(f"layer {task.index} noise")
-        found = beyond_noise(task, features, layer.filter, runner)
+        found = beyond_noise(task.like(layer), features, layer.filter, runner)
         if held is not None and self.is_deep(task):
             found = found.confirmed(held, REFITTED)
         return replace(layer, filter=layer.filter.tested(found), rank_losses=losses)
@@ -101,6 +102,7 @@ def _noise(task: LayerTask, features: Features, resources: Resources) -> tuple[N
     settings, (streamed, positions) = task.settings, task.streamed(features)
     seed = split_seed(task.solver_seed, "null")
     noise = NoiseTask(settings.null_draws or DRAWS, settings.order, seed, task.copies, positions)
+    noise = replace(noise, flips=settings.weights != "learned")
     if settings.null_draws:
         return noise, streamed
     # Costed on one roomy worker, so that a job's budget and workers do not change its sample.

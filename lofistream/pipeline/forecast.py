@@ -100,6 +100,9 @@ def forecast(job: Job, resources: Resources) -> Forecast:
         name = f"layer {task.index}"
         if correction and task.index == correction.first:
             uncorrected = features
+        if learner := task.learner(features.fields["x"]):
+            with _naming(name):
+                steps[f"{name} weights"] = "", learner.plan(features, resources)
         if task.reads_rows:
             with _naming(name):
                 route, plan = task.plan(features, resources)

@@ -23,7 +23,7 @@ from lofistream.errors import InputError, some_of
 from lofistream.features.affine import working_dtype
 from lofistream.lofi.correction import CorrectionTask
 from lofistream.lofi.labelling import check_test_labels, distinct_labels, read_labels
-from lofistream.lofi.layer_task import LayerTask
+from lofistream.lofi.layer_task import LayerTask, Learner
 from lofistream.lofi.readout import ReadoutTask
 from lofistream.lofi.tensor_cores import Precision, tensor_core_rule
 from lofistream.pipeline.generate import check_apart, recipe_source, truth
@@ -72,6 +72,7 @@ class Job:
                 self.labels,
                 after_kernel=index > 0 and pipeline.layers[index - 1].lift == "kernel",
                 copies=copies,
+                learning=_learning,
             )
             for index, settings in enumerate(pipeline.layers)
         )
@@ -135,6 +136,12 @@ class Job:
         if test is None or _same_rows(self.sources["train"], test):
             return None
         return Encoded(test, self.labels)
+
+
+def _learning(*how: Any) -> Learner:
+    from lofistream.multiindex.learning import Learning  # SciPy's solvers are slow to import
+
+    return Learning.for_filter(*how)
 
 
 def open_sources(

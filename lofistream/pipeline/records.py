@@ -20,6 +20,7 @@ from lofistream.features.polynomial import Polynomial
 from lofistream.features.positions import Normalize, Pool
 from lofistream.features.reversible import Weights
 from lofistream.features.structured import StructuredLift
+from lofistream.features.weights import Table
 from lofistream.linalg.lanczos import Eigenpairs
 from lofistream.lofi.correction import Correction, Round
 from lofistream.lofi.filter import Filter
@@ -66,6 +67,7 @@ _TYPES = {
         Significance,
         Standardize,
         StructuredLift,
+        Table,
         Truth,
         Weights,
     )

@@ -87,6 +87,8 @@ def describe_layer(layer: Layer) -> dict[str, Any]:
             facts |= {"noise_edge": found.noise_edge, "significant": found.significant}
         if test := found.significance:
             facts |= {"p_values": test.p_values.tolist(), "edges": test.edges.tolist()}
+    if table := layer.table:
+        facts["learned"] = {"edges": table.edges.tolist(), "weights": table.values.tolist()}
     if layer.rank_losses is not None:
         ranks, losses = layer.rank_losses
         facts["rank_losses"] = {"ranks": ranks.astype(int).tolist(), "losses": losses.tolist()}

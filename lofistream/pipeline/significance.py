@@ -1,46 +1,128 @@
 """Which directions of a fitted model are real."""
 
+import os
 from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from lofistream.diagnostics.findings import Findings, along
+from lofistream.diagnostics.subject import Subject, layer_task, settings_of
+from lofistream.engine.execution import Execution
 from lofistream.engine.passes import Features
 from lofistream.engine.runner import Runner
+from lofistream.errors import InputError
+from lofistream.lofi.labelling import check_test_labels
 from lofistream.lofi.model import Model
 from lofistream.lofi.noise import DRAWS
 from lofistream.lofi.rehearsal import HELD_SHARE, LEAST_EXAMPLES
 from lofistream.lofi.replication import replication
 from lofistream.lofi.significance import Significance
 from lofistream.lofi.vetting import REFITTED, beyond_noise
-from lofistream.pipeline.job import Job
+from lofistream.pipeline.examining import examined, labelled_rows, parse_options
+from lofistream.pipeline.folder import existing_folder
+from lofistream.pipeline.job import Job, make_job
+from lofistream.pipeline.reopening import reopen_job
+from lofistream.pipeline.running import checked_job
+from lofistream.pipeline.settings import Pipeline
 from lofistream.pipeline.vetting import job_vetting
+
+if TYPE_CHECKING:
+    import xarray
 
 _QUICK_SHARE = 0.5  # of the rows, left out of a refit
 _UNSEEN = "Each direction also had to hold on rows that the model never saw."
 
 
+def significance(
+    model: Any,
+    data: Any = None,
+    *,
+    layer: int | None = None,
+    unseen: Any = None,
+    quick: bool = False,
+    **options: Any,
+) -> "xarray.Dataset":
+    """How many of a layer's leading directions are real: the attribute `significant`.
+
+    Also p_values, edges and strengths for each direction, and the attribute noise_edge.
+
+    model, data: a run's folder; or a fitted model or estimator, and the data that it was given.
+    layer: counted from 0; by default the first that has a filter.
+    unseen: labelled rows that the fit never saw, for a deeper layer. A folder has its test rows.
+        Without any, the network is fitted again on some of the rows.
+    quick: put only a sample of the rows under the null labels.
+    """
+    with examined(model, data, options) as subject:
+        index, fitted, runner = subject.layer_index(layer), subject.model, subject.runner
+        if data is None:
+            allowed = subject.code_folder is not None
+            job = reopen_job(existing_folder(os.fspath(model)), runner, allow_code=allowed)
+        else:
+            job = _job_of(subject, index, data)
+        if unseen is not None:
+            rows = labelled_rows(fitted, unseen, parse_options(options)[1])
+            check_test_labels(rows, job.labels, runner)
+            job = replace(job, sources={**job.sources, "test": rows})
+        found = layer_significance(job, fitted, runner, quick=quick, only=index)[index]
+    if not found:
+        raise InputError(
+            f"Layer {index} cannot be tested: it has no eigenvector, a correction has changed its "
+            f"input, or there are under {LEAST_EXAMPLES} rows to hold some out from."
+        )
+    arrays = {key: getattr(found, key) for key in ("p_values", "edges", "strengths")}
+    facts = {"layer": index, "significant": found.count, "noise_edge": found.edge}
+    facts |= {key: getattr(found, key) for key in ("level", "rows", "note")}
+    return Findings(along("direction", **arrays), facts).dataset()
+
+
+def _job_of(subject: Subject, index: int, data: Any) -> Job:
+    """The job that the model would have had, once its layer is seen to belong to these rows."""
+    model, runner = subject.model, subject.runner
+    for earlier in range(len(model.layers)):
+        layer_task(model, earlier, subject.code_folder)  # refuses code that is not allowed
+    pipeline = Pipeline.parse(settings_of(model), "the model's settings")
+    sources = {"train": labelled_rows(model, data, Execution())}
+    job = checked_job(make_job(pipeline, subject.code_folder or Path(), sources, runner), runner)
+    if not replace(subject, source=job.train()).operator(index).own_filter:
+        raise InputError(
+            f"Layer {index} was not fitted on these rows. Give the training data, and any other "
+            "rows as unseen."
+        )
+    return job
+
+
 def layer_significance(
-    job: Job, model: Model, runner: Runner, *, quick: bool = True
+    job: Job, model: Model, runner: Runner, *, quick: bool = True, only: int | None = None
 ) -> list[Significance | None]:
     """For each layer that has eigenvectors, unless a correction has since changed its input.
 
     What the fit tested is reused. A `quick` test puts only a sample of the rows under the nulls.
     """
-    tasks = [task.like(layer) for task, layer in zip(job.layers, model.layers, strict=True)]
-    job, train, unseen = replace(job, layers=tuple(tasks)), job.train(), job.unseen()
+    pairs = list(zip(job.layers, model.layers, strict=True))
+    # A refit takes the ranks that were chosen, but must learn any weights again.
+    refits = tuple(replace(task.like(layer), weights=task.weights) for task, layer in pairs)
+    job, train, unseen = replace(job, layers=refits), job.train(), job.unseen()
     vetting = job_vetting(
         job, train, model.intake, runner, share=_QUICK_SHARE if quick else HELD_SHARE
     )
     found: list[Significance | None] = []
-    for task, layer in zip(tasks, model.layers, strict=True):
+    for task, layer in pairs:
         own, deep, maps = layer.filter, vetting.is_deep(task), model.maps_before(task.index)
         if own and own.significance and (quick or own.significance.rows == train.rows):
             found.append(own.significance)
             continue
         corrected = model.correction and job.correction and task.index > job.correction.first
         few = deep and not unseen and train.rows // task.copies < LEAST_EXAMPLES
-        if corrected or few or not (own and own.pairs.values.size):
+        if (
+            corrected
+            or few
+            or only not in (None, task.index)
+            or not (own and own.pairs.values.size)
+        ):
             found.append(None)
             continue
-        task = task.changed(null_draws=0 if quick else task.settings.null_draws or DRAWS)
+        draws = 0 if quick else task.settings.null_draws or DRAWS
+        task = task.like(layer).changed(null_draws=draws)
         test = beyond_noise(task, Features(train, maps), own, runner)
         if deep and test.count and unseen:
             vectors = own.pairs.vectors[:, : test.count]

@@ -5,7 +5,7 @@ import pytest
 from samples import fit, quadratic_rows, without_times, write_store
 
 import lofistream
-from lofistream import InputError, LoFiRegressor
+from lofistream import InputError, LoFiRegressor, LoFiTransformer
 from lofistream.engine.execution import Execution
 from lofistream.engine.inputs import open_data
 from lofistream.engine.passes import Features
@@ -126,3 +126,21 @@ def test_bad_ranks_name_the_fix():
         LayerSettings.parse({"rank": "best"}, "layer")
     with pytest.raises(InputError, match="null_draws=19 to count"):
         lofistream.directions(TRAIN, "auto")
+
+
+def test_a_finished_model_is_tested_as_its_fit_would_have_been(tmp_path):
+    layers = [{"rank": 3, "width": 30}, {"rank": 2}]
+    test = lofistream.diagnostics.significance
+    model = fit(tmp_path, TRAIN, TEST, layers, readout={"kind": "none"})
+    asked = [layer | {"null_draws": 19} for layer in layers]
+    during = LoFiTransformer(layers=asked, standardize=True).fit(*TRAIN).model_.result["layers"]
+    for index, facts in enumerate(during):
+        after = test(model, TRAIN, layer=index)
+        np.testing.assert_allclose(after.edges, facts["edges"], rtol=1e-6)
+        assert after.significant == facts["significant"] == 2
+    assert "refit" in after.note
+    assert "never saw" in test(tmp_path / "out", layer=1, quick=True).note
+    shuffled = TEST[0], np.random.default_rng(0).permutation(TEST[1])
+    assert test(model, TRAIN, layer=1, unseen=shuffled).significant == 0
+    with pytest.raises(InputError, match="not fitted on these rows"):
+        test(model, TEST)
