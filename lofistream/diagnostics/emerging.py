@@ -85,24 +85,39 @@ class Prediction:
 
     def _curves(self, sketch: Sketch) -> tuple[np.ndarray, np.ndarray]:
         """Sizes, and the agreement there as [measure, direction, size]."""
-        spiked, values, single = self._spiked(sketch), self.found.pairs.values[: self.count], None
-        if sketch.rows:
-            # The bulk is the tail, and as much of each direction of the head.
-            variances = np.linalg.eigvalsh(spiked.covariance).clip(0)
-            variance = sketch.tail_variance or float(np.median(variances))
-            total = sketch.tail_trace + float(variances.clip(max=variance).sum())
-            w, features = sketch.rows[0][:, 0], sketch.rows[1][:, : self.count]
-            single = SingleRows.of(w, features, variance, total, spiked.order) if total else None
-        points = []
-        sizes = FEWEST_ROWS << np.arange(
-            (_FURTHEST * self.operator.features.rows // FEWEST_ROWS).bit_length()
-        )
+        spiked, values = self._spiked(sketch), self.found.pairs.values[: self.count]
+        single, carriers = self._single_rows(sketch, spiked), self._carriers(sketch)
+        furthest, points = _FURTHEST * self.operator.features.rows, []
+        sizes = FEWEST_ROWS << np.arange((furthest // FEWEST_ROWS).bit_length())
         for size in sizes.tolist():
             factors = single.factors(values, size) if single else 1
-            points.append((spiked.agreement(size, self.count) * factors).clip(max=1))
+            # No direction is found before the rows that carry it have been drawn.
+            drawn = -np.expm1(-size * carriers)
+            points.append(np.minimum(spiked.agreement(size, self.count) * factors, drawn))
             if len(points) > 1 and points[-1][0].min() >= _SETTLED:
                 break
         return sizes[: len(points)], np.stack(points, axis=-1)
+
+    def _single_rows(self, sketch: Sketch, spiked: Spiked) -> SingleRows | None:
+        # The bulk is the tail, and as much of each other direction of the head.
+        variances = np.linalg.eigvalsh(spiked.covariance).clip(0)
+        variance = sketch.tail_variance or float(np.median(variances))
+        total = sketch.tail_trace + float(variances[:-1].clip(max=variance).sum())
+        if not (sketch.rows and total):
+            return None
+        w, features = sketch.rows[0][:, 0], sketch.rows[1][:, : self.count]
+        return SingleRows.of(w, features, variance, total, spiked.order)
+
+    def _carriers(self, sketch: Sketch) -> np.ndarray:
+        """The share of rows that hold each feature t's energy: Ê‖w‖² (Ê t²)²/Var(w t²).
+
+        Directions whose eigenvalue is rounding error have none.
+        """
+        own = np.arange(self.count)
+        spread = (sketch.noise[..., own, own] ** 2).sum(axis=1).mean(axis=0)
+        energy = sketch.weight_square * sketch.moment[own, own] ** 2
+        shares = energy / np.maximum(spread, energy / FEWEST_ROWS).clip(np.finfo(float).tiny)
+        return shares * (own < self.found.pairs.numerical_rank)
 
     def _spiked(self, sketch: Sketch) -> Spiked:
         head, tail = slice(sketch.head), slice(sketch.head, None)

@@ -159,7 +159,7 @@ class LayerOperator:
             products = self.products(stream, self.removed(found)) @ block
             errors = (block * products).sum(axis=0) - to_device(values, stream.device)
         rounding = 1e-3 if found.tensor_cores else 100 * np.finfo(self.z.dtype).eps
-        return found if float(abs(errors).max()) <= rounding * abs(values).max() else None
+        return found if float(abs(errors).max()) < rounding * abs(values).max() else None
 
     def _settings(self, rank: int) -> LayerSettings:
         settings = self.task.settings

@@ -44,6 +44,11 @@ class SingleRows:
         seconds = self.weights**2 * self.total / rows
         bulk = self.variance * float(self.shares @ seconds)
         gaussian = against_bulk(values, self.squares @ seconds, bulk, bulk)[1]
+        # Inside the bulk, the overlap is that of a random direction, not 0.
+        chance = self.variance / self.total
+        return ((self.overlaps(values, rows) + chance) / (gaussian + chance)).clip(max=1)
+
+    def overlaps(self, values: np.ndarray, rows: float) -> np.ndarray:
         # Extreme weights that half of all samples of this size lack do not shape a typical one.
         common = np.minimum(self.shares.cumsum(), self.shares[::-1].cumsum()[::-1])
         kept = common >= min(math.log(2) / rows, common.max())
@@ -51,7 +56,7 @@ class SingleRows:
         places, overlaps = np.where(values > 0, upper, lower)
         if self.order == "magnitude":  # the bulk's other edge competes too
             overlaps *= places >= max(top, bottom)
-        return overlaps / np.where(gaussian > 0, gaussian, np.inf)
+        return overlaps
 
     def _side(
         self, sign: int, values: np.ndarray, kept: np.ndarray, rows: float
@@ -68,7 +73,9 @@ class SingleRows:
         found = np.zeros((2, len(values)))
         for k, (value, square) in enumerate(zip(sign * values, squares, strict=True)):
             excess = (value + square @ terms - place)[outside]
-            if len(excess) and excess[-1] >= 0:
+            if len(excess) and excess[0] >= 0:  # too far from the bulk for the grid
+                found[:, k] = np.inf, 1
+            elif len(excess) and excess[-1] >= 0:
                 overlap = falling[outside] / (falling + square @ slopes)[outside]
                 found[:, k] = [np.interp(0, excess, each) for each in (place[outside], overlap)]
         return found, float(place.min())

@@ -39,7 +39,11 @@ def survey(subject: Subject, seconds: float | None = None, test: Source | None =
         spectra = _spectra(pooled, operators, _SHARES["spectra"] * budget)
         each = _SHARES["emergence"] * budget / max(len(operators), 1)
         few = subject.model.intake.labels.outputs <= MOST_CONTRASTS
-        emergence = {o.task.index: _emergence(pooled, o, each) for o in operators if few}
+        emergence = {
+            o.task.index: _emergence(pooled, o, each)
+            for o in operators
+            if few and o.removed().shape[1] < o.z.width
+        }
         unseen = replace(subject, source=test, trained=False) if test else pooled
         with unseen.pooled() as unseen:
             return Survey(spectra, emergence, _decay(unseen, _SHARES["decay"] * budget))

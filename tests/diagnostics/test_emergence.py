@@ -65,9 +65,16 @@ def test_single_rows_give_the_closed_form_for_weights_of_one_size():
     u = max(np.roots([ratio, value, -ratio]))
     falling = ratio / u**2 - (1 + u**2) / (1 - u**2) ** 2
     overlap = falling / (falling + (1 + u**2 + 2 * value * u) / (1 - u**2) ** 2)
-    factors = single.factors(np.array([value]), rows)
-    assert factors * (1 - ratio / value**2) == pytest.approx(overlap, rel=0.01)
-    assert not single.factors(np.array([value]), rows / 3).any()
+    assert single.overlaps(np.array([value]), rows) == pytest.approx(overlap, rel=0.01)
+    assert single.overlaps(np.array([value]), rows / 3) == 0
+
+
+def test_a_direction_that_few_rows_carry_waits_for_them():
+    x, y = uneven_rows(2000, 6)
+    x[:, 5] = 0
+    x[np.flatnonzero(y > 0)[:4], 5] = 40
+    found = diagnostics.emergence(fitted(x, y, PLAIN), (x, y), directions=1, draws=64)
+    assert found.predicted_rows.item() == pytest.approx(np.log(2) * 2000 / 4, rel=0.4)
 
 
 def test_heavy_tailed_weights_delay_a_direction_as_predicted():
