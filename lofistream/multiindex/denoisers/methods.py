@@ -45,7 +45,7 @@ def method_for(link: Link) -> Method:
         return Method(lambda y, *prior: solve(y, noise, *prior), ladder, 40 ** (rank - 1))
     if name in ("perceptron", "parity", "committee") or link.activation == "sign":
         check_rank(link, MOST_NESTED_RANK, "its denoiser")
-        ladder = _ladder(24, max(rank - 2, 1) if rank > 1 else 0, usual=max(rank - 2, 0))
+        ladder = _ladder(24, rank - 1, usual=max(rank - 2, 0))
         nodes = 8 * 48 ** max(rank - 2, 0)
         return Method(lambda *given: signs.of_signs(link, *given), ladder, nodes)
     if name == "grand-staircase":

@@ -10,7 +10,6 @@ from lofistream.data.generators.link import Link
 from lofistream.multiindex.denoisers.curves import rounding
 from lofistream.multiindex.denoisers.posterior import (
     NEVER,
-    TINY,
     Posterior,
     Split,
     interval,
@@ -18,11 +17,9 @@ from lofistream.multiindex.denoisers.posterior import (
     only_where,
     union,
 )
-from lofistream.multiindex.denoisers.rules import legendre, window
+from lofistream.multiindex.denoisers.rules import REACH, legendre, window
 
 _SIGNS = (-1.0, 1.0)
-_ARC_NODES = 16
-_MOST_CORRELATION = 0.9
 
 
 def of_signs(
@@ -49,8 +46,9 @@ def orthants(
         return union([below.times(table[0]), above.times(table[1])])
     if len(omega) > 2:
         return _by_halves(table, omega, covariance, count, reach)
-    whole, sound = _quadrants(table, omega, covariance)
-    if len(rows := xp.flatnonzero(~sound)):
+    whole = _quadrants(table, omega, covariance)
+    # The slow way is taken only by rows that were sent back because their doubts mattered.
+    if len(rows := xp.flatnonzero((whole.doubts[1] > 0) & (reach > REACH))):
         whole.put(rows, _by_halves(table[:, rows], omega[:, rows], covariance, count, reach[rows]))
     return whole
 
@@ -123,8 +121,8 @@ def _by_halves(
     return union([part(-1.0, table[:middle]), part(1.0, table[middle:])])
 
 
-def _quadrants(table: Array, omega: Array, covariance: np.ndarray) -> tuple[Posterior, Array]:
-    """Rank 2 by Plackett's formula, and the rows for which that is accurate."""
+def _quadrants(table: Array, omega: Array, covariance: np.ndarray) -> Posterior:
+    """Rank 2 by Plackett's formula. Rows whose digits it loses are marked as doubtful."""
     xp, ndtr = namespace(omega), scipy_module("special", omega).ndtr
     deviations = np.sqrt(np.diag(covariance))
     rho = float(covariance[0, 1] / deviations.prod())
@@ -135,7 +133,7 @@ def _quadrants(table: Array, omega: Array, covariance: np.ndarray) -> tuple[Post
     twist = low_low - low_high - high_low + high_high
 
     # What the correlation adds to a quadrant's probability: ∫ φ₂(a, b; t) dt from 0 to ρ.
-    rule, arc = legendre(_ARC_NODES), math.asin(rho)
+    rule, arc = legendre(16 if abs(rho) < 0.8 else 64), math.asin(rho)
     sines = np.sin(arc * rule.nodes)
     exponents = beside(a, np.stack([np.full_like(sines, -0.5), sines]) / (1 - sines**2))
     heights = xp.exp(xp.maximum(xp.stack([a * a + b * b, a * b], axis=1) @ exponents, -700))
@@ -148,9 +146,8 @@ def _quadrants(table: Array, omega: Array, covariance: np.ndarray) -> tuple[Post
     (a_low, a_high), (b_low, b_high) = halves(a), halves(b)
     mass = a_low * (low_low * b_low + low_high * b_high) + added
     mass += a_high * (high_low * b_low + high_high * b_high)
-    sound = (mass > 1e-6) | ((mass > 1e-250) & (abs(added) < 1e-6 * mass))
-    sound = (sound & (abs(rho) < _MOST_CORRELATION)) | (peak <= NEVER / 2)
-    mass = xp.maximum(mass, TINY)
+    sound = (mass > 1e-8) | ((mass > 1e-250) & (abs(added) < 1e-6 * mass))
+    mass = xp.where(sound, mass, abs(mass) + xp.minimum(abs(added), 1e-10) + 1e-250)
 
     # Derivatives in a and b, over the mass. Each comes from the line or the point where z is 0.
     b_low, b_high = halves(given := (b - rho * a) / root)
@@ -163,4 +160,5 @@ def _quadrants(table: Array, omega: Array, covariance: np.ndarray) -> tuple[Post
     scaled = covariance / deviations
     mean = beside(a, scaled) @ xp.stack([by_a, by_b])
     square = beside(a, np.kron(scaled, scaled)) @ second + beside(a, covariance.reshape(4, 1))
-    return Posterior.exact(peak + xp.log(mass), mean, square.reshape(2, 2, -1)), sound
+    doubts = xp.stack([0 * a, 1.0 * ~sound])
+    return Posterior(peak + xp.log(mass), mean * sound, square.reshape(2, 2, -1) * sound, doubts)

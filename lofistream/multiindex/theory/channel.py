@@ -34,7 +34,7 @@ def channel_for(link: Link, points: int | None = None) -> "Denoising | Slicing":
         nodes = 1 if link.denoiser else method_for(link).nodes
         if nodes <= _MOST_DENOISER_NODES:
             return Denoising(link, points or (2**14 if nodes <= 50 else 2**13))
-    return Slicing(link, max(points // 64, 16) if points else _PRIORS)
+    return Slicing(link, max(points // 64, 16)) if points else Slicing(link)
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Slicing:
     """For each of a few ω, draw many z and slice their labels. It needs only samples of y."""
 
     link: Link
-    priors: int
+    priors: int = _PRIORS
     resolution = 2e-3
 
     @cached_property

@@ -64,7 +64,8 @@ def _next_step(
 ) -> tuple[float, np.ndarray]:
     """The first α from `least` on at which the fixed point within `known` becomes unstable."""
     rest = null_space(known.T)
-    best = channel.at(known @ known.T).seen_through(rest)
+    # A denoiser would need very many nodes for a prior that is this thin in a slanted direction.
+    best = Slicing(channel.link).at(known @ known.T).seen_through(rest)
     if not best.second_range(_LEAST)[0].size:
         return math.inf, rest[:, :0]
     reached = {0.0: 0.01 * known @ known.T}
@@ -77,7 +78,7 @@ def _next_step(
             seen[alpha] = channel.at(reached[alpha]).seen_through(rest)
         return alpha * _gain(seen[alpha]) - 1
 
-    low = high = max(least, 1 / _gain(best))  # no α does better than knowing `known` exactly
+    low = high = max(least, 0.9 / _gain(best))  # no α does better than knowing `known` exactly
     while excess(high) < -_TIE / 10:
         low, high = high, high * min(1 / max(excess(high) + 1, 1e-9), 2)
     if high > low and excess(high) > 0:
