@@ -15,7 +15,7 @@ from lofistream.arrays.device import Array, namespace
 from lofistream.arrays.tile import Fields, Tile
 from lofistream.linalg.orthogonal import fix_signs
 from lofistream.multiindex.search import weight_matrices
-from lofistream.multiindex.theory.spectrum import _Operator
+from lofistream.multiindex.theory.spectrum import LimitOperator
 from lofistream.sums.moments import ArraySum
 
 _EDGE_WIDTHS = 3.0  # of the largest eigenvalue's own fluctuation, which goes as d^(−2/3)
@@ -43,7 +43,7 @@ class Bulk:
         shift, value = (value, 0.0) if self.whitened else (0.0, value)
         matrices = self.matrices - shift * identity
         # The equation does not involve E[z zᵀ | y].
-        if not (solved := _Operator(self.alpha, self.shares, matrices, identity).solve(value)):
+        if not (solved := LimitOperator(self.alpha, self.shares, matrices, identity).solve(value)):
             return None
         pulls, gap = (
             solved[0].transpose(0, 2, 1),

@@ -1,7 +1,7 @@
 """Which way each link's posterior is computed."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -41,7 +41,7 @@ def method_for(link: Link) -> Method:
     if name in ("linear", "hermite-1", "monomial", "staircase"):
         check_rank(link, MOST_NESTED_RANK, "its denoiser")
         solve = products.staircase if name == "staircase" and rank > 1 else products.monomial
-        ladder = _ladder(32, rank - 1)
+        ladder = replace(_ladder(40, 1), roughness=0.002) if rank == 2 else _ladder(32, rank - 1)
         return Method(lambda y, *prior: solve(y, noise, *prior), ladder, 40 ** (rank - 1))
     if name in ("perceptron", "parity", "committee") or link.activation == "sign":
         check_rank(link, MOST_NESTED_RANK, "its denoiser")

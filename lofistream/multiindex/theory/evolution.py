@@ -108,7 +108,7 @@ def bayes_error(link: Link | str, overlap: Any) -> float:
 
 def _overlap(gains: np.ndarray, least: float) -> np.ndarray:
     overlaps = gains / (1 + gains)
-    return np.where(overlaps < least, 0.0, overlaps)
+    return np.where(np.minimum(overlaps, 1 - overlaps) < least, overlaps.round(), overlaps)
 
 
 def _settled(last: list[np.ndarray], resolution: float) -> bool:
@@ -116,8 +116,8 @@ def _settled(last: list[np.ndarray], resolution: float) -> bool:
     if len(last) < 3:
         return False
     before, step = (float(abs(b - a).max()) for a, b in pairwise(last))
-    old, new = (np.linalg.eigvalsh(overlap).clip(resolution) for overlap in last[1:])
-    if (new > 1.005 * old).any():
+    old, new = (np.linalg.eigvalsh(m).clip(resolution, 1 - resolution) for m in last[1:])
+    if ((new > 1.005 * old) | (1 - new < 0.95 * (1 - old))).any():  # leaving 0, or closing on 1
         return False
     left = step * step / (before - step) if step < before else math.inf
     return min(max(left, step), 20 * step) < 2 * resolution

@@ -125,7 +125,10 @@ def slice_edges(ordered: np.ndarray, quantiles: np.ndarray) -> np.ndarray:
     places = (quantiles * (len(ordered) - 1)).astype(int)
     edges = ordered[places]
     shared = edges[edges == ordered[places + 1]]
-    return np.unique(np.concatenate([edges, np.nextafter(shared, np.inf)]))
+    # A slice that spans a stretch with no labels would mix two clusters.
+    inner = ordered[places[1] : places[-2]]
+    widest = np.argpartition(np.diff(inner), -4)[-4:]
+    return np.unique(np.concatenate([edges, np.nextafter(shared, np.inf), inner[widest + 1]]))
 
 
 def moment_terms(z: np.ndarray, y: np.ndarray) -> Iterator[np.ndarray | float]:

@@ -54,7 +54,7 @@ def spectral_limit(
         return SpectralLimit(*nothing, math.inf)
     if (scale := float(abs(table).max())) < 1e-9:
         return SpectralLimit(*nothing, 0.0)
-    operator = _Operator(alpha, *_grouped(slices, table))
+    operator = LimitOperator(alpha, *_grouped(slices, table))
     edge = operator.edge(scale * (1 + alpha**-0.5) ** 2 * table.shape[1])
     outliers = operator.outliers(edge)
     if not outliers:
@@ -63,7 +63,7 @@ def spectral_limit(
 
 
 @dataclass(frozen=True)
-class _Operator:
+class LimitOperator:
     alpha: float
     shares: np.ndarray  # [slice]
     weights: np.ndarray  # T [slice, width, width], where a scalar has width 1

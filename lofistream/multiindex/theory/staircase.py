@@ -81,9 +81,9 @@ def _next_step(
     low = high = max(least, 0.9 / _gain(best))  # no α does better than knowing `known` exactly
     while excess(high) < -_TIE / 10:
         low, high = high, high * min(1 / max(excess(high) + 1, 1e-9), 2)
-    if high > low and excess(high) > 0:
+    if high > low and excess(high) > _TIE / 10:
         high = brentq(excess, low, high, rtol=_TIE / 5)
-    unstable = seen[min((a for a in seen if a >= high), default=high)]
+    unstable = seen[min(alpha for alpha in seen if alpha >= high)]
     return float(high), rest @ _first_to_grow(unstable)
 
 
