@@ -20,12 +20,9 @@ from lofistream.features.views import View
 from lofistream.features.weights import Weigh
 from lofistream.linalg.operator import Deflated, SymmetricOperator
 from lofistream.lofi.filter import Filter, find_filter
-from lofistream.lofi.geometry import geometry_of
-from lofistream.lofi.labelling import fit_contrasts
 from lofistream.lofi.layer_task import LayerTask
 from lofistream.lofi.routes import Route, choose_route
 from lofistream.lofi.settings import LayerSettings
-from lofistream.naming import split_seed
 from lofistream.sums.contrasts import Contrasts, StreamedSquares
 from lofistream.sums.moments import Product
 from lofistream.sums.operators import StreamedMoment
@@ -44,16 +41,11 @@ class LayerOperator:
 
     @cached_property
     def _weighing(self) -> tuple[Weigh, Contrasts | None]:
-        task, source = self.task, self.features.source
-        return fit_contrasts(source, task.labels, task.weights, task.settings.center, self.runner)
+        return self.task.weighing(self.features, self.runner)
 
     @cached_property
     def _streamed(self) -> tuple[Features, Positions | None]:
-        task, features = self.task, self.features
-        if not geometry_of(task.settings, task.index, features.fields["x"]):
-            return features, None
-        seed = split_seed(task.solver_seed, "positions")
-        return Positions.of(features, task.settings.positions, seed)
+        return self.task.streamed(self.features)
 
     @property
     def contrasts(self) -> Contrasts | None:

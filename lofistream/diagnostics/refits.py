@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -161,9 +161,8 @@ def _sizes(asked: Sequence[int] | None, total: int, held: int, copies: int) -> l
 
 def _within(task: LayerTask, terms: int) -> LayerTask:
     """With no more directions than so many rows give. The lift keeps the weights of the first."""
-    rank = task.settings.rank and min(int(task.settings.rank), terms - 1)
-    changes = {"rank": rank, "solve_rank": None, "null_draws": 0}
-    return replace(task, settings=task.settings.model_copy(update=changes))
+    rank = task.settings.rank and min(task.settings.given_rank, terms - 1)
+    return task.changed(rank=rank, solve_rank=None, null_draws=0)
 
 
 @contextmanager

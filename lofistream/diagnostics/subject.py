@@ -111,9 +111,7 @@ class Subject:
 def layer_task(model: Model, index: int, code_folder: Path | None = None) -> LayerTask:
     """The task that would fit one of the model's layers again, at its rank and with its lift."""
     pipeline, layer = settings_of(model), model.layers[index]
-    settings = dict(pipeline["layers"][index])
-    if layer.filter and not isinstance(settings["rank"], int):
-        settings["rank"] = len(layer.filter.pairs.values)
+    settings = pipeline["layers"][index]
     if ":" in (weights := settings["weights"]) and code_folder is None:
         raise InputError(
             f"Layer {index} weighs its rows with your own code, {weights!r}. Pass allow_code=True "
@@ -134,7 +132,7 @@ def layer_task(model: Model, index: int, code_folder: Path | None = None) -> Lay
         labels=model.intake.labels,
         after_kernel=index > 0 and pipeline["layers"][index - 1]["lift"] == "kernel",
         copies=_copies(model),
-    )
+    ).like(layer)
 
 
 def _copies(model: Model) -> int:

@@ -8,9 +8,9 @@ from samples import fit, quadratic_rows
 from lofistream import InputError, diagnostics
 from lofistream.linalg.quadrature import spread_counts
 
-X, Y = quadratic_rows(240, 8)
+X, Y = quadratic_rows(120, 8)
 CLASSES = np.digitize(Y, [-0.5, 1])
-IMAGES = np.random.default_rng(1).standard_normal((240, 4, 3, 2))
+IMAGES = np.random.default_rng(1).standard_normal((120, 3, 2, 2))
 FILTER = {"rank": 2, "weights": "raw"}
 # The rows, their labels, and two layers.
 NETWORKS = {
@@ -37,8 +37,7 @@ def power_sums(found, powers):
 def test_every_kind_of_layer_has_its_twins_spectrum(name):
     x, y, *layers = NETWORKS[name]
     model, deflate = fitted(x, y, *layers), "deflate" in layers[1]
-    # The second has fewer rows than features, or for maps just more.
-    for rows in (slice(None), np.unique(y, return_index=True)[1][:1] + np.arange(20)):
+    for rows in (slice(None), slice(20 if x is X else 4)):  # then fewer terms than features
         expected = twin_of(model, x[rows], y[rows], deflate)
         found = diagnostics.spectrum(model, (x[rows], y[rows]))
         assert found.method == "exact"
@@ -88,7 +87,7 @@ def test_bad_requests_name_their_fix():
     for keys, message in [
         ({"layer": 0}, "no filter. Choose from 1"),
         ({"layer": 2}, "no layer 2"),
-        ({"rows": 241}, "only 240"),
+        ({"rows": 121}, "only 120"),
         ({"method": "exakt"}, "Did you mean 'exact'"),
         ({"memry": "1GB"}, "Did you mean 'memory'"),
     ]:
@@ -98,6 +97,14 @@ def test_bad_requests_name_their_fix():
         diagnostics.spectrum(model)
     with pytest.raises(InputError, match="7 features a row"):
         diagnostics.spectrum(model, (X[:, 1:], Y))
+
+
+def test_a_chosen_rank_and_learned_weights_are_those_of_the_fit():
+    x, y = quadratic_rows(1000, 8)
+    for layer in ({"rank": "auto"}, {"rank": 1, "weights": "learned"}):
+        model = fitted(x, y, layer)
+        leading = diagnostics.spectrum(model, (x, y)).leading[0]
+        assert leading == pytest.approx(model.layers[0].eigenvalues[0], rel=1e-4)
 
 
 def test_a_label_transform_is_imported_only_if_allowed():
