@@ -72,7 +72,8 @@ def estimate(
         options["readout"] = {"kind": options["readout"]}
     asked = _Options.parse(_taken(options, _Options.model_fields), caller)
     chosen = settings_type(settings["kind"]).parse({**settings, **options}, caller)
-    source = open_data(data, asked.x, asked.y, absent=asked.absent)
+    opened = isinstance(data, Source)
+    source = data if opened else open_data(data, asked.x, asked.y, absent=asked.absent)
     x, seed = source.fields["x"], partial(split_seed, asked.seed)
     teacher = _teacher(source, truth)
     if link is None and isinstance(source, MultiIndexRows):
