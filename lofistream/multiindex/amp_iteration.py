@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from lofistream.multiindex.row_state import RowState
+
 # A fixed random field of this size keeps a direction that cannot be learned yet from decaying to
 # nothing, so that it is found soon after another direction unlocks it.
 _SEEDING = 1e-2
@@ -18,10 +20,11 @@ class Iterate:
     variance: np.ndarray  # V
     gain: np.ndarray  # J
     passes: int = 0
-    change: float = 1.0  # of Ŵ in the last step, relative to its size in each direction
+    changes: tuple[float, ...] = (1.0,)  # of Ŵ's directions in the last step, beside their sizes
     evidence: float = 0.0  # Ê log Z of the last pass, whose scores had not seen their own rows
     baseline: float = 0.0  # and the same with no scores
     history: tuple[np.ndarray, ...] = ()  # a row for each iteration, of each quantity kept
+    rows: RowState | None = None  # (c, g) of the last pass
 
     def recorded(self, *rows: np.ndarray | float) -> "Iterate":
         new = [np.asarray(row, np.float64)[None] for row in rows]
@@ -71,12 +74,12 @@ class Update:
         _, sizes, right = np.linalg.svd(estimate, full_matrices=False)
         change = np.linalg.norm(step @ right.T, axis=0) / sizes.clip(np.finfo(float).tiny)
         evidence, baseline = (*terms[rank**2 :].tolist(), state.baseline)[:2]
-        facts = (state.passes + 1, float(change.max()), evidence, baseline)
+        facts = (state.passes + 1, tuple(change.tolist()), evidence, baseline)
         return Iterate(estimate, variance, gain, *facts, state.history)
 
     def settled(self, state: Iterate) -> bool:
         exact = self.noiseless and np.linalg.eigvalsh(state.variance)[-1] < _EXACT
-        return bool(state.passes and (exact or state.change < self.tolerance))
+        return bool(state.passes and (exact or max(state.changes) < self.tolerance))
 
     def mixing(self, state: Iterate) -> np.ndarray:
         """c ← (c, g) @ mixing = (1 − β) c + β J g."""

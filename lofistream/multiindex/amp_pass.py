@@ -13,7 +13,7 @@ from lofistream.engine.planner import CHUNK_BYTES, CHUNK_ROWS
 from lofistream.features.base import FeatureMap
 from lofistream.features.views import View
 from lofistream.multiindex.denoisers import denoise, denoiser_cost
-from lofistream.multiindex.row_state import STATE, StoredState
+from lofistream.multiindex.row_state import STATE, RowState
 from lofistream.multiindex.search import weight_matrices
 from lofistream.sums.moments import ArraySum
 
@@ -29,7 +29,7 @@ class CavityScores(FeatureMap):
     """
 
     estimate: Array
-    earlier: StoredState | None = None
+    earlier: RowState | None = None
     mixing: Array | None = None
     units: Array | None = None
     alone: bool = False

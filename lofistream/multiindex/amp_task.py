@@ -11,7 +11,6 @@ from pydantic import Field as Setting
 
 from lofistream.arrays.tile import Field, placeholder
 from lofistream.data.generators.link import Link
-from lofistream.data.stores import finished_mark
 from lofistream.engine.passes import Features, Pass
 from lofistream.engine.plan import Plan
 from lofistream.engine.planner import Client, plan_passes
@@ -25,7 +24,7 @@ from lofistream.multiindex.amp_start import Start, Starting
 from lofistream.multiindex.estimator import EstimatorTask, Recovery, Setup, Steps, overlap
 from lofistream.multiindex.frame import Frame, check_sizes, fit_frame, plan_frame, planned_output
 from lofistream.multiindex.linked import LinkedSettings, decoding, is_true_link, link_functions
-from lofistream.multiindex.row_state import STATE, StateStores, StoredState, temporary_folder
+from lofistream.multiindex.row_state import StatePasses, keeping_state, temporary_folder
 from lofistream.multiindex.theory.evolution import bayes_error, state_evolution
 from lofistream.multiindex.theory.recovery import threshold
 from lofistream.settings import Count
@@ -91,10 +90,10 @@ class AmpTask(EstimatorTask):
         )
         streamed = white.then(*decoding(self.setup.labels))
         with Stream(streamed, self._plan(streamed, runner.resources), runner) as stream:
-            state, last = self._iterate(stream, start, update, frame, teacher, scratch, runner)
+            state = self._iterate(stream, start, update, frame, teacher, scratch, runner)
         readout = None
         if self.setup.readout:  # on scores that are distributed as those of new rows
-            cavity = replace(_cavity(state, update, last, dtype), alone=True)
+            cavity = replace(_cavity(state, update, dtype), alone=True)
             readout = self.setup.readout.fit(white.then(cavity), runner)
         directions, strengths = state.strengths()
         facts, doubts = self._judged(state, update, strengths, features.rows)
@@ -122,8 +121,9 @@ class AmpTask(EstimatorTask):
     def _plan(self, features: Features, resources: Resources) -> Plan:
         x, rank = features.fields["x"], self.link.rank
         scores = CavityScores(placeholder(x.width, rank, dtype=x.dtype))
+        variance = placeholder(rank, rank)
         first, later = (
-            _summing(scores, Denoise(self.link, placeholder(rank, rank), baseline))
+            keeping_state(_summing(scores, Denoise(self.link, variance, baseline)), features)
             for baseline in (True, False)
         )
         passes = [(first, 1), (later, min(self.settings.max_passes, _TYPICAL_PASSES) - 1)]
@@ -138,8 +138,7 @@ class AmpTask(EstimatorTask):
         teacher: np.ndarray | None,
         scratch: Path,
         runner: Runner,
-    ) -> tuple[Iterate, Path]:
-        """The last state, and the store that goes with it."""
+    ) -> Iterate:
         dtype, rank = stream.features.fields["x"].dtype, self.link.rank
 
         def recorded(state: Iterate) -> Iterate:
@@ -153,22 +152,21 @@ class AmpTask(EstimatorTask):
 
         with stream.keeping("amp") as keeper:
             state = keeper.recall()
-            stores = StateStores(scratch, runner.checkpoints, state.passes if state else 0)
-            if state is None or (state.passes and not finished_mark(stores.path(state.passes))):
+            passes = StatePasses(stream, scratch, runner.checkpoints)
+            if state is None or not passes.holds(state.rows):
                 state = recorded(Iterate(start.estimate, start.variance, np.eye(rank)))
             while not update.settled(state) and state.passes < self.settings.max_passes:
                 keeper.keep(state)
-                scores = _cavity(state, update, stores.path(state.passes), dtype)
+                scores = _cavity(state, update, dtype)
                 denoising = Denoise(self.link, state.variance, baseline=not state.passes)
                 work = _summing(scores, denoising)
                 if not state.passes:
                     work = _summing(*start.weighing, replace(scores, units=start.units), denoising)
-                sums = stream.write(work, stores.path(state.passes + 1), "state")
-                state = recorded(update(state, *sums))
-                stores.written(state.passes)
+                sums, rows = passes.run(work, state.passes)
+                state = recorded(replace(update(state, *sums), rows=rows))
                 claimed = f"estimated overlap {state.history[0][-1]:.3f}"
                 runner.progress.step(f"estimator: {claimed} after pass {state.passes}")
-        return state, stores.path(state.passes)
+        return state
 
     def _judged(
         self, state: Iterate, update: Update, strengths: np.ndarray, rows: int
@@ -190,16 +188,17 @@ class AmpTask(EstimatorTask):
                 "whiten = true unless x is white"
             )
         found *= predicts and not below
-        converged = update.settled(state) or below
+        change = max(state.changes[:found], default=0)
+        converged = update.settled(state) or change < settings.tolerance
         doubts = [] if found else [f"Not recovered: {reason}. AMP's directions are noise."]
-        if found and not converged:
+        if not converged:
             doubts.append(
                 f"AMP did not settle in {state.passes} passes: its last step was "
-                f"{state.change:.2g} of the estimate. Raise max_passes, or lower damping."
+                f"{change:.2g} of the estimate. Raise max_passes, or lower damping."
             )
         return {
             "passes": state.passes,
-            "converged": converged or not found,
+            "converged": converged,
             "recovered": found > 0,
             "recovered_rank": found,
             "estimated_overlap": float(state.history[0][-1]),
@@ -208,14 +207,12 @@ class AmpTask(EstimatorTask):
 
 
 def _summing(*maps: FeatureMap) -> Pass:
-    return Pass((Linear(), Mean("terms")), maps, writes=(STATE,))
+    return Pass((Linear(), Mean("terms")), maps)
 
 
-def _cavity(state: Iterate, update: Update, store: Path, dtype: np.dtype) -> CavityScores:
+def _cavity(state: Iterate, update: Update, dtype: np.dtype) -> CavityScores:
     estimate = (state.estimate / math.sqrt(len(state.estimate))).astype(dtype, "C")
-    if not state.passes:
-        return CavityScores(estimate)
-    return CavityScores(estimate, StoredState(str(store)), update.mixing(state))
+    return CavityScores(estimate, state.rows, update.mixing(state))
 
 
 @lru_cache(maxsize=256)  # a sweep asks again for each seed

@@ -57,7 +57,11 @@ def stage_inputs(job: Job, fingerprint: str) -> dict[str, dict[str, Any]]:
             a.rank is not None for a in pipeline.layers[: task.index]
         )
         asked = task.settings
-        if asked.refine or isinstance(asked.rank, str) or (asked.null_draws and fitted):
+        if (
+            asked.refine
+            or isinstance(asked.rank, str)
+            or (asked.null_draws and (fitted or asked.weights == "learned"))
+        ):
             inputs["seeds.rows"] = pipeline.seeds.rows
         stages[f"layer{task.index}"] = inputs
     if job.correction:  # the layers before it have named the seeds of lifts and solvers

@@ -1,0 +1,143 @@
+"""Estimators in pipeline files: running, planning, resuming, loading and sweeping."""
+
+import numpy as np
+import pytest
+from samples import without_times
+
+import lofistream
+from lofistream import InputError, Pipeline
+from lofistream.engine.stopping import WARNED
+from lofistream.engine.stream import Stream
+from lofistream.errors import Stopped
+from lofistream.multiindex import synthetic
+from lofistream.pipeline.status import status
+
+RECIPE = {"generator": "multi-index", "link": "perceptron", "dimension": 100, "rows": 300}
+TABLES = """
+[data]
+train = { generator = "multi-index", link = "perceptron", dimension = 150, rows_ratio = 2 }
+[readout]
+kind = "none"
+[sweep]
+zip.alpha.data.train.rows_ratio = [2, 4]
+[sweep.cases.method]
+amp = { estimator.kind = "amp" }
+sir = { estimator = { kind = "sir", whiten = false } }
+"""
+
+
+def pipeline(kind, train=RECIPE, tables={}, **estimator):  # noqa: B006
+    data = {"train": train} | ({"test_rows": 2000} if isinstance(train, dict) else {})
+    return Pipeline.parse({"data": data, "estimator": {"kind": kind, **estimator}, **tables}, "")
+
+
+def test_a_run_of_amp_is_scored_beside_its_theory_and_loads_again(tmp_path):
+    fitted = lofistream.run(pipeline("amp", RECIPE | {"dimension": 300, "rows": 900}), tmp_path)
+    result, model = fitted.result, lofistream.load(tmp_path)
+    theory = result["theory"]
+    assert result["estimator"]["overlap"] == pytest.approx(theory["estimator"]["overlap"], abs=0.06)
+    assert result["test"]["mse_raw"] == pytest.approx(theory["test"]["mse_raw"], rel=0.25)
+    # The readout saw each row's score without that row's own pull, so it does not flatter.
+    assert result["train"]["mse"] == pytest.approx(result["test"]["mse"], rel=0.25)
+    x, y = synthetic("perceptron", 300, 2000, test=True).arrays()
+    assert (model.predict(x) != y).mean() == pytest.approx(result["test"]["error"])
+    np.testing.assert_array_equal(
+        model.history["overlap"], result["estimator"]["history"]["overlap"]
+    )
+    assert "amp, recovered 1 direction" in repr(model)
+    assert status(tmp_path)["stages"] == "2 of 2 done: intake, estimator"
+
+
+def test_layers_follow_an_estimator_which_is_kept_when_they_change(tmp_path, caplog):
+    caplog.set_level("INFO", "lofistream")
+    train = RECIPE | {"link": "monomial", "dimension": 10, "rows": 3000}
+    stacked = pipeline("save", train, {"layers": [{"width": 60, "bias": 1}, {"rank": 30}]}, rank=2)
+    assert list(lofistream.plan(stacked).steps)[:2] == ["estimator", "layer 0"]
+    assert lofistream.run(stacked, tmp_path).result["test"]["mse"] < 0.1
+    model = lofistream.run(stacked, tmp_path, set={"layers.1.rank": 20})
+    assert "estimator: kept from the last run" in caplog.text
+    assert model.transform(np.ones((3, 10)), layer=0).shape == (3, 60)
+
+
+def test_a_generated_store_brings_its_link_and_its_truth(tmp_path):
+    lofistream.generate(RECIPE, store := str(tmp_path / "rows.zarr"))
+    tables = {"readout": {"kind": "none"}}
+    stored = lofistream.run(pipeline("amp", store, tables), tmp_path / "out")
+    direct = lofistream.multiindex.amp(synthetic("perceptron", 100, 300))
+    assert stored.facts["overlap"] == pytest.approx(direct.facts["overlap"], abs=1e-5)
+    other = pipeline("amp", store, tables, link="perceptron", noise=0.3)
+    assert "theory" not in lofistream.run(other, tmp_path / "out").result
+
+
+@pytest.mark.parametrize("lost", [False, True])
+def test_stopped_amp_goes_on_from_its_stores_to_the_same_bits(tmp_path, monkeypatch, lost):
+    monkeypatch.setattr("lofistream.multiindex.row_state.MOST_HELD_BYTES", 0)
+    asked, written, write = pipeline("amp", tolerance=0.02), [], Stream.write
+    unbroken = lofistream.run(asked, tmp_path / "unbroken").result
+
+    def counted(stream, work, path, kind):
+        written.append(path)
+        assert len(list(path.parent.glob("*.zarr"))) <= 2
+        if len(written) == 5:
+            raise Stopped("killed")
+        if len(written) == 2:  # saved once, so that later passes must leave its store alone
+            stream._runner.checkpoints.save()
+        return write(stream, work, path, kind)
+
+    monkeypatch.setattr(Stream, "write", counted)
+    with pytest.raises(Stopped):
+        lofistream.run(asked, tmp_path / "out")
+    if lost:
+        (written[0] / "zarr.json").unlink()
+    resumed = lofistream.run(asked, tmp_path / "out").result
+    assert written[5].name == ("1.zarr" if lost else "2.zarr")
+    assert without_times(resumed) == without_times(unbroken)
+    assert not (tmp_path / "out/features").exists()
+
+
+def test_learning_resumes_between_its_rounds(tmp_path, monkeypatch):
+    train = RECIPE | {"link": "monomial", "dimension": 8, "rows": 1500}
+    asked, passes, run = pipeline("learned", train, rank=2, rounds=3), [], Stream._run
+    monkeypatch.setattr(Stream, "_run", lambda *a: passes.append(1) or run(*a))
+    unbroken, needed = lofistream.run(asked, tmp_path / "unbroken").result, len(passes)
+
+    def warning(*arguments):
+        passes.append(1)
+        if len(passes) == needed + needed * 2 // 3:
+            WARNED.set()
+        return run(*arguments)
+
+    monkeypatch.setattr(Stream, "_run", warning)
+    try:
+        with pytest.raises(Stopped):
+            lofistream.run(asked, tmp_path / "out")
+    finally:
+        WARNED.clear()
+    assert without_times(lofistream.run(asked, tmp_path / "out").result) == without_times(unbroken)
+    assert len(passes) < 2.4 * needed
+
+
+def test_a_sweep_puts_the_theory_beside_each_point(tmp_path):
+    (file := tmp_path / "sweep.toml").write_text(TABLES)
+    results = lofistream.sweep(file, tmp_path / "out")
+    amp, sir = (results.sel({"method": name}) for name in ("amp", "sir"))
+    np.testing.assert_allclose(amp["theory.estimator.overlap"], [0.728, 0.9], atol=0.005)
+    np.testing.assert_allclose(amp["estimator.overlap"], [0.728, 0.9], atol=0.07)
+    assert (sir["estimator.overlap"] < amp["estimator.overlap"]).all()
+    assert results["estimator.history.overlap"].dims == ("method", "alpha", "iteration")
+    assert "theory.estimator.overlap" in (tmp_path / "out/results.csv").read_text()
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        ({"kind": "ampp"}, "Did you mean 'amp'"),
+        ({"rank": 2}, "needs a table with a kind"),
+        ({"kind": "sir", "damping": 1}, "no setting 'damping'"),
+        ({"kind": "amp", "noise": 0.1}, "needs a link"),
+        ({"kind": "amp", "side_information": 1}, "estimator.side_information"),
+    ],
+)
+def test_a_bad_table_is_named(table, message):
+    with pytest.raises(InputError, match=message):
+        Pipeline.parse({"data": {"train": RECIPE}, "estimator": table}, "")

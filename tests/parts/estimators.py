@@ -1,0 +1,48 @@
+"""The parts of the multi-index estimators."""
+
+import numpy as np
+
+from lofistream.data.generators.link import Link
+from lofistream.multiindex.amp_pass import CavityScores, Denoise, Mean
+from lofistream.multiindex.cavity import Pulls
+from lofistream.multiindex.held_out import Fold, HeldProfile
+from lofistream.multiindex.inverse_moments import Affine, Gram, RandomSigns
+from lofistream.multiindex.linked import Decoded
+from lofistream.multiindex.row_state import HeldState
+from lofistream.multiindex.search import MatrixProduct, symmetric_units
+from lofistream.multiindex.slices import SliceNumbers, SliceWeights
+from lofistream.multiindex.spectral_task import OptimalWeigh
+from lofistream.multiindex.theory.preprocessing import OptimalWeights
+from parts import ROWS, SAMPLE, normal
+
+
+def doubles(*shape):
+    return normal(*shape).astype(float)
+
+
+TILE = SAMPLE.updated(
+    x=normal(ROWS, 6), w=doubles(ROWS, 3), cavity=doubles(ROWS, 2), correction=doubles(ROWS, 2)
+)
+EDGES, UNITS = np.array([1.0, 4.0]), symmetric_units(2)
+WEIGHTS = OptimalWeights(np.arange(5.0), doubles(5, 2, 2), doubles(5), np.eye(2), False)
+MAPS = [
+    CavityScores(normal(6, 2), HeldState(doubles(2 * ROWS, 4)), doubles(4, 2), alone=True),
+    CavityScores(normal(6, 2), units=UNITS),
+    Denoise(Link("monomial", noise=0.5), np.eye(2) / 2, baseline=True),
+    Decoded(doubles(7)),
+    OptimalWeigh(WEIGHTS, "scalar", 1),
+    OptimalWeigh(WEIGHTS, "axes", 2),
+    OptimalWeigh(WEIGHTS, "entries", 3),
+    SliceWeights(EDGES, doubles(3, 2)),
+    SliceNumbers(EDGES, np.arange(7.0), 5),
+    Fold(3, 1, 4, 2),
+    Affine(normal(6)),
+    RandomSigns(2),
+]
+STATISTICS = [
+    Mean("cavity"),
+    MatrixProduct(normal(6, 8), UNITS),
+    Pulls(UNITS, doubles(3, 2, 2)),
+    HeldProfile(EDGES),
+    Gram(),
+]
