@@ -26,6 +26,7 @@ _HOMES = {
     "synthetic": "data.generators.multi_index",
     "denoise": "multiindex.denoisers",
     "best_prediction": "multiindex.denoisers",
+    "summarize": "multiindex.theory.summary",
     "threshold": "multiindex.theory.recovery",
     "subspaces": "multiindex.theory.recovery",
     "state_evolution": "multiindex.theory.evolution",
