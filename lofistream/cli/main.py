@@ -10,6 +10,7 @@ import click
 
 from lofistream.cli import batch, folders, reports
 from lofistream.cli.files import ingest, predict
+from lofistream.cli.theory import theory
 from lofistream.data.places import reaching_stores
 from lofistream.engine.stopping import stop_on_signal
 from lofistream.errors import ClusterError, InputError, LofiWarning
@@ -85,6 +86,7 @@ def main() -> None:
 main.add_command(folders.status)
 main.add_command(folders.verify)
 main.add_command(batch.submit)
+main.add_command(theory)
 
 
 @main.command()

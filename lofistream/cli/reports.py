@@ -1,8 +1,11 @@
 """The command that writes a report."""
 
+import gc
 from typing import Any
 
 import click
+
+_YOUNG_OBJECTS = 100_000
 
 
 @click.command()
@@ -39,9 +42,15 @@ def report(folder: str, assignments: tuple[str, ...], **options: Any) -> None:
 
 
 def write_report(folder: str, options: dict[str, Any]) -> None:
-    from lofistream.pipeline.reporting.writing import write
+    # Imports and plots make many objects that stay, and each collection would walk them all.
+    thresholds = gc.get_threshold()
+    gc.set_threshold(_YOUNG_OBJECTS)
+    try:
+        from lofistream.pipeline.reporting.writing import write
 
-    path, absent = write(folder, **options)
+        path, absent = write(folder, **options)
+    finally:
+        gc.set_threshold(*thresholds)
     for reason in absent:
         click.echo(f"Not shown: {reason}", err=True)
     click.echo(f"Wrote {path}")

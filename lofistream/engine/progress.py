@@ -48,7 +48,8 @@ class Progress:
     def report(self) -> dict[str, Any]:
         share = min(self._done / self._total, 0.99) if self._total > 0 else 0.0
         elapsed = time.monotonic() - self._started
-        known = share > 0 and (share > 0.02 or elapsed > LINE_SECONDS)
+        pending = 0 < self._done < self._total - 1e-9
+        known = pending and (share > 0.02 or elapsed > LINE_SECONDS)
         left = elapsed * (1 - share) / share if known else None
         return {"step": self._label, "position": self._position, "share": share, "left": left}
 

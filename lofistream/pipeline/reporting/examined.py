@@ -1,12 +1,13 @@
 """A run's folder, and what a report computes from its rows. Each result is kept in report/."""
 
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import replace
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import takewhile
 from typing import Any
 
+from lofistream.arrays.tile import row_bytes
 from lofistream.data.places import entries, remove
 from lofistream.data.selection import Subset
 from lofistream.data.source import Source
@@ -14,9 +15,11 @@ from lofistream.data.stores import finished_mark
 from lofistream.diagnostics import pictures
 from lofistream.diagnostics.findings import Findings
 from lofistream.diagnostics.refits import measure_emergence
+from lofistream.diagnostics.samples import gathered, room
 from lofistream.diagnostics.spectra import layer_spectrum
 from lofistream.diagnostics.subject import Subject
 from lofistream.diagnostics.survey import Survey, survey
+from lofistream.engine.passes import Features
 from lofistream.engine.runner import Runner
 from lofistream.engine.snapshots import load_snapshot, save_snapshot
 from lofistream.errors import InputError
@@ -34,8 +37,18 @@ from lofistream.pipeline.results import describe_layer
 from lofistream.pipeline.significance import layer_significance
 from lofistream.pipeline.stages import stage_names
 
-_SURVEY_SHARE = 0.35  # of the fit's planned time
+# The survey gets a share of the fit's planned time, less what drawing takes.
+_SURVEY_SHARE, _DRAWING_SECONDS, _LEAST_SECONDS = 0.35, 0.5, 0.3
 _IMPORTANCE_ROWS, _PATCH_ROWS = 128, 20_000
+_MOST_HELD_BYTES = 2**29
+
+
+@dataclass(frozen=True)
+class _HeldJob(Job):
+    held: Source = field(kw_only=True)
+
+    def train(self) -> Source:
+        return self.held
 
 
 class Examined:
@@ -51,6 +64,7 @@ class Examined:
         self.folder, self.settings = folder, settings
         self.result, self.run = folder.read("result.json"), folder.read("run.json")
         self.doubts: list[str] = []
+        self.held = ExitStack()  # rows in memory, until it is closed
         self._runner, self._allow_code, self._seed = runner, common.allow_code, common.seed
         self._known: dict[str, Any] = {}
 
@@ -91,7 +105,8 @@ class Examined:
     def survey(self) -> Survey:
         """Spectra, predicted emergence and decay, which share their passes."""
         planned = sum(step["estimate"]["seconds"] for step in self.run.get("plan", {}).values())
-        seconds = None if self.settings.all_rows else _SURVEY_SHARE * planned
+        budget = max(_SURVEY_SHARE * planned - _DRAWING_SECONDS, _LEAST_SECONDS)
+        seconds = None if self.settings.all_rows else budget
         return self._kept(
             "survey", lambda job: survey(self._subject(job), seconds, job.test()), seconds
         )
@@ -100,7 +115,7 @@ class Examined:
         quick = not self.settings.all_rows
 
         def test(job: Job) -> list[Significance | None]:
-            return layer_significance(job, self.model, self._runner(), quick=quick)
+            return layer_significance(self._at_hand(job), self.model, self._runner(), quick=quick)
 
         return self._kept("significance", test, quick)
 
@@ -115,10 +130,12 @@ class Examined:
 
     def filters(self) -> pictures.PatchFilters:
         def find(job: Job) -> pictures.PatchFilters:
-            first = next((task for task in job.layers if task.settings.rank is not None), None)
-            how = (first.weights, first.settings.center) if first else ("raw", True)
-            train, runner = self._some(job.train(), _PATCH_ROWS), self._runner()
-            weighing = fit_contrasts(train, job.labels, *how, runner)
+            train, runner = self._some(self._at_hand(job).train(), _PATCH_ROWS), self._runner()
+            weighing = fit_contrasts(train, job.labels, "raw", True, runner)
+            for task, layer in zip(job.layers, self.model.layers, strict=True):
+                if layer.filter:
+                    weighing = task.like(layer).weighing(Features(train), runner)
+                    break
             return pictures.patch_filters(self.model, train, weighing, runner)
 
         return self._kept("filters", find, self.settings.all_rows)
@@ -132,7 +149,7 @@ class Examined:
 
     def importance(self) -> pictures.Importance:
         def find(job: Job) -> pictures.Importance:
-            rows = self._some(job.train(), _IMPORTANCE_ROWS)
+            rows = self._some(self._at_hand(job).train(), _IMPORTANCE_ROWS)
             return pictures.input_importance(self.model, rows, self._runner())
 
         return self._kept("importance", find, self.settings.all_rows)
@@ -167,7 +184,9 @@ class Examined:
 
     def _subject(self, job: Job) -> Subject:
         home = code_folder(self.folder) if self._allow_code else None
-        return Subject(self.model, job.train(), self._runner(), True, home, self._seed)
+        return Subject(
+            self.model, self._at_hand(job).train(), self._runner(), True, home, self._seed
+        )
 
     def _some(self, rows: Source, most: int) -> Source:
         return (
@@ -179,6 +198,19 @@ class Examined:
         self.doubts += job.doubts
         count = len(self.model.layers)
         return replace(job, layers=job.layers[:count])
+
+    def _at_hand(self, job: Job) -> Job:
+        """With its rows in memory if they are few: many short passes would each read them all."""
+
+        def hold() -> Job:
+            train, runner = job.train(), self._runner()
+            small = train.rows * row_bytes(train.fields) <= min(room(runner), _MOST_HELD_BYTES)
+            if not (small and runner.resources.in_process):
+                return job
+            rows = self.held.enter_context(gathered(Features(train), runner))
+            return _HeldJob(**vars(job), held=rows)
+
+        return self._once("rows", hold)
 
     def _kept(self, name: str, compute: Callable[[Job], Any], *asked: Any) -> Any:
         """Under a name that changes with the model's bits, the test rows and what is `asked`."""

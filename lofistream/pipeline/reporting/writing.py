@@ -76,7 +76,9 @@ def opened(location: str | Path, **options: Any) -> Iterator["Examined | Swept"]
                 raise _NoRunner(error) from None
 
         def examine(folder: RunFolder) -> Examined:
-            return Examined(folder, settings, runner, common)
+            run = Examined(folder, settings, runner, common)
+            stack.enter_context(run.held)
+            return run
 
         folder = existing_folder(location)
         try:
