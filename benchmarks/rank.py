@@ -78,10 +78,10 @@ def planted(options):
         report(f"Planted rank {rank}, {name}", f"exact in {share:.1%}", "92%", share >= 0.92)
 
 
-def cifar10(options, rows, rank):
+def cifar10(options, rows, ranks):
     """The result, and the processor time that it took."""
     data = {f"data.{role}": str(options.data / f"{role}.zarr") for role in ("train", "test")}
-    settings = {**data, "data.rows": rows, **{f"layers.{i}.rank": rank for i in range(3)}}
+    settings = {**data, "data.rows": rows, **{f"layers.{i}.rank": k for i, k in enumerate(ranks)}}
     with tempfile.TemporaryDirectory() as out:
         started = time.process_time()
         result = lofistream.run(ROOT / "pipelines/cifar10.toml", out, set=settings).result
@@ -90,16 +90,18 @@ def cifar10(options, rows, rank):
 
 def auto(options):
     for rows in map(int, options.rows.split(",")):
-        grid = {rank: cifar10(options, rows, min(rank, rows)) for rank in GRID}
+        grid = {rank: cifar10(options, rows, [min(rank, rows)] * 3) for rank in GRID}
         errors = {rank: 100 * result["test"]["error"] for rank, (result, _) in grid.items()}
         best, whole = min(errors, key=errors.get), sum(seconds for _, seconds in grid.values())
-        result, seconds = cifar10(options, rows, "auto")
+        result, seconds = cifar10(options, rows, ["auto"] * 3)
         error, name = 100 * result["test"]["error"], f'"auto" on CIFAR-10, n = {rows:,}'
         ranks, counts = ([a[key] for a in result["layers"]] for key in ("rank", "significant"))
         measured = f"{error:.2f}% at ranks {ranks}, of which {counts} are significant"
         target = f"{errors[best]:.2f}% (rank {best}) + 0.5"
         report(name, measured, target, error <= errors[best] + 0.5)
         report("Its processor time", f"{seconds:.0f} s", f"{whole:.0f} s / 3", 3 * seconds <= whole)
+        counted = 100 * cifar10(options, rows, counts)[0]["test"]["error"]
+        print(f"With the significant counts as ranks: {counted:.2f}%")
         print("Errors of the grid:", {rank: round(each, 2) for rank, each in errors.items()})
 
 

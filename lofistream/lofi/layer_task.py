@@ -106,7 +106,8 @@ class LayerTask:
         task = replace(self, weights=layer.table or self.weights)
         if self.settings.rank != "auto" or not (found := layer.filter):
             return task
-        return task.at_rank(len(found.pairs.values) - (self.settings.linear > found.linear.size))
+        vanished = self.settings.linear and not found.linear.size
+        return task.at_rank(max(len(found.pairs.values) - vanished, 1))
 
     def most_rank(self, features: Features) -> int:
         """The most eigenvectors that `features` have."""

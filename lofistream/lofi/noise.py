@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 
 from lofistream.arrays.device import to_device
-from lofistream.arrays.tile import placeholder
+from lofistream.arrays.tile import placeholder, row_bytes
 from lofistream.data.selection import Subset
 from lofistream.engine.passes import Features, Pass
 from lofistream.engine.plan import Plan
@@ -35,6 +35,7 @@ from lofistream.sums.spread import Spread
 DRAWS, LEVEL = 19, 0.05
 _MOST_EDGES = 8  # that are found by passes
 _LEAST_SAMPLE = 256  # examples, or positions
+_SAMPLE_BYTES, _SPARSE_SAMPLE = 2**27, 64
 _CENTRED = 1e-6  # of the weights' deviation
 
 
@@ -82,7 +83,9 @@ class NoiseTask:
         whole = replace(self, rows=None).plan(features, rank, resources, contrasts).estimate.seconds
         least = max(_LEAST_SAMPLE // (self.positions.count if self.positions else 1), 64)
         examples = max(int(features.rows // self.copies * seconds / whole), least)
-        return replace(self, rows=examples * self.copies)
+        # A sample that is not cached takes as long to read as all the rows, in every pass.
+        most = max(_SAMPLE_BYTES // (self.copies * row_bytes(features.source.fields)), least)
+        return replace(self, rows=min(examples, most) * self.copies)
 
     def test(
         self,
@@ -114,16 +117,18 @@ class NoiseTask:
         always = 0 if deflated is None else deflated.shape[1]
         basis = vectors if deflated is None else np.concatenate([deflated, vectors], axis=1)
         quotients = Quotients(basis.astype(features.fields["x"].dtype), centre, route.view)
-        strengths = np.abs(values) if self.order == "magnitude" else values
-        if not (centred or with_mean):
-            whole = self._route(features, len(values), runner.resources, contrasts)
-            with self._stream(whole, weighing, runner) as stream:
-                summed = stream.sum(replace(quotients, view=whole.view))
-            strengths = np.linalg.norm(summed[:, always:-1], axis=0)
+        strengths, summed = np.abs(values) if self.order == "magnitude" else values, None
+        # A sparse sample would know the bulk's move less well than its edge.
+        if not (centred or with_mean) or features.rows > _SPARSE_SAMPLE * sample.rows:
+            summed = self._over_all_rows(features, weighing, quotients, runner)
+            if not centred:
+                strengths = np.linalg.norm(summed[:, always:-1], axis=0)
 
         scale = math.sqrt(sample.rows / features.rows)
         with self._stream(route, weighing, runner) as stream, client_threads(0):
-            moves = _moves(stream.once("quotients", partial(stream.sum, quotients)), len(basis))
+            if summed is None:
+                summed = stream.once("quotients", partial(stream.sum, quotients))
+            moves = _moves(summed, len(basis))
             moment = StreamedMoment(stream, route.view, tensor_cores=self.tensor_cores)
             batches = [route.nulls.multiplier(moment, each) for each in weights]
             removed = to_device(basis.astype(np.float64), stream.device)
@@ -144,6 +149,19 @@ class NoiseTask:
         note = f"Tested against {reaches.size} null labellings on {sample.rows:,} rows"
         note += f" of the {features.rows:,}, which tends to count too few" * (scale < 1) + "."
         return Significance(strengths, edges, p_values, self.level, sample.rows, note)
+
+    def _over_all_rows(
+        self,
+        features: Features,
+        weighing: tuple[FeatureMap, ...],
+        quotients: Quotients,
+        runner: Runner,
+    ) -> np.ndarray:
+        features, view = Features(features.source, (*weighing, *features.maps)).viewed()
+        work = Pass((replace(quotients, view=view),))
+        if self.positions:
+            return run_once(features, self.positions.over(work), runner)[0][0]
+        return run_once(features, work, runner)[0]
 
     def _compare(self, strengths: np.ndarray, reaches: np.ndarray) -> tuple[float, np.ndarray]:
         """The edge and each p-value, against the kind of null that is harder to beat."""

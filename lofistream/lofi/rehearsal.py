@@ -23,7 +23,7 @@ from lofistream.lofi.layer import Layer
 from lofistream.lofi.layer_task import LayerTask
 from lofistream.lofi.noise import LEVEL
 from lofistream.lofi.replication import most_held, plan_replication, replication
-from lofistream.lofi.trials import PENALTIES, Trials
+from lofistream.lofi.trials import Trials
 from lofistream.naming import split_seed
 
 LEAST_EXAMPLES = 40
@@ -116,7 +116,7 @@ class Rehearsal:
         runner.progress.enter(f"layer {task.index} ranks")
         runner.progress.step(f"layer {task.index}: trying {len(ranks)} ranks")
         trials = _trials(task, ranks, max(basis.shape[1] - top, 0), basis.shape[1])
-        scored = most_held(task.labels.outputs * len(PENALTIES)) * task.copies
+        scored = trials.most_scored(held.rows)
         projected = self._sample(fitted, widest, _TRIAL_ROWS), self._sample(held, widest, scored)
         losses = trials.losses(*projected, runner)
         chosen = task.like(widest).at_rank(chosen_rank(ranks, losses))

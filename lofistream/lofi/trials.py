@@ -29,6 +29,7 @@ from lofistream.linalg.ridge import Ridge
 from lofistream.lofi.layer import Layer
 from lofistream.lofi.layer_task import LayerTask
 from lofistream.lofi.outputs import Scores, Targets
+from lofistream.lofi.replication import most_held
 from lofistream.lofi.whitening import fit_whitening, whitening_statistic
 from lofistream.sums.positions import OverPositions, OverSlabs
 from lofistream.sums.rows import Collect
@@ -54,6 +55,10 @@ class Trials:
     task: LayerTask
     columns: tuple[int, ...]  # that each candidate keeps
 
+    def most_scored(self, rows: int) -> int:
+        """Of so many rows, those whose scores at every penalty can be held."""
+        return min(rows, most_held(self.task.labels.outputs * len(PENALTIES)) * self.task.copies)
+
     def plan(self, projected: Features, resources: Resources) -> Plan:
         x, trial = projected.fields["x"], self._trial(projected)
         layers = [
@@ -64,6 +69,8 @@ class Trials:
         width = trace_maps(self._maps(layers[-1], x), {"x": x})[0]["x"].width
         work = len(layers) * 20.0 * width**3
         between = Ridge.nbytes(width, projected.rows, x.dtype, resources.device, exact=True)
+        paths = len(layers) * len(PENALTIES) * self.task.labels.outputs
+        between += 8 * paths * (2 * self.most_scored(projected.rows) + width)
         client = Client(0, between, rates.solver_seconds(work, len(layers), resources.device))
         return plan_passes(projected, [(self._scales(trial, x), 1), (grams, 1)], resources, client)
 

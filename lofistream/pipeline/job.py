@@ -1,5 +1,6 @@
 """A job: a pipeline joined to its data, and checked as far as the labels allow."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -31,7 +32,7 @@ from lofistream.pipeline.settings import Pipeline
 from lofistream.sums.rows import BadRows
 from lofistream.user_code import named_function
 
-_LONGEST_SKETCH_SCAN, _FEW_CLASSES = 10**7, 10
+_LONGEST_SKETCH_SCAN, _FEW_CLASSES, _AUTO_TERMS = 10**7, 10, 4096
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,7 @@ class Job:
         rule = tensor_core_rule(asked, pipeline.solver.tolerance)
         generated = isinstance(train, Recipe) or bool(_origin(train))
         pipeline = pipeline.resolved(self.labels.task, precision, generated=generated)
+        pipeline = _within_polynomial(pipeline, self.labels)
         copies = 1 + pipeline.data.flip
         layers = tuple(
             LayerTask(
@@ -136,6 +138,19 @@ class Job:
         if test is None or _same_rows(self.sources["train"], test):
             return None
         return Encoded(test, self.labels)
+
+
+def _within_polynomial(pipeline: Pipeline, labels: Labels) -> Pipeline:
+    """A rank of "auto" right before a polynomial readout must leave it few enough terms."""
+    *earlier, last = pipeline.layers or [None]
+    if not (last and last.rank == "auto" and pipeline.readout.kind == "polynomial"):
+        return pipeline
+    if last.lifts or last.solve_rank:
+        return pipeline
+    degree, linear = pipeline.readout.degree, last.linear * labels.outputs
+    fitting = (k for k in range(2, 257) if math.comb(k + linear + degree, degree) <= _AUTO_TERMS)
+    last = last.model_copy(update={"solve_rank": max(fitting, default=1)})
+    return pipeline.model_copy(update={"layers": [*earlier, last]})
 
 
 def _learning(*how: Any) -> Learner:
