@@ -28,6 +28,7 @@ from lofistream.naming import split_seed
 
 LEAST_EXAMPLES = 40
 HELD_SHARE = 0.25
+_MOST_EXCESS = 0.02
 _LEAST_TOP, _MOST_RANK, _TRIAL_ROWS = 32, 256, 20_000
 _MOST_HERMITE_RANK = {2: 128, 3: 32}  # so that the lift has under 10,000 features
 
@@ -47,13 +48,14 @@ def top_rank(task: LayerTask, features: Features) -> int:
 
 
 def chosen_rank(ranks: Sequence[int], losses: np.ndarray) -> int:
-    """The highest rank within one standard error of the least loss [rank, example].
+    """The highest rank whose loss [rank, example] is the least, to a standard error and to 2%.
 
     A trial has fewer rows and a narrower lift than the layer will, and both favour low ranks.
     """
-    excess = losses - losses[losses.mean(axis=1).argmin()]
-    errors = excess.std(axis=1) / math.sqrt(excess.shape[1])
-    return ranks[np.flatnonzero(excess.mean(axis=1) <= errors)[-1]]
+    least = losses[losses.mean(axis=1).argmin()]
+    excess = losses - least
+    allowed = np.minimum(excess.std(axis=1) / math.sqrt(len(least)), _MOST_EXCESS * least.mean())
+    return ranks[np.flatnonzero(excess.mean(axis=1) <= allowed)[-1]]
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,7 @@ def test_trials_match_ridge_on_each_leading_set_of_columns():
 
 def test_the_highest_rank_that_is_not_clearly_worse_is_chosen():
     rows = np.random.default_rng(0).standard_normal((4, 400))
-    losses = rows - rows.mean(axis=1, keepdims=True) + [[2], [1], [1.03], [1.3]]
+    losses = rows - rows.mean(axis=1, keepdims=True) + [[2], [1], [1.01], [1.04]]
     assert chosen_rank([1, 2, 4, 8], losses) == 4
 
 
