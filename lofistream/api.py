@@ -107,7 +107,7 @@ def directions(
     the attributes significant (how many leading directions are real) and noise_edge.
     """
     learned = str(options.get("weights")).strip().lower() == "learned"
-    keys = {"rank": rank, "linear": False, "null_draws": null_draws}
+    keys: dict[str, Any] = {"rank": rank, "linear": False, "null_draws": null_draws}
     keys |= {"order": order} if order else {}
     keys |= {"weights": "learned", "center": options.get("center", False)} if learned else {}
     if learned and null_draws:

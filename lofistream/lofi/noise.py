@@ -194,7 +194,8 @@ class NoiseTask:
                 return self._planned(features, View(), replace(nulls, formed=True), *how)
             except BudgetError:
                 pass
-        return self._planned(*features.viewed(), nulls, *how)
+        streamed, view = features.viewed()
+        return self._planned(streamed, view, nulls, *how)
 
     def _planned(
         self,

@@ -142,10 +142,10 @@ class Job:
 
 def _within_polynomial(pipeline: Pipeline, labels: Labels) -> Pipeline:
     """A rank of "auto" right before a polynomial readout must leave it few enough terms."""
-    *earlier, last = pipeline.layers or [None]
-    if not (last and last.rank == "auto" and pipeline.readout.kind == "polynomial"):
+    if not pipeline.layers or pipeline.readout.kind != "polynomial":
         return pipeline
-    if last.lifts or last.solve_rank:
+    *earlier, last = pipeline.layers
+    if last.rank != "auto" or last.lifts or last.solve_rank:
         return pipeline
     degree, linear = pipeline.readout.degree, last.linear * labels.outputs
     fitting = (k for k in range(2, 257) if math.comb(k + linear + degree, degree) <= _AUTO_TERMS)
