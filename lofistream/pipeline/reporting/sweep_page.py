@@ -1,6 +1,7 @@
 """A sweep's folder, and the sections of its report."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from typing import Any
 
 import numpy as np
 
@@ -39,7 +40,7 @@ def sweep_page(sweep: Swept) -> Page:
 
 def _summary(sweep: Swept) -> str:
     try:
-        axes = " × ".join(f"{len(axis.labels):,} of {axis.name}" for axis in sweep.grid.axes)
+        axes = " × ".join(f"{axis.name} ({len(axis.labels):,})" for axis in sweep.grid.axes)
     except InputError:
         return "A sweep."
     return f"A sweep over {axes}."
@@ -95,11 +96,11 @@ def _points_table(sweep: Swept, quantities: list[str]) -> Display:
 
 def _detail(sweep: Swept) -> list[Section]:
     run = sweep.point(sweep.best)
-    choice = f"whose mean {quantity_title(sweep.score)} is lowest" if sweep.score else "the first"
+    choice = f"whose mean {quantity_title(sweep.criterion)} is best"
     head = Section(
         "One point",
         f"The sections from here to the times are of {sweep.best}, {choice}. Choosing a point by "
-        "its test score flatters that score. Any point's folder has a report of its own.",
+        "a number flatters that number. Any point's folder has a report of its own.",
     )
     head.tables += comparing.own_scores(run)
     return [head, *run_page.model_sections(run)]
@@ -109,11 +110,13 @@ def _settings(sweep: Swept) -> Section:
     section = Section("Settings")
     if every := [result["settings"] for result in sweep.point_results.values() if result]:
         flat = [dict(tables.flattened(settings)) for settings in every]
-        varied = {key for each in flat for key in each if each[key] != flat[0].get(key)}
-        varied |= {key for each in flat for key in flat[0] if key not in each}
+        seen: dict[str, dict[str, Any]] = defaultdict(dict)
+        for key, value in (item for each in flat for item in each.items()):
+            seen[key][repr(value)] = value
+        varied = {key: [*values.values()] for key, values in seen.items() if len(values) > 1}
         chosen = tables.settings_tables(every[0])[0].table
-        shared = [chosen[0], *(row for row in chosen[1:] if row[0] not in varied)]
+        common = [row for row in chosen[1:] if all(row[0] in each for each in flat)]
+        shared = [chosen[0], *(row for row in common if row[0] not in varied)]
         section.tables.append(Display("The same at every point", shared, left=2))
-        values = {k: [*{repr(f.get(k)): f.get(k) for f in flat}.values()] for k in sorted(varied)}
-        section.tables += [tables.key_table("Varied", values)] * bool(values)
+        section.tables += [tables.key_table("Varied", varied)] * bool(varied)
     return section

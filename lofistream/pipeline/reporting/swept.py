@@ -84,12 +84,18 @@ class Swept:
         return next((name for name in SCORES if name in self.results), None)
 
     @property
+    def criterion(self) -> str:
+        """By which the best point is chosen: a score, or else an overlap."""
+        overlaps = (name for name in default_quantities(self.results) if "overlap" in name)
+        return self.score or next(overlaps, "seconds")
+
+    @property
     def best_score(self) -> float:
         return float(self._means.min())
 
     @cached_property
     def best(self) -> str:
-        """The first finished seed of the point with the lowest mean score."""
+        """The first finished seed of the point with the best mean."""
         return next(
             str(p) for p in self._descriptions(self._best).values.flat if self.point_results[p]
         )
@@ -120,7 +126,7 @@ class Swept:
     def baselines(self) -> Plot:
         """Against n, if an axis changes that. The other axes are held at the best point."""
         rows = self.results["train.rows"]
-        sizing = [str(k) for k in rows.dims if (rows.max(k) > rows.min(k)).any()]
+        sizing = [str(k) for k in rows.dims if (rows.max([k]) > rows.min([k])).any()]
         if not sizing:
             return comparing.baselines(self.point(self.best))
         held = {key: label for key, label in self._best.items() if key != sizing[0]}
@@ -144,11 +150,11 @@ class Swept:
     @property
     def _means(self) -> xarray.DataArray:
         repeats = [axis.name for axis in self.grid.axes if axis.repeats]
-        return self.results[self.score or "seconds"].mean(repeats)
+        return self.results[self.criterion].mean(repeats)
 
     @property
     def _best(self) -> Choice:
-        means = self._means if self.score else self._means.isnull()
+        means = -self._means if "overlap" in self.criterion else self._means
         best = means.isel(means.argmin(...)) if means.ndim else means
         return {str(key): best[key].item() for key in means.dims}
 

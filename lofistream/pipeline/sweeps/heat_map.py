@@ -43,7 +43,7 @@ def heat_plot(results: xarray.Dataset, grid: Grid, name: str, across: str, up: s
     for (row, column), value in np.ndenumerate(values):
         if max(values.shape) <= _MOST_NUMBERED and np.isfinite(value):
             text = f"{100 * value:.1f}" if name == "test.error" else f"{value:.2g}"
-            colour = "white" if image.norm(value) > 0.5 else INK
+            colour = "white" if value > (np.nanmin(values) + np.nanmax(values)) / 2 else INK
             ax.text(column, row, text, ha="center", va="center", fontsize=8, color=colour)
     row, column = np.unravel_index(np.nanargmin(values), values.shape)
     corner = (column - 0.5, row - 0.5)

@@ -147,11 +147,12 @@ def _curve(
     theory = _series(results[twin]) if (twin := f"theory.{name}") in results else []
     limits = [_mean_and_error(each, repeats)[0] for each in theory]
     predicted = any(np.isfinite(limit).any() for limit in limits)
+    joining = "" if predicted else "--" if theory else "-"  # a solid line is then theory's
     for index, each in enumerate(_series(values)):
         mean, error = _mean_and_error(each, repeats)
         if np.isnan(mean).all():
             continue
-        style = {"color": colour, "markersize": 3.5, "linestyle": "" if predicted else "-"}
+        style = {"color": colour, "markersize": 3.5, "linestyle": joining}
         if index:
             ax.plot(places, mean, marker="s^"[index - 1] * predicted, lw=0.7, alpha=0.6, **style)
             continue
@@ -176,7 +177,9 @@ def _logarithmic(name: str, values: xarray.DataArray) -> bool:
     """Also for an error with a peak, as in double descent, that would flatten the rest."""
     if name.endswith("eigenvalues"):
         return bool(abs(values).max() > 0)
-    return name.endswith(("mse", "seconds")) and bool(values.max() > 30 * values.min() > 0)
+    return name.endswith(("mse", "mse_raw", "seconds")) and bool(
+        values.max() > 30 * values.min() > 0
+    )
 
 
 def _series(values: xarray.DataArray) -> list[xarray.DataArray]:
@@ -210,7 +213,7 @@ def _mean_and_error(values: xarray.DataArray, repeats: list[str]) -> tuple[np.nd
 
 def _reading(results: xarray.Dataset, name: str, roles: Roles) -> str:
     means = _series(results[name])[0].mean(roles.repeats)
-    lowest = name.endswith(("error", "mse", "loss", "seconds"))
+    lowest = name.endswith(("error", "mse", "mse_raw", "loss", "seconds"))
     place = means.argmin(...) if lowest else means.argmax(...)
     best = means.isel(place)
     where = _describe({str(key): best[key].item() for key in means.dims if key != "iteration"})

@@ -7,6 +7,7 @@ from lofistream.errors import InputError, suggest
 LEADING = 3
 _TITLES = {
     "test.mse": "test MSE / Var y",
+    "test.mse_raw": "test MSE",
     "test.error": "test error",
     "train.mse": "training MSE / Var y",
     "overlap.canonical": "overlap (canonical)",
