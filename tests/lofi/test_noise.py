@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import twin
-from samples import fit, quadratic_rows
+from samples import quadratic_rows
 
 import lofistream
 from lofistream import InputError, LofiWarning
@@ -18,7 +18,9 @@ from lofistream.lofi.replication import permutation_test
 from lofistream.sums.contrasts import Contrasts
 from lofistream.sums.rows import Collect
 
-NO_READOUT = {"readout": {"kind": "none"}, "data": {"standardize": False}}
+
+def fitted(rows, layers):
+    return lofistream.LoFiTransformer(layers=layers, standardize=False).fit(*rows).model_
 
 
 def dense_operator(x, w):
@@ -109,34 +111,34 @@ def test_a_sample_of_rows_gives_nearly_the_edge_of_all():
     assert 0.9 < sampled.edge / whole.edge < 1.5
 
 
-def test_many_classes_are_tested_in_batches(tmp_path):
+def test_many_classes_are_tested_in_batches():
     rng = np.random.default_rng(0)
     x, y = rng.standard_normal((1500, 6)), np.arange(1500) % 15
     x[:, 0] *= np.where(y < 7, 2, 1)
     layer = {"rank": 3, "linear": False, "null_draws": 19}
     assert Nulls(19, 15, True, "magnitude", 0, 1).batches == 2
-    assert fit(tmp_path, (x, y), None, [layer], **NO_READOUT).layers[0].filter.significant == 1
+    assert fitted((x, y), [layer]).layers[0].filter.significant == 1
 
 
 @pytest.mark.filterwarnings("ignore:Layer 0 found nothing")
-def test_noise_that_an_earlier_layer_has_fitted_is_not_significant(tmp_path):
+def test_noise_that_an_earlier_layer_has_fitted_is_not_significant():
     rng = np.random.default_rng(0)
     rows = rng.standard_normal((300, 200)), rng.standard_normal(300)
     layers = [{"rank": 4, "width": 60}, {"rank": 2, "null_draws": 19}]
     with pytest.warns(LofiWarning, match="Layer 1 found nothing .* on held-out rows"):
-        result = fit(tmp_path, rows, None, layers, **NO_READOUT).result["layers"][1]
+        result = fitted(rows, layers).result["layers"][1]
     assert abs(result["eigenvalues"][0]) > result["edges"][0]
     assert result["significant"] == 0
     assert min(result["p_values"]) > 0.05
 
 
 @pytest.mark.parametrize("lift", ["random", "kernel"])
-def test_a_deeper_layer_keeps_what_holds_on_other_rows(lift, tmp_path):
+def test_a_deeper_layer_keeps_what_holds_on_other_rows(lift):
     layers = [{"rank": 3, "lift": lift, "width": 40}, {"rank": 3, "null_draws": 19}]
     train = quadratic_rows(800, 6)
-    tested = fit(tmp_path / "a", train, None, layers, **NO_READOUT)
+    tested = fitted(train, layers)
     assert tested.result["layers"][1]["significant"] >= 2
-    untested = fit(tmp_path / "b", train, None, [layers[0], {"rank": 3}], **NO_READOUT)
+    untested = fitted(train, [layers[0], {"rank": 3}])
     np.testing.assert_array_equal(tested.layers[1].vectors, untested.layers[1].vectors)
 
 
@@ -151,7 +153,7 @@ def test_shuffled_labels_give_uniform_p_values_even_for_skewed_features():
     np.testing.assert_allclose(shares, [0.05, 0.5], rtol=0.4)
 
 
-def test_too_few_rows_to_hold_out_are_refused_by_name(tmp_path):
+def test_too_few_rows_to_hold_out_are_refused_by_name():
     layers = [{"rank": 2, "width": 10}, {"rank": 1, "null_draws": 19}]
     with pytest.raises(InputError, match="at least 40 training rows, but there are 30"):
-        fit(tmp_path, quadratic_rows(30, 4), None, layers)
+        fitted(quadratic_rows(30, 4), layers)

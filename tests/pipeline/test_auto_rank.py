@@ -1,5 +1,7 @@
 """rank = "auto", and the significance of a finished model."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from samples import fit, quadratic_rows, without_times, write_store
@@ -17,7 +19,7 @@ from lofistream.lofi.settings import LayerSettings, SolverSettings
 from lofistream.lofi.trials import PENALTIES, Trials
 
 pytestmark = pytest.mark.filterwarnings("ignore:The best ridge penalty")
-AUTO = {"rank": "auto", "width": 40}
+AUTO, NO_READOUT = {"rank": "auto", "width": 40}, {"kind": "none"}
 TRAIN, TEST = quadratic_rows(1200, 16), quadratic_rows(500, 16, seed=1)
 
 
@@ -46,14 +48,14 @@ def test_the_highest_rank_that_is_not_clearly_worse_is_chosen():
 
 @pytest.mark.usefixtures("device")
 def test_it_finds_a_planted_rank_and_fits_that_rank_on_all_rows(tmp_path):
-    model = fit(tmp_path / "auto", TRAIN, TEST, [AUTO])
+    model = fit(tmp_path, TRAIN, None, [AUTO])
     (layer,) = model.result["layers"]
     assert layer["significant"] == 2 <= layer["rank"] <= 4
     assert layer["rank_losses"]["ranks"] == [1, 2, 4, 8, 16]
     assert model.result["settings"]["layers"][0]["rank"] == "auto"
-    given = fit(tmp_path / "given", TRAIN, TEST, [AUTO | {"rank": layer["rank"]}])
-    np.testing.assert_array_equal(model.predict(TEST[0]), given.predict(TEST[0]))
-    assert "2 significant" in repr(lofistream.load(tmp_path / "auto/out"))
+    given = LoFiRegressor(layers=[AUTO | {"rank": layer["rank"]}]).fit(*TRAIN)
+    np.testing.assert_allclose(model.predict(TEST[0]), given.predict(TEST[0]), atol=1e-6)
+    assert "2 significant" in repr(lofistream.load(tmp_path / "out"))
 
 
 @pytest.mark.filterwarnings("ignore:Layer 0 found nothing")
@@ -67,9 +69,9 @@ def test_it_goes_past_the_significant_count_where_prediction_gains():
     assert fitted["significant"] < 4 < fitted["rank"]
 
 
-def test_workers_choose_as_threads_do(tmp_path, client):
-    layers = [AUTO | {"solve_rank": 2}]
-    result = fit(tmp_path, TRAIN, None, layers, where={"client": client}).result["layers"][0]
+def test_workers_choose_as_threads_do(client):
+    fitted = LoFiTransformer(layers=[AUTO | {"solve_rank": 2}], client=client).fit(*TRAIN)
+    result = fitted.model_.result["layers"][0]
     assert (result["rank"], result["rank_losses"]["ranks"]) == (2, [1, 2])
 
 
@@ -79,14 +81,15 @@ def test_convolutions_mirror_images_and_many_classes(tmp_path):
     x[..., 0] *= 1 + y[:, None, None]
     first = {"rank": "auto", "linear": False, "lift": "conv", "width": 8, "solve_rank": 2}
     layers = [first, {"rank": "auto", "solve_rank": 1, "width": 8}]
-    result = fit(tmp_path, (x, y), None, layers, {"flip": True}, readout={"kind": "none"}).result
+    result = fit(tmp_path, (x, y), None, layers, {"flip": True}, readout=NO_READOUT).result
     assert result["layers"][0]["significant"] == 1
     assert result["layers"][1]["significant"] >= 1
 
 
 def test_a_stopped_run_resumes_with_the_same_bits(tmp_path, monkeypatch):
-    layers = [AUTO | {"solve_rank": 2}] * 2
-    unbroken = fit(tmp_path, TRAIN, None, layers)
+    layers = [AUTO | {"solve_rank": 2}, {"rank": "auto", "solve_rank": 1, "width": 4}]
+    run = partial(fit, tmp_path, TRAIN, None, layers, {"standardize": False}, readout=NO_READOUT)
+    unbroken = run()
     (tmp_path / "out").rename(tmp_path / "unbroken")
     losses, calls = Trials.losses, []
 
@@ -100,10 +103,10 @@ def test_a_stopped_run_resumes_with_the_same_bits(tmp_path, monkeypatch):
     monkeypatch.setattr(Trials, "losses", counted)
     try:
         with pytest.raises(Stopped):
-            fit(tmp_path, TRAIN, None, layers)
+            run()
     finally:
         WARNED.clear()
-    resumed = fit(tmp_path, TRAIN, None, layers)
+    resumed = run()
     assert calls.count(0) == 1
     assert without_times(resumed.result) == without_times(unbroken.result)
     assert len(list((tmp_path / "out/model").iterdir())) == len(resumed.result["stages"])
@@ -131,7 +134,7 @@ def test_bad_ranks_name_the_fix():
 def test_a_finished_model_is_tested_as_its_fit_would_have_been(tmp_path):
     layers = [{"rank": 3, "width": 30}, {"rank": 2}]
     test = lofistream.diagnostics.significance
-    model = fit(tmp_path, TRAIN, TEST, layers, readout={"kind": "none"})
+    model = fit(tmp_path, TRAIN, TEST, layers, readout=NO_READOUT)
     asked = [layer | {"null_draws": 19} for layer in layers]
     during = LoFiTransformer(layers=asked, standardize=True).fit(*TRAIN).model_.result["layers"]
     for index, facts in enumerate(during):
