@@ -1,4 +1,8 @@
-"""The targets of docs/rank.md. On one core: `noise` takes 3 minutes, `planted` 1, `auto` 25."""
+"""The figures of docs/rank.md.
+
+On one core `noise` takes 3 minutes, `planted` 2, `estimators` a half, and `auto` 20 (2 with
+--rows 1000).
+"""
 
 import tempfile
 import time
@@ -7,8 +11,11 @@ from pathlib import Path
 
 import numpy as np
 from measure import ROOT, choose, report
+from sklearn import datasets
+from sklearn.model_selection import KFold, cross_val_score
 
 import lofistream
+from lofistream.pipeline.sizing import suited_width
 
 GRID = (16, 32, 64, 128, 256, 512, 1024)
 
@@ -23,6 +30,12 @@ def uneven(rng, rows, width):
     return ((gaussian(rng, rows, width) + 0.5) * sizes).astype(np.float32)
 
 
+def images(rng):
+    """The positions of an image are much alike, so they must not count as examples."""
+    x = uneven(rng, 200, 12)[:, None, None] + 0.1 * gaussian(rng, 1800, 12).reshape(200, 3, 3, 12)
+    return x, rng.integers(3, size=200)
+
+
 def filters(x, y, layers, seed):
     fitted = lofistream.LoFiTransformer(layers=layers, standardize=False, random_state=seed)
     return [layer.filter for layer in fitted.fit(x, y).model_.layers]
@@ -30,16 +43,21 @@ def filters(x, y, layers, seed):
 
 def noise(options):
     """Labels that are independent of the rows, under two filters."""
-    layers = [{"rank": 16, "null_draws": 19, "width": 200}, {"rank": 2, "null_draws": 19}]
+    dense = {"rank": 16, "null_draws": 19, "width": 200}
+    conv = {"rank": "auto", "solve_rank": 4, "lift": "conv", "width": 8}
     cases = {
-        "Gaussian rows, Gaussian labels": (gaussian, lambda rng: rng.standard_normal(600)),
-        "uneven rows, a class of 20%": (uneven, lambda rng: rng.random(600) < 0.2),
+        "Gaussian rows and labels": (dense, lambda r: (gaussian(r, 600, 200), r.normal(size=600))),
+        "uneven rows, a class of 20%": (
+            dense,
+            lambda r: (uneven(r, 600, 200), r.random(600) < 0.2),
+        ),
+        'images, 3 classes, "auto"': (conv, images),
     }
-    for name, (rows, labels) in cases.items():
+    for name, (first, data) in cases.items():
         called, leaked = np.zeros(2), 0
         for seed in range(options.first, options.first + options.trials):
-            rng = np.random.default_rng(seed)
-            found = filters(rows(rng, 600, 200), labels(rng), layers, seed)
+            layers = [first, {"rank": 2, "null_draws": 19}]
+            found = filters(*data(np.random.default_rng(seed)), layers, seed)
             called += [each.significant > 0 for each in found]
             leaked += found[1].significance.strengths[0] > found[1].significance.edges[0]
         for index, share in enumerate(called / options.trials):
@@ -78,6 +96,23 @@ def planted(options):
         report(f"Planted rank {rank}, {name}", f"exact in {share:.1%}", "92%", share >= 0.92)
 
 
+def estimators(_):
+    """The estimators' own choice of one layer, against a pipeline's "auto" at the same width."""
+    tables = {
+        datasets.load_digits: lofistream.LoFiClassifier,
+        datasets.load_breast_cancer: lofistream.LoFiClassifier,
+        datasets.load_diabetes: lofistream.LoFiRegressor,
+    }
+    for load, kind in tables.items():
+        x, y = load(return_X_y=True)
+        layer = {"rank": "auto", "width": suited_width(len(x) * 4 // 5), "bias": 0.5}
+        for name, estimator in {"default": kind(), '"auto" layer': kind(layers=[layer])}.items():
+            started, folds = time.process_time(), KFold(5, shuffle=True, random_state=0)
+            score = cross_val_score(estimator, x, y, cv=folds).mean()
+            seconds = (time.process_time() - started) / 5
+            print(f"| {load.__name__[5:]}, {name} | {score:.3f} in {seconds:.2f} s | | |")
+
+
 def cifar10(options, rows, ranks):
     """The result, and the processor time that it took."""
     data = {f"data.{role}": str(options.data / f"{role}.zarr") for role in ("train", "test")}
@@ -108,7 +143,7 @@ def auto(options):
 if __name__ == "__main__":
     defaults = {"trials": 200, "first": 0, "rows": "1000,10000,50000"}
     chosen, options = choose(
-        __doc__, [noise, planted, auto], data=Path(ROOT / "data/cifar10"), **defaults
+        __doc__, [noise, planted, estimators, auto], data=Path(ROOT / "data/cifar10"), **defaults
     )
     warnings.simplefilter("ignore", lofistream.LofiWarning)
     for benchmark in chosen:
