@@ -50,3 +50,29 @@ def descend(layers, batches, rates, loss, frozen=(), momentum=0, decay=0, sphere
             w = w + velocities[i, part]
             layers[i][part] = w / np.linalg.norm(w, axis=0) if not part and i in spherical else w
     return layers, np.array(losses)
+
+
+def named_forward(weights, x, activations):
+    """The scores of `Model.weights()`, by way of sliding windows."""
+    x = (x - weights["input.mean"]) * weights["input.gain"]
+    for index, kind in enumerate(weights["steps"]):
+        own = {k.split(".")[1]: v for k, v in weights.items() if k.startswith(f"{index}.")}
+        axes = tuple(range(1, x.ndim - 1))
+        if kind == "normalize":
+            x = x / np.sqrt((x * x).sum(axis=-1, keepdims=True) + 1e-8)
+        elif kind in ("max", "mean"):
+            windows = _windows(x, own["window"], own["window"], axes)
+            x = getattr(np, kind)(windows, axis=tuple(range(x.ndim, windows.ndim)))
+        else:
+            if kind == "conv":
+                x = np.pad(x, [(0, 0), *own["padding"], (0, 0)])
+                x = _windows(x, own["weight"].shape[2:], own["stride"], axes)
+            rows = x.reshape(*x.shape[: 1 + len(axes) * (kind == "conv")], -1)
+            h = rows @ own["weight"].reshape(len(own["bias"]), -1).T + own["bias"]
+            x = own["gain"] * activations[str(own["activation"])](h)
+    return x
+
+
+def _windows(x, sizes, strides, axes):
+    windows = np.lib.stride_tricks.sliding_window_view(x, tuple(sizes), axes)
+    return windows[:, *(slice(None, None, stride) for stride in strides)]

@@ -5,6 +5,7 @@ from typing import Any
 
 # Imported on first use. Calls that take a run folder live with the code that opens one.
 _HOMES = {
+    "alignment": "pipeline.descending",
     "spectrum": "pipeline.diagnosing",
     "histogram": "diagnostics.spectra",
     "emergence": "pipeline.diagnosing",

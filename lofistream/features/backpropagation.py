@@ -5,12 +5,12 @@ start. They read the network's own arrays, and follow any change made to those i
 """
 
 from dataclasses import replace
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, TypeVar
 
 import numpy as np
 
 from lofistream.arrays.cost import Cost, product_cost
-from lofistream.arrays.device import Array, array_bytes, beside, on_gpu
+from lofistream.arrays.device import Array, array_bytes, beside, map_arrays, on_gpu
 from lofistream.arrays.kernels import matmul
 from lofistream.arrays.tile import Field, Tile
 from lofistream.features.activations import ACTIVATIONS, RISING
@@ -24,6 +24,7 @@ from lofistream.features.reversible_positions import scattered
 from lofistream.features.slopes import slope_function
 
 Loss: TypeAlias = Literal["squared", "correlation", "logistic"]
+T = TypeVar("T")
 
 
 def row_losses(loss: Loss, outputs: Array, targets: Array) -> Array:
@@ -143,7 +144,7 @@ class Backpropagation:
     """For a network that starts with a layer. `trained` has those that are not `frozen`."""
 
     def __init__(self, network: Network, loss: Loss, frozen: tuple[int, ...]) -> None:
-        steps = [_working(step) for step in network.steps]
+        steps = [working_step(step) for step in network.steps]
         layers = [step for step in steps if isinstance(step, DenseStep)]
         self.first, self._rest, self._loss = layers[0], steps[1:], loss
         self.trained = [layer for index, layer in enumerate(layers) if index not in frozen]
@@ -171,6 +172,10 @@ class Backpropagation:
         return outputs, total or []
 
 
+def copied(value: T) -> T:
+    return map_arrays(lambda array: array.copy(), value)
+
+
 def add_gradients(total: list[list[Array]], terms: list[list[Array]]) -> list[list[Array]]:
     """In place."""
     for sums, arrays in zip(total, terms, strict=True):
@@ -191,7 +196,7 @@ def gradient_slabs(network: Network, x: Field, frozen: tuple[int, ...]) -> Slabs
     return Slabs(cost, 2 * array_bytes(network))
 
 
-def _working(step: RandomLift | ConvLift | Pool | Normalize) -> DenseStep | _FixedStep:
+def working_step(step: RandomLift | ConvLift | Pool | Normalize) -> DenseStep | _FixedStep:
     if isinstance(step, ConvLift):
         return _ConvStep(step)
     return DenseStep(step) if isinstance(step, RandomLift) else _FixedStep(step)

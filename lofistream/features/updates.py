@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from lofistream.arrays.device import Array, map_arrays
-from lofistream.features.backpropagation import Loss
+from lofistream.arrays.device import Array
+from lofistream.features.backpropagation import Loss, copied
 from lofistream.features.lift import RandomLift
 from lofistream.features.network import Network, weights_of
 
@@ -59,7 +59,7 @@ class Motion:
 
     @classmethod
     def starting(cls, network: Network, rule: Rule) -> "Motion":
-        motion = cls(network, []).copy()
+        motion = cls(network, []).copy(rule)
         layers = motion.trained(rule)
         for layer, spherical in zip(layers, rule.on_sphere(network), strict=True):
             if spherical:
@@ -67,8 +67,11 @@ class Motion:
         resting = [[0 * array for array in weights_of(layer)] for layer in layers if rule.momentum]
         return cls(motion.network, resting)
 
-    def copy(self) -> "Motion":
-        return map_arrays(lambda array: array.copy(), self)
+    def copy(self, rule: Rule) -> "Motion":
+        """Frozen layers are shared."""
+        layers = enumerate(self.network.layers)
+        own = [layer if index in rule.frozen else copied(layer) for index, layer in layers]
+        return Motion(self.network.with_layers(own), copied(self.velocities))
 
     def trained(self, rule: Rule) -> list[RandomLift]:
         return [layer for i, layer in enumerate(self.network.layers) if i not in rule.frozen]

@@ -1,12 +1,13 @@
 """A fitted network, and what can be computed through it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from lofistream.arrays.tile import Tile
+from lofistream.arrays.tile import Field, Tile
 from lofistream.data.labels import Labels
 from lofistream.data.schema import Schema
 from lofistream.data.source import Source
@@ -22,14 +23,18 @@ from lofistream.engine.runner import Runner
 from lofistream.engine.stream import run_once
 from lofistream.errors import InputError, suggest
 from lofistream.features.base import FeatureMap, apply_maps, trace_maps
+from lofistream.features.network import Network
 from lofistream.features.nystrom import KernelLift
 from lofistream.lofi.correction import Correction
 from lofistream.lofi.describing import Result, model_display
 from lofistream.lofi.exporting import export
+from lofistream.lofi.folding import PLAIN, as_layers, plain_network
 from lofistream.lofi.layer import Layer
+from lofistream.lofi.named_weights import layer_numbers, named_weights, with_named_weights
 from lofistream.lofi.outputs import Predictions, Probabilities, scoring
 from lofistream.lofi.readout import Readout
 from lofistream.sums.rows import Collect
+from lofistream.sums.saliency import Saliency
 
 _HERE, _FEW_ROWS = Execution(), 256
 
@@ -68,7 +73,10 @@ class Model:
 
     def _display(self) -> Display:
         intake = self.intake
-        return model_display(intake.shape, intake.labels, self.layers, self.readout, self.result)
+        shown = model_display(intake.shape, intake.labels, self.layers, self.readout, self.result)
+        if self.readout and self.readout.route == PLAIN:  # it has no penalty to show
+            shown.table[-1][1] = "logistic" if self.readout.logistic else "linear"
+        return shown
 
     @property
     def classes(self) -> np.ndarray | None:
@@ -157,6 +165,53 @@ class Model:
         """A layer's features: "projected" (Vᵀz), "filtered" (also whitened) or "lifted"."""
         maps = self.feature_maps(layer, stage)
         return self._collect(self._open(data, x, absent), maps, "x", Execution(**where))
+
+    def weights(self, *, fold: bool = True) -> dict[str, np.ndarray]:
+        """The same function as plain dense and convolutional layers, to be used in any framework
+        or saved by `np.savez(path, **weights)`. Without `fold`, filters stay apart."""
+        named = named_weights(self.network(fold=fold), self.intake.first_map, self.intake.shape)
+        return (
+            named if self.classes is None else named | {"classes": np.array(self.classes.tolist())}
+        )
+
+    def with_weights(self, weights: Mapping[str, Any], *, fold: bool = True) -> "Model":
+        """A model with these weights and biases, named and laid out as by `weights`."""
+        network = with_named_weights(self.network(fold=fold), weights)
+        return self.with_network(network, logistic=self.readout.logistic if self.readout else None)
+
+    def importance(
+        self,
+        data: Any,
+        *,
+        fold: bool = True,
+        x: str | None = None,
+        absent: str = "error",
+        **where: Any,
+    ) -> dict[str, np.ndarray]:
+        """A guide to pruning: the mean square change of the scores, to first order, if one input or
+        unit were held at its mean. The keys are "input" and the numbers of `weights`' layers."""
+        network, source = self.network(fold=fold), self._open(data, x, absent)
+        features, work = Features(source, (self.intake.first_map,)), Pass((Saliency(network),))
+        with Execution(**where).runner(source.device) as runner:
+            ((inputs, *units),) = run_once(features, work, runner, "measuring importance")
+        numbers = map(str, layer_numbers(network)[: -1 if self.readout else None])
+        return {
+            "input": inputs.reshape(self.intake.shape),
+            **dict(zip(numbers, units, strict=False)),
+        }
+
+    def network(self, *, fold: bool = True) -> Network:
+        """All that follows the intake's map."""
+        first, *maps = self.maps_before(len(self.layers))
+        x = first.fields({"x": Field(self.intake.shape, np.dtype(np.float64))})["x"]
+        return plain_network(maps, self.readout, x, fold=fold)
+
+    def with_network(self, network: Network, *, logistic: bool | None) -> "Model":
+        """It reads data as this one does. With `logistic` None, it has no readout."""
+        result = Result(task=self.intake.labels.task)
+        if settings := self.result.get("settings"):
+            result["settings"] = {"data": settings["data"]}
+        return Model(self.intake, *as_layers(network, logistic=logistic), result)
 
     def feature_maps(self, layer: int, stage: str) -> tuple[FeatureMap, ...]:
         count = len(self.layers)

@@ -30,6 +30,7 @@ from lofistream.lofi.training_settings import TrainingSettings
 from lofistream.naming import digest
 from lofistream.sums.backpropagation import Diverged, NetworkGradient, require_finite
 from lofistream.sums.stepping import MOST_LOSSES, Descent, Steps, loss_span
+from lofistream.user_code import UserFunction
 
 Observe = Callable[[Network], Any]
 _THREADED_OPERATIONS = 3e7  # in a step; below this, waking threads costs more than they save
@@ -53,6 +54,21 @@ class _State:
     seconds: dict[int, float]
     elapsed: float
 
+    def renamed(self, activations: dict[Any, Any]) -> "_State":
+        """A checkpoint holds the names of the user's own activations, and not their code."""
+
+        def swapped(value: Any) -> Any:
+            if not isinstance(value, Network):
+                return value
+            return value.with_layers(
+                replace(layer, activation=activations.get(layer.activation, layer.activation))
+                for layer in value.layers
+            )
+
+        motion = replace(self.descent.motion, network=swapped(self.descent.motion.network))
+        snapshots = {step: swapped(value) for step, value in self.snapshots.items()}
+        return replace(self, descent=replace(self.descent, motion=motion), snapshots=snapshots)
+
 
 def plan_training(
     network: Network, features: Features, settings: TrainingSettings, resources: Resources
@@ -74,6 +90,8 @@ def train_network(
     route, plan = training.plan(runner.resources)
     runner.progress.step(label, plan.estimate.seconds)
     wanted, rule = set(settings.snapshots), training.rule
+    activations = (layer.activation for layer in network.layers)
+    names = {code: code.reference for code in activations if isinstance(code, UserFunction)}
 
     def reached(state: _State, descent: Descent, seconds: float) -> _State:
         state, step = replace(state, descent=descent, elapsed=state.elapsed + seconds), descent.step
@@ -85,7 +103,8 @@ def train_network(
 
     with checkpoints.within(training.name(route) if checkpoints.scope else ""):
         if recalled := checkpoints.recall():
-            state = replace(recalled[0], descent=_placed(recalled[0].descent, runner))
+            state = recalled[0].renamed({name: code for code, name in names.items()})
+            state = replace(state, descent=_placed(state.descent, runner))
             runner.progress.note(f"{label}: resuming after {state.descent.step:,} steps")
             runner.progress.skip(plan.estimate.seconds * state.descent.step / rule.steps)
         else:
@@ -98,7 +117,7 @@ def train_network(
                 for descent in descents:
                     state = reached(state, descent, time.monotonic() - clock)
                     clock = time.monotonic()
-                    checkpoints.keep(state, 0)
+                    checkpoints.keep(state.renamed(names) if names else state, 0)
             except Diverged:
                 raise diverged(state.descent.step, settings.rate) from None
     span, losses = loss_span(rule.steps), state.descent.losses
@@ -194,7 +213,7 @@ class _Training:
         runner.release()
 
     def _moved(self, descent: Descent, found: tuple[float, list[Any]]) -> Descent:
-        rate, motion = self.rule.rate_at(descent.step), descent.motion.copy()
+        rate, motion = self.rule.rate_at(descent.step), descent.motion.copy(self.rule)
         updater, losses = Updater(motion, self.rule), descent.losses.copy()
         with np.errstate(over="ignore", invalid="ignore"):
             for index, gradient in enumerate(found[1]):

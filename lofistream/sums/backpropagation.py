@@ -12,7 +12,9 @@ from lofistream.errors import InputError
 from lofistream.features.backpropagation import (
     Backpropagation,
     Loss,
+    T,
     add_gradients,
+    copied,
     gradient_slabs,
     row_losses,
 )
@@ -48,7 +50,7 @@ class NetworkGradient(Statistic[tuple[float, _Sums]]):
         return require_finite(accumulator)
 
     def merge(self, first: _Sums, second: _Sums) -> _Sums:
-        return add_gradients(map_arrays(lambda array: array.copy(), first), second)
+        return add_gradients(copied(first), second)
 
     def finish(self, total: _Sums, rows: int) -> tuple[float, _Sums]:
         *gradients, (loss,) = map_arrays(lambda array: array / rows, total)
@@ -66,7 +68,7 @@ def examples(tile: Tile) -> Tile:
     return Tile(tile.start, {"x": tile["x"], "target": targets.astype(tile["x"].dtype)})
 
 
-def require_finite(value: object) -> "Array":
+def require_finite(value: T) -> T:
     def check(array: Array) -> Array:
         if not namespace(array).isfinite(array).all():
             raise Diverged("Gradient descent diverged.")

@@ -13,12 +13,14 @@ from lofistream.engine.passes import Statistic
 from lofistream.features.backpropagation import Backpropagation, gradient_slabs, row_losses
 from lofistream.features.lift import RandomLift
 from lofistream.features.positions import tile_fields
+from lofistream.features.single_steps import SingleSteps
 from lofistream.features.updates import Motion, Rule, Updater, normalize
 from lofistream.sums.backpropagation import examples, require_finite
 
 MOST_LOSSES = 2048
 _BLOCK_ROWS, _MOST_DELAYED = 128, 32
 _CALL_SECONDS = 1e-5  # for each step of the network, however few the rows
+_SINGLES_GAIN = 8
 
 
 def loss_span(steps: int) -> int:
@@ -69,6 +71,7 @@ class Steps(Statistic[Descent]):
         network, size = self.start.motion.network, array_bytes(self.start)
         each = gradient_slabs(network, fields["x"], self.rule.frozen).cost
         calls = _CALL_SECONDS * len(network.steps) * rates.CORE_FLOPS / self.batch
+        calls /= _SINGLES_GAIN if self.singles else 1
         moving = 4 * size / (_BLOCK_ROWS if self.delays else self.batch)
         held = 3 * size + (2 * self.batch + _BLOCK_ROWS) * row_bytes(fields)
         return replace(
@@ -86,11 +89,19 @@ class Steps(Statistic[Descent]):
         dense = isinstance(self.start.motion.network.steps[0], RandomLift)
         return dense and self.batch <= _MOST_DELAYED and not self.rule.momentum
 
+    @property
+    def singles(self) -> bool:
+        return (
+            self.delays
+            and self.batch == 1
+            and SingleSteps.suit(self.start.motion.network, self.rule)
+        )
+
 
 class _Loop:
     def __init__(self, steps: Steps, x: Field) -> None:
         self._steps, self._rule, start = steps, steps.rule, steps.start
-        self.step, self.motion = start.step, start.motion.copy()
+        self.step, self.motion = start.step, start.motion.copy(steps.rule)
         self.losses = to_host(start.losses).copy()
         network, frozen = self.motion.network, steps.rule.frozen
         self._network = Backpropagation(network, steps.rule.loss, frozen)
@@ -115,7 +126,7 @@ class _Loop:
         """Over whole batches."""
         steps, first, xp = self._steps, self.step, namespace(rows["x"])
         size = steps.batch * (_BLOCK_ROWS // steps.batch if steps.delays else 1)
-        take = self._delayed if steps.delays else self._plain
+        take = self._singles if steps.singles else self._delayed if steps.delays else self._plain
         outputs: list[Array] = []
         targets: list[Array] = []
         for start in range(0, len(rows), size):
@@ -142,6 +153,22 @@ class _Loop:
             outputs += found
             targets.append(batch["target"])
             self.step += 1
+
+    def _singles(self, block: Tile, outputs: list[Array], targets: list[Array]) -> None:
+        """All of the block's steps at once, unless the stretch cuts a row's repeats."""
+        repeats, wanted = self._steps.repeats, block["target"]
+        end, steps = (
+            self.step + len(block) * repeats,
+            SingleSteps(self.motion.network, self._rule, repeats),
+        )
+        whole = not self.step % repeats and end <= self._steps.stop
+        with np.errstate(divide="ignore"):
+            found = steps.take(block.flat(), wanted) if whole else None
+        if found is None:
+            return self._delayed(block, outputs, targets)
+        outputs.append(found)
+        targets.append(namespace(wanted).repeat(wanted, repeats, axis=0))
+        self.step = end
 
     def _delayed(self, block: Tile, outputs: list[Array], targets: list[Array]) -> None:
         """The same steps, with the first matrix W left as it is until the end of the block.

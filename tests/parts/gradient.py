@@ -2,11 +2,14 @@
 
 import numpy as np
 
+from lofistream.features.branch import Branch
 from lofistream.features.lift import RandomLift
 from lofistream.features.network import Network
 from lofistream.features.positions import Normalize
 from lofistream.features.updates import Motion, Rule
 from lofistream.sums.backpropagation import NetworkGradient
+from lofistream.sums.correlations import CrossCovariance
+from lofistream.sums.saliency import Saliency
 from lofistream.sums.stepping import Descent, Steps
 from parts import SAMPLE, WIDTH, images
 
@@ -29,3 +32,5 @@ STATISTICS = [
         for batch, rule in RULES.items()
     ),
 ]
+STATISTICS += [Saliency(CONVOLVING), CrossCovariance("input0", "filtered0", "float32")]
+MAPS = [Branch("x", CONVOLVING.steps[:2], "other")]

@@ -1,0 +1,228 @@
+"""The public calls of gradient descent. docs/gradient-descent.md has their methods and settings.
+
+`model` is a fitted model or estimator, or a run's folder. `data` is a store or a file, an xarray
+Dataset, or a pair (x, y); a folder needs none, and then gives the run's own rows. Further keywords
+are `allow_code`, and those of `Execution` (`client=`, `cluster=`, `memory=`).
+"""
+
+import os
+from collections.abc import Mapping
+from contextlib import ExitStack, nullcontext
+from dataclasses import fields
+from numbers import Integral
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Annotated, Any, Literal
+
+import xarray
+from pydantic import Field
+
+from lofistream.data.labels import Encoded
+from lofistream.data.places import reaching_stores, remove, remove_if_empty
+from lofistream.data.source import Source
+from lofistream.data.writing import output_path
+from lofistream.diagnostics.aligning import Aligner, twin_alignment
+from lofistream.diagnostics.subject import Subject
+from lofistream.engine.execution import Execution
+from lofistream.engine.inputs import open_data
+from lofistream.engine.runner import Runner
+from lofistream.errors import InputError, suggest
+from lofistream.lofi.labelling import check_test_labels
+from lofistream.lofi.model import Model
+from lofistream.lofi.trained import Start, TrainedModel, TrainingTask
+from lofistream.lofi.training_settings import TrainingSettings
+from lofistream.pipeline.comparing import METHODS, TWINS, Comparison
+from lofistream.pipeline.examining import examined, labelled_rows, parse_options
+from lofistream.pipeline.files import read_pipeline
+from lofistream.pipeline.folder import CHECKPOINTS, existing_folder, is_run_folder
+from lofistream.pipeline.job import make_job, open_sources
+from lofistream.pipeline.reopening import reopen_job
+from lofistream.pipeline.running import checked_job
+from lofistream.pipeline.settings import Pipeline
+from lofistream.settings import Count, Settings
+
+_TRAINING_KEYS = (*Start.model_fields, *TrainingSettings.model_fields)
+_OTHER_KEYS = ("allow_code", *(field.name for field in fields(Execution)))
+
+
+class _Asked(Settings):
+    stage: Literal["lifted", "filtered"] = "lifted"
+    rows: list[Annotated[Count, Field(ge=2)]] = Field(default=[])
+    sgd: dict[str, Any] = Field(default={})
+    layerwise: dict[str, Any] = Field(default={})
+
+
+def train(
+    model: Any,
+    data: Any = None,
+    *,
+    test: Any = None,
+    checkpoints: str | Path | None = None,
+    **options: Any,
+) -> TrainedModel:
+    """A new model, by gradient descent.
+
+    start: "fitted", from the model's own weights; "random", for ordinary SGD on a network of its
+        widths; or "vanishing", for that network trained one layer at a time from small weights.
+    steps, batch, rate, schedule, frozen, snapshots, ...: see the docs. Without a rate, one is
+        chosen by short trials on the training rows.
+    test: rows to score, into `result["test"]`.
+    checkpoints: a folder, through which the same call resumes after an interruption.
+    """
+    asked, where = _apart(options)
+    saved = checkpoints and output_path(checkpoints) / CHECKPOINTS / "training"
+    with examined(model, data, where) as subject:
+        source, scored = (
+            subject.source,
+            _test_rows(subject, model if data is None else None, test, where),
+        )
+        task = TrainingTask.of(subject.model, source.rows, asked, "train")
+
+        def fit(runner: Runner) -> TrainedModel:
+            with runner.checkpoints.stage(saved) if saved else nullcontext():
+                return task.fit(source, runner)
+
+        with subject.runner.leasing(saved.parent) if saved else nullcontext():
+            trained = subject.runner.drive(fit)
+        if scored:
+            trained.result["test"] = trained.evaluate(scored, subject.runner)
+        if saved:
+            remove(saved)
+            remove_if_empty(saved.parent)
+    return trained
+
+
+def alignment(
+    model: Any, other: Any, data: Any = None, *, stage: str = "lifted", **options: Any
+) -> xarray.Dataset:
+    """How alike the model's features and another network's are, as [layer, step].
+
+    Returns `frobenius` and its `gain` since the first step; the mean squared `canonical`
+    correlation and its `chance` level; and the `overlap` of a layer's weights with a filter.
+
+    other: "layer-wise GD" or "SGD", to train such a twin with any settings of `train`; a model,
+        or one with snapshots; or an outside network's features of the same rows, as an array or a
+        store. A dict of models or features gives one for each step.
+    stage: the model's features in the Frobenius norm: "lifted" or "filtered".
+    """
+    stage, (asked, where) = _Asked.parse({"stage": stage}, "alignment").stage, _apart(options)
+    twin = TWINS.get(other) if isinstance(other, str) else None
+    if asked and not twin:
+        raise InputError(f'{next(iter(asked))} is for training a twin: "layer-wise GD" or "SGD".')
+    with examined(model, data, where) as subject:
+        fitted, source = subject.model, subject.source
+        if twin:
+            task = TrainingTask.of(fitted, source.rows, {"start": twin} | asked, "alignment")
+            return subject.runner.drive(lambda r: twin_alignment(task, source, r, stage)).dataset()
+        aligner, steps = Aligner(fitted, source, subject.runner, stage), _by_step(other)
+        seen = {
+            step: aligner.with_model(each)
+            if isinstance(each, Model)
+            else aligner.with_features(open_data(each, "x", None))
+            for step, each in steps.items()
+        }
+        last = steps[max(steps)]
+        filters = aligner.filters_on(last, source) if isinstance(last, Model) else {}
+        return aligner.findings(seen, filters).dataset()
+
+
+@reaching_stores()
+def baselines(
+    pipeline: str | Path | Pipeline | Model,
+    methods: Any = METHODS,
+    *,
+    rows: Any = (),
+    sgd: Mapping[str, Any] = {},
+    layerwise: Mapping[str, Any] = {},
+    set: Mapping[str, Any] = {},
+    out: str | Path | None = None,
+    **options: Any,
+) -> xarray.Dataset:
+    """Test `mse`, `error` and training `seconds` [learner, rows] of a pipeline and baselines.
+
+    pipeline: a pipeline or its file, with any overrides in `set`; a run's folder; or its model.
+    methods: some of "LoFi", "ridge", "random features", "layer-wise GD" and "SGD".
+    rows: sizes of nested subsets of the training rows; by default the pipeline's own.
+    sgd, layerwise: settings of `train` for those two.
+    out: a folder that keeps finished entries, and resumes the others.
+    """
+    (common, execution), names = parse_options(options), {m.lower(): m for m in METHODS}
+    given = {
+        "rows": [rows] if isinstance(rows, Integral) else rows,
+        "sgd": sgd,
+        "layerwise": layerwise,
+    }
+    asked, methods = (
+        _Asked.parse(given, "baselines"),
+        [methods] if isinstance(methods, str) else methods,
+    )
+    for method in methods or [None]:
+        if str(method).lower() not in names:
+            raise InputError(f"There is no method {method!r}. {suggest(method, METHODS)}")
+    if isinstance(pipeline, Model):
+        pipeline = _pipeline_of(pipeline)
+    fitted = not isinstance(pipeline, Pipeline) and is_run_folder(output_path(pipeline))
+    if fitted and set:
+        raise InputError("set changes a pipeline, but this is a finished run. Give its pipeline.")
+    with ExitStack() as stack:
+        runner, run = stack.enter_context(execution.runner()), None
+        if fitted:
+            run = existing_folder(str(pipeline))
+            job = reopen_job(run, runner, allow_code=common.allow_code)
+        else:
+            draft = read_pipeline(pipeline)
+            settings = draft.settings(set)
+            sources = open_sources(settings, draft.folder, runner)
+            job = checked_job(make_job(settings, draft.folder, sources, runner), runner)
+        if out is None:
+            out = stack.enter_context(_scratch_folder(execution))
+        finished = run if run and run.read("result.json") else None
+        comparison = Comparison(job, runner, output_path(out), finished, asked.sgd, asked.layerwise)
+        chosen = dict.fromkeys(names[method.lower()] for method in methods)
+        return comparison.table(list(chosen), asked.rows).dataset()
+
+
+def _apart(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The settings of training, and the other keywords."""
+    for key in options.keys() - {*_TRAINING_KEYS, *_OTHER_KEYS}:
+        raise InputError(
+            f"There is no keyword {key!r}. {suggest(key, _TRAINING_KEYS + _OTHER_KEYS)}"
+        )
+    asked = {key: value for key, value in options.items() if key in _TRAINING_KEYS}
+    return asked, {key: value for key, value in options.items() if key not in asked}
+
+
+def _test_rows(subject: Subject, folder: Any, test: Any, where: dict[str, Any]) -> Source | None:
+    (common, execution), labels = parse_options(where), subject.model.intake.labels
+    if test is not None:
+        source = labelled_rows(subject.model, test, execution)
+        check_test_labels(source, labels, subject.runner)
+        return Encoded(source, labels)
+    if not isinstance(folder, str | os.PathLike):
+        return None
+    return reopen_job(
+        existing_folder(str(folder)), subject.runner, allow_code=common.allow_code
+    ).test()
+
+
+def _by_step(other: Any) -> dict[int, Any]:
+    if isinstance(other, TrainedModel):
+        return other.snapshots or {0: other}
+    if not isinstance(other, Mapping) or "source" in other:
+        return {0: getattr(other, "model_", other)}
+    if not (other and all(isinstance(step, Integral) for step in other)):
+        raise InputError("A dict of features or models needs step numbers as its keys.")
+    return {int(step): each for step, each in other.items()}
+
+
+def _pipeline_of(model: Model) -> Pipeline:
+    settings = model.result.get("settings", {})
+    if "layers" not in settings or not settings["data"]["train"]:
+        raise InputError("This model does not know its data. Give a pipeline, or a run's folder.")
+    return Pipeline.parse(settings, "The model's settings")
+
+
+def _scratch_folder(execution: Execution) -> TemporaryDirectory[str]:
+    if execution.scratch:
+        Path(execution.scratch).mkdir(parents=True, exist_ok=True)
+    return TemporaryDirectory(prefix="lofistream-", dir=execution.scratch)
