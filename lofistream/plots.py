@@ -95,9 +95,11 @@ def race(folder: Folder, **options: Any) -> Plot:
     return _of_run(folder, options, comparing.race)
 
 
-def alignment(folder: Folder, method: str = "layer-wise GD", **options: Any) -> Plot:
+def alignment(
+    folder: Folder, method: str = "layer-wise GD", measure: str | None = None, **options: Any
+) -> Plot:
     """How the features of a twin trained by "layer-wise GD" or "SGD" come to follow LoFi's."""
-    return _of_run(folder, options, comparing.alignment, method)
+    return _of_run(folder, options, comparing.alignment, method, measure)
 
 
 def time(folder: Folder, **options: Any) -> Plot:

@@ -169,6 +169,25 @@ def test_each_kind_of_model_gets_its_plots(shape, classes, settings, titles, tmp
     assert titles <= set(drawn)
 
 
+def test_baselines_refits_and_alignment_are_added_on_request(tmp_path, drawn):
+    fit(tmp_path, ROWS, TEST, LAYERS)
+    quick = {"sgd": {"steps": 8, "rate": 0.05}, "methods": ["ridge", "SGD"]}
+    ax = plots.baselines(tmp_path / "out", **quick).axes[0]
+    bars = {
+        tick.get_text(): bar.get_width()
+        for tick, bar in zip(ax.get_yticklabels(), ax.patches, strict=True)
+    }
+    ones = np.ones((1500, 1))
+    weights = np.linalg.lstsq(np.hstack([ROWS[0], ones]), ROWS[1])[0]
+    misses = np.hstack([TEST[0], ones[:500]]) @ weights - TEST[1]
+    assert bars["ridge"] == pytest.approx((misses**2).mean() / TEST[1].var(), rel=0.02)
+    assert bars["this model"] == lofistream.load(tmp_path / "out").result["test"]["mse"]
+    asked = {"baselines": True, "emergence": True, "alignment": True, "layerwise": {"steps": 4}}
+    assert "Not shown" not in written(tmp_path / "out", **asked, **quick)
+    wanted = {"Error against training time", "Layer 0: overlap against n", "Alignment with SGD"}
+    assert wanted <= set(drawn)
+
+
 def test_bad_requests_are_refused(tmp_path):
     with pytest.raises(InputError, match="not a run folder"):
         lofistream.report(tmp_path)

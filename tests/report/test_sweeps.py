@@ -66,6 +66,13 @@ def test_the_heat_map_shows_each_point_even_of_an_old_or_unfinished_sweep(tmp_pa
     assert "Only 3 of 4 points" in written(out)
 
 
+def test_a_sweep_over_n_draws_the_baselines_against_n(tmp_path):
+    errors = swept(PLANTED + SIZES, tmp_path)["test.mse"].sortby("data.rows")
+    ours, ridge = plots.baselines(tmp_path / "out", methods=["ridge"]).axes[0].lines
+    np.testing.assert_array_equal(ours.get_xydata().T, [[100, 600], errors])
+    assert min(ridge.get_ydata()) > 0.9  # the label has no linear part
+
+
 @pytest.mark.filterwarnings("ignore::lofistream.LofiWarning")
 def test_overlap_is_drawn_beside_its_theory_by_alpha_and_by_iteration(tmp_path, drawn):
     results = swept(AMP, tmp_path)

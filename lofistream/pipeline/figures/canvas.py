@@ -124,7 +124,7 @@ def rough(count: float) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + "s" * (count != 1)
+    return f"{count:,} {noun}" + "s" * bool(count != 1)
 
 
 def short(name: object, most: int = 24) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from lofistream.diagnostics.findings import Findings
+from lofistream.errors import InputError
 from lofistream.pipeline.figures.canvas import (
     BLUE,
     COLOURS,
@@ -23,6 +24,11 @@ from lofistream.pipeline.figures.canvas import (
 from lofistream.pipeline.figures.usage import seconds_text
 
 OURS = "this model"
+ALIGNMENTS = {
+    "gain": "gain in correlation with LoFi",
+    "canonical": "canonical correlation with LoFi",
+    "overlap": "overlap with the LoFi filter",
+}
 SCORE_TITLES = {"error": "test error", "mse": "test MSE / Var y"}
 
 
@@ -63,13 +69,13 @@ def size_plot(rows: np.ndarray, scores: Mapping[str, np.ndarray], measure: str) 
     last = {m: v for m, v in zip(scores, means[:, -1], strict=True) if np.isfinite(v)}
     reading = f"This model leads at {wins.sum()} of {len(rows)} sizes. At n = {rows[-1]:,}: "
     standing = _standing(last, measure)
-    return plot.done("Error against n", reading + standing[0].lower() + standing[1:])
+    return plot.done("Error avaluest n", reading + standing[0].lower() + standing[1:])
 
 
 def race_plot(
     seconds: np.ndarray, curve: np.ndarray, ours: tuple[float, float], measure: str
 ) -> Plot:
-    """SGD's score against its training time; `ours` is the fit's time and score."""
+    """SGD's score avaluest its training time; `ours` is the fit's time and score."""
     plot = Plot()
     ax = plot.chart("training time in seconds", SCORE_TITLES[measure])
     ax.plot(seconds, curve, "-o", color=ORANGE, markersize=3, label="SGD")
@@ -83,18 +89,23 @@ def race_plot(
     reading = f"In {seconds_text(seconds[-1])}, SGD never reaches {goal}."
     if len(level := np.flatnonzero(curve <= ours[1])):
         reading = f"After {seconds_text(seconds[level[0]])}, SGD reaches {goal}."
-    return plot.done("Error against training time", reading)
+    return plot.done("Error avaluest training time", reading)
 
 
-def alignment_plot(found: Findings, method: str) -> Plot:
+def alignment_plot(found: Findings, method: str, measure: str) -> Plot:
     """A band marks the steps at which a layer trains, unless it always does."""
-    plot, steps, gains = Plot(), found["step"], found["gain"]
-    ax = plot.chart(f"step of {method}", "gain in alignment")
-    for index, layer in enumerate(found["layer"]):
+    plot, steps, values = Plot(), found["step"], found[measure]
+    ax = plot.chart(f"step of {method}", ALIGNMENTS[measure])
+    if not (known := np.isfinite(values).any(axis=1)).any():
+        raise InputError(f"No layer of this twin has a {measure} measure.")
+    for index in np.flatnonzero(known):
+        layer = found["layer"][index]
         colour = COLOURS[index % len(COLOURS)]
-        ax.plot(steps, gains[index], "-o", color=colour, markersize=2.5, label=f"layer {layer}")
+        ax.plot(steps, values[index], "-o", color=colour, markersize=2.5, label=f"layer {layer}")
         if not (training := found["training"][index]).all():
-            ax.plot(steps, np.where(training, gains[index], np.nan), color=colour, lw=5, alpha=0.25)
+            ax.plot(
+                steps, np.where(training, values[index], np.nan), color=colour, lw=5, alpha=0.25
+            )
     ax.axhline(0, color=GREY, linewidth=0.7)
     if steps[-1] > 20 * np.diff(steps).min(initial=steps[-1]) > 0 and np.ptp(np.diff(steps)) > 1:
         ax.set_xscale("symlog", linthresh=1, linscale=0.4)
@@ -102,11 +113,11 @@ def alignment_plot(found: Findings, method: str) -> Plot:
         ax.set_xticks(ticks, [f"{tick:,}" for tick in ticks])
         ax.set_xlim(left=0)
     plot.key(columns=4)
-    layer, step = np.unravel_index(np.nan_to_num(gains, nan=-np.inf).argmax(), gains.shape)
+    layer, step = np.unravel_index(np.nan_to_num(values, nan=-np.inf).argmax(), values.shape)
+    rising = (values[known, -1] > np.nan_to_num(values[known, 0])).sum()
     reading = (
-        f"The correlation with LoFi's features ends higher in {(gains[:, -1] > 0).sum()} of "
-        f"{counted(len(gains), 'layer')}; the largest gain is {gains[layer, step]:+.0%}, in layer "
-        f"{found['layer'][layer]} at step {steps[step]:,}."
+        f"It ends above its start in {rising} of {counted(known.sum(), 'layer')}, and peaks at "
+        f"{values[layer, step]:.2g}, in layer {found['layer'][layer]} at step {steps[step]:,}."
     )
     return plot.done(f"Alignment with {method}", reading)
 
@@ -152,8 +163,6 @@ def trajectory_plot(estimator: dict[str, Any], theory: dict[str, Any]) -> Plot:
 
 def _standing(scores: Mapping[str, float], measure: str) -> str:
     ours, others = scores[OURS], {m: v for m, v in scores.items() if m != OURS}
-    if not others:
-        return f"This model scores {score_text(measure, ours)}, and no baseline applies."
     best = min(others, key=others.__getitem__)
     side = "ahead of" if ours < others[best] else "behind" if ours > others[best] else "level with"
     return (

@@ -1,6 +1,6 @@
 """A run's scores, beside those of baselines and of twins trained by gradient descent."""
 
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 
@@ -14,6 +14,8 @@ from lofistream.pipeline.reporting.examined import Examined
 from lofistream.pipeline.reporting.page import Section
 from lofistream.pipeline.reporting.settings import TWIN_TABLES
 
+# When a layer trains, the correlations of all above it jump too, which would hide the staircase.
+_MEASURES = {"layer-wise GD": "overlap", "SGD": "gain"}
 _NOT_FITTING = ("test", "truth")
 
 
@@ -21,7 +23,14 @@ def scores_section(run: Examined) -> Section:
     section = Section("Scores")
     section.tables += own_scores(run)
     if run.settings.baselines and (scores := section.attempt(method_scores, run)):
-        section.tables.append(_baselines_table(run, scores))
+        title = "On the test rows, beside the baselines"
+        found = {method: section.attempt(run.baseline, method) for method in run.settings.methods}
+        notes = [
+            f"{m}: {each['note'].item()}"
+            for m, each in found.items()
+            if each and each["note"].item()
+        ]
+        section.tables.append(replace(tables.scores_table(scores, title), notes=notes))
         section.draw(baselines, run)
         if "SGD" in scores:
             section.draw(race, run)
@@ -40,8 +49,8 @@ def own_scores(run: Examined) -> list[Display]:
 def alignment_section(run: Examined) -> Section:
     section = Section(
         "Alignment",
-        "Twins of the same widths are trained by gradient descent. The gain is how far the "
-        "correlation of their features with LoFi's has risen since the start.",
+        "Twins of the same widths are trained by gradient descent. Layer by layer, their weights "
+        "are compared with the filter of their own input; under SGD, their features with LoFi's.",
     )
     for method in TWIN_TABLES if run.settings.alignment else ():
         section.draw(alignment, run, method)
@@ -49,20 +58,24 @@ def alignment_section(run: Examined) -> Section:
 
 
 def measure_of(run: Examined) -> str:
+    if "test" not in run.result:
+        raise InputError("Baselines need a finished run with test scores. Give it data.test.")
     return "error" if "error" in run.result["test"] else "mse"
 
 
 def method_scores(run: Examined) -> dict[str, dict[str, float]]:
     """The test scores and the seconds of this model, and of each baseline that applies."""
-    if "test" not in run.result:
-        raise InputError("Baselines need a finished run with test scores. Give it data.test.")
-    keys = [key for key in ("error", "mse") if key in run.result["test"]]
+    keys = list(dict.fromkeys([measure_of(run), "mse"]))
     scores = {training.OURS: {key: run.result["test"][key] for key in keys}}
     scores[training.OURS]["seconds"] = _fit_seconds(run)
+    refusals = []
     for method in run.settings.methods:
-        found = run.baseline(method)
-        if np.isfinite(found["mse"].item()):
-            scores[method] = {key: found[key].item() for key in (*keys, "seconds")}
+        try:
+            scores[method] = {key: run.baseline(method)[key].item() for key in (*keys, "seconds")}
+        except InputError as error:
+            refusals.append(error)
+    if len(scores) == 1:
+        raise refusals[0]
     return scores
 
 
@@ -73,11 +86,7 @@ def baselines(run: Examined) -> Plot:
 
 
 def race(run: Examined) -> Plot:
-    if "test" not in run.result:
-        raise InputError("Baselines need a finished run with test scores. Give it data.test.")
-    if not np.isfinite((found := run.baseline("SGD"))["mse"].item()):
-        raise InputError(f"SGD: {found['note'].item()}")
-    measure = measure_of(run)
+    measure, found = measure_of(run), run.baseline("SGD")
     seconds, curve = found["curve_seconds"][0], found[f"curve_{measure}"][0]
     shown, ours = (
         np.isfinite(curve) & (seconds > 0),
@@ -88,20 +97,16 @@ def race(run: Examined) -> Plot:
     return plot.noting(*[f"Choosing SGD's rate took {seconds_text(search)} more."] * (search > 0))
 
 
-def alignment(run: Examined, method: str) -> Plot:
+def alignment(run: Examined, method: str, measure: str | None = None) -> Plot:
     if method not in TWIN_TABLES:
         raise InputError(f"There is no twin {method!r}. {suggest(method, TWIN_TABLES)}")
-    return training.alignment_plot(run.alignment(method), method)
+    if (measure := measure or _MEASURES[method]) not in training.ALIGNMENTS:
+        raise InputError(
+            f"There is no measure {measure!r}. {suggest(measure, training.ALIGNMENTS)}"
+        )
+    return training.alignment_plot(run.alignment(method), method, measure)
 
 
 def _fit_seconds(run: Examined) -> float:
     steps = [step.seconds for step in run.steps if step.name not in _NOT_FITTING]
     return float(np.nansum(steps)) or run.result["seconds"]
-
-
-def _baselines_table(run: Examined, scores: dict[str, Any]) -> Display:
-    notes = ((method, run.baseline(method)["note"].item()) for method in run.settings.methods)
-    shown = tables.scores_table(scores, "On the test rows, beside the baselines")
-    return Display(
-        shown.title, shown.table, [f"{method}: {note}" for method, note in notes if note]
-    )

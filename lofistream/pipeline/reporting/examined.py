@@ -7,6 +7,8 @@ from functools import cached_property, partial
 from itertools import takewhile
 from typing import Any
 
+import numpy as np
+
 from lofistream.arrays.tile import row_bytes
 from lofistream.data.places import entries, remove
 from lofistream.data.selection import Subset
@@ -164,6 +166,8 @@ class Examined:
             work = self.folder.path / "report" / "baselines"
             found = Comparison(job, self._runner(), work, self.folder, **own).table([method])
             remove(work)
+            if np.isnan(found["mse"].item()):  # not to be kept: more memory may cure it
+                raise InputError(f"{method}: {found['note'].item()}")
             return found
 
         asked = self.result["stages"], own.get(TWIN_TABLES.get(method, ""))

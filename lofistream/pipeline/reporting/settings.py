@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from copy import deepcopy
 from typing import Any, Literal, get_args
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from lofistream.errors import InputError
+from lofistream.lofi.training_settings import TrainingSettings
 from lofistream.settings import Count, Natural, Settings
 
 # The settings of each twin are in a table of this name.
@@ -24,6 +25,13 @@ class ReportSettings(Settings):
     methods: list[Method] = Field(list(get_args(Method)), min_length=1)
     sgd: dict[str, Any] = Field(default={})
     layerwise: dict[str, Any] = Field(default={})
+
+    @field_validator("sgd", "layerwise")
+    @classmethod
+    def _check_twin(cls, asked: dict[str, Any]) -> dict[str, Any]:
+        """The defaults of the rest depend on the data."""
+        TrainingSettings.parse({"steps": 10**12, "rate": 1, **asked}, "")
+        return asked
 
 
 def report_table(
