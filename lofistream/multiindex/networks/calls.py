@@ -2,9 +2,12 @@
 
 `data` is a store, an xarray Dataset, a pair (x, y) or `synthetic` rows, and is used as it is given.
 Further keywords are those of the [estimator] table, `truth=` and `link=` to measure against,
-`seed=`, `readout=`, and where to run; see `Execution`.
+`seed=`, `readout=`, and where to run; see `Execution`. `start` is a first layer [feature, neuron]
+to train from, in place of a random one.
 """
 
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from lofistream.errors import InputError
@@ -24,21 +27,23 @@ def random_features(
 
 
 def giant_step(
-    data: Any, width: int, rate: float, *, penalty: Any = None, **options: Any
+    data: Any, width: int, rate: float, *, penalty: Any = None, start: Any = None, **options: Any
 ) -> RecoveredModel:
     """One step w_j ← w_j + rate·a_j·Ê[y σ′(w_jᵀx) x] on the first `rows` rows, by default half,
     and then ridge regression on the rest."""
     table = {"kind": "giant-step", "width": width, "rate": rate}
-    return estimate(data, table, "giant_step", **_with_penalty(options, penalty))
+    starting = partial(replace, start=start)
+    return estimate(data, table, "giant_step", adapt=starting, **_with_penalty(options, penalty))
 
 
 def sgd(
-    data: Any, width: int, rate: float, *, penalty: Any = None, **options: Any
+    data: Any, width: int, rate: float, *, penalty: Any = None, start: Any = None, **options: Any
 ) -> RecoveredModel:
     """Such steps on consecutive batches of `batch` rows, each taken `repeats` times, and then
     ridge regression on the rows that are left. The model's `history` follows the steps."""
     table = {"kind": "sgd", "width": width, "rate": rate}
-    return estimate(data, table, "sgd", **_with_penalty(options, penalty))
+    starting = partial(replace, start=start)
+    return estimate(data, table, "sgd", adapt=starting, **_with_penalty(options, penalty))
 
 
 def _with_penalty(options: dict[str, Any], penalty: Any) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from lofistream.arrays.tile import Field
 from lofistream.data.epochs import Window
 from lofistream.engine.passes import Features
 from lofistream.engine.resources import Resources
@@ -18,6 +19,7 @@ from lofistream.features.network import Network
 from lofistream.lofi.labelling import target_spread
 from lofistream.lofi.training import diverged, plan_training, train_network
 from lofistream.lofi.training_settings import TrainingSettings
+from lofistream.multiindex.calling import as_columns
 from lofistream.multiindex.estimator import Recovery, Steps
 from lofistream.multiindex.networks.limits import coordinates, training_limits
 from lofistream.multiindex.networks.measures import Observer
@@ -33,6 +35,19 @@ _MEAN_ROWS = 2**20  # an error in the label's mean turns no neuron towards or aw
 @dataclass(frozen=True)
 class TrainingTask(RandomFeaturesTask):
     settings: GiantStepSettings
+    start: Any = None  # the user's own first layer [feature, neuron]
+
+    def first_layer(self, x: Field) -> RandomLift:
+        layer = super().first_layer(x)
+        if self.start is None:
+            return layer
+        matrix = as_columns(self.start, x.width, "start")
+        lengths = np.linalg.norm(matrix, axis=0)
+        if len(lengths) != layer.width or not lengths.all():
+            raise InputError(
+                f"start needs {layer.width} column(s), one a neuron, and none of zeros."
+            )
+        return replace(layer, matrix=(matrix / lengths**self.settings.sphere).astype(x.dtype))
 
     def plan(self, features: Features, resources: Resources) -> Steps:
         x, settings = features.fields["x"], self._checked(features)
@@ -88,6 +103,8 @@ class TrainingTask(RandomFeaturesTask):
         return Recovery(settings.kind, (layer,), basis, facts, history, doubts, readout)
 
     def theory(self, dimension: int, rows: int) -> dict[str, Any]:
+        if self.start is not None:
+            return {}
         return training_limits(self._as_sgd(rows), self.setup, self.activation, dimension)
 
     def _as_sgd(self, rows: int) -> SgdSettings:
