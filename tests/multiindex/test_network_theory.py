@@ -129,6 +129,22 @@ def test_reuse_moves_towards_an_odd_link_only():
     assert (moved("hermite-3", False), moved("hermite-4", True)) == pytest.approx((0, 0), abs=1e-3)
 
 
+def test_a_row_seen_twice_pulls_at_a_cubic_where_one_seen_once_does_not():
+    def end(repeats, rate):
+        how = {"dimension": 10**5, "rate": rate / 10**5, "repeats": repeats, "start": 0}
+        return mi.sgd_path("hermite-3", [repeats * 10**6], **how).cosines[-1, 0]
+
+    assert end(1, 0.3) == 0
+    assert end(2, 0.3) < -0.05
+
+
+def test_two_small_steps_on_a_row_are_one_of_twice_the_size():
+    how = {"dimension": 100, "start": 0.1}
+    twice = mi.sgd_path("sine", [20_000], rate=1e-4, repeats=2, **how)
+    doubled = mi.sgd_path("sine", [10_000], rate=2e-4, **how)
+    assert twice.cosines == pytest.approx(doubled.cosines, abs=2e-3)
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [

@@ -62,10 +62,8 @@ class TrainingTask(RandomFeaturesTask):
     def fit(self, features: Features, runner: Runner, scratch: Path | None) -> Recovery:
         x, settings = features.fields["x"], self._checked(features)
         layer, (used, fresh) = self.first_layer(x), _split(features, settings)
-        network, mean = self._network(layer), 0.0
-        if settings.center:
-            first = Window(used.source, 0, min(used.rows, _MEAN_ROWS))
-            mean = float(target_spread(first, self.setup.labels, runner).mean[0])
+        network = self._network(layer)
+        mean = self._label_mean(used, runner) if settings.center else 0.0
         gains = [m.gain for m in features.maps if isinstance(m, Standardize)]
         observe = Observer(
             network, self._rank(x.width), settings.sphere, self.setup.teacher(), *gains[:1]
@@ -106,6 +104,16 @@ class TrainingTask(RandomFeaturesTask):
         if self.start is not None:
             return {}
         return training_limits(self._as_sgd(rows), self.setup, self.activation, dimension)
+
+    def _label_mean(self, used: Features, runner: Runner) -> float:
+        first = Window(used.source, 0, min(used.rows, _MEAN_ROWS))
+        spread = target_spread(first, self.setup.labels, runner)
+        if not spread.variance.any():
+            raise InputError(
+                f"The first {first.rows:,} row(s), which train the first layer, have one label "
+                "value. Shuffle the data, or give the steps more rows."
+            )
+        return float(spread.mean[0])
 
     def _as_sgd(self, rows: int) -> SgdSettings:
         return self.settings.as_sgd(max(rows // 2, 1) if self.setup.readout else rows)

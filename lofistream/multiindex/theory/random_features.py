@@ -6,6 +6,7 @@ sharing the variance b_k². The errors then follow from one number, the effectiv
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,8 @@ from lofistream.multiindex.theory.hermite import hermite_coefficients
 from lofistream.multiindex.theory.nodes import joint_nodes
 
 MOST_DEGREE = 8
-_UNSEEN = 1000  # times min(n, p): a degree with more monomials acts only as noise
+_MOST_TERMS = 1500
+_UNSEEN = 100  # times min(n, p): a degree with more monomials acts only as noise
 _LEAST_PENALTY = 1e-12  # stands for 0, relative to σ's variance
 
 
@@ -86,8 +88,14 @@ def label_variance(link: Link) -> float:
     return float(nodes.weights @ (nodes.y - nodes.weights @ nodes.y) ** 2) + link.noise**2
 
 
+@lru_cache(maxsize=16)
 def degree_variances(link: Link, degree: int) -> np.ndarray:
-    """The label's variance in each Hermite degree from 1 to `degree`."""
+    """The label's variance in each Hermite degree from 1 to `degree`. Read only."""
+    if math.comb(link.rank + degree, degree) > _MOST_TERMS:
+        raise InputError(
+            f"A link of rank {link.rank} has over {_MOST_TERMS} Hermite terms up to degree {degree}, "
+            "which is too many for quadrature. Lower the rank, or the degree or sizes."
+        )
     variances = np.zeros(degree + 1)
     for powers, coefficient in hermite_coefficients(link, degree).items():
         variances[sum(powers)] += coefficient**2
