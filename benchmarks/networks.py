@@ -74,7 +74,7 @@ def bounds(d=200):
             errors.append(fresh_error(model, "sine", d, seed))
         upper, error = mi.giant_step_bounds("sine", rate=rate).upper, np.mean(errors)
         report(f"Giant step, u = {strength}", f"{error:.4f}", f"≤ {upper:.4f}", error <= upper)
-        models = np.array([spiked_errors(strength, seed) for seed in range(2)]).T
+        models = np.array([list(spiked_errors(strength, seed)) for seed in range(2)]).T
         agree(f"Spiked features, u = {strength}", models[0], spiked, 0.004)
         agree(f"Their Gaussian equivalent, u = {strength}", models[1], equivalent, 0.004)
 
@@ -131,16 +131,21 @@ def two_steps(d=1000):
         agree(f"Second step, {name}", moves, limit[1, -1] - limit[0, -1], within)
 
 
+def clocks():
+    return np.array([time.perf_counter(), time.process_time()])
+
+
 def race(work, ours, plain, target):
     """The better of two turns each, after a first that loads the libraries."""
-    seconds = np.zeros((3, 2))
+    seconds = np.zeros((3, 2, 2))
     for turn in seconds:
         for index, contender in enumerate((ours, plain)):
-            started = time.perf_counter()
+            started = clocks()
             contender()
-            turn[index] = time.perf_counter() - started
-    own, other = seconds[1:].min(axis=0)
+            turn[index] = clocks() - started
+    (own, own_work), (other, other_work) = seconds[1:].min(axis=0)
     measured = f"{own:.2f} s against {other:.2f} s: {other / own:.1f}×"
+    measured += f" ({own_work:.2f} s against {other_work:.2f} s of processor time)"
     report(work, measured, f"{target}× plain NumPy", other >= target * own)
 
 

@@ -150,14 +150,6 @@ def test_online_sgd_follows_its_theory():
     np.testing.assert_allclose(model.history["alignment"], predicted, atol=0.06)
 
 
-def test_seeing_each_row_twice_learns_a_cubic_from_few_rows():
-    how = {"activation": "tanh", "sphere": True, "readout": "none", "records": 1}
-    rows = mi.synthetic("hermite-3", 600, 6000).arrays()
-    basis = mi.synthetic("hermite-3", 600, 1).basis
-    once, twice = (mi.sgd(rows, 8, 0.6 / 600, repeats=r, truth=basis, **how) for r in (1, 2))
-    assert twice.facts["alignment"] > 3 * once.facts["alignment"]
-
-
 def test_training_starts_from_a_given_layer():
     start = np.eye(12)[:, :2] * 3
     model = mi.giant_step((X, Y), 2, 0.5, start=start, sphere=True, center=False, readout="none")

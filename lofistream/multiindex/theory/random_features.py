@@ -93,8 +93,8 @@ def degree_variances(link: Link, degree: int) -> np.ndarray:
     """The label's variance in each Hermite degree from 1 to `degree`. Read only."""
     if math.comb(link.rank + degree, degree) > _MOST_TERMS:
         raise InputError(
-            f"A link of rank {link.rank} has over {_MOST_TERMS} Hermite terms up to degree {degree}, "
-            "which is too many for quadrature. Lower the rank, or the degree or sizes."
+            f"A link of rank {link.rank} has over {_MOST_TERMS} Hermite terms up to degree "
+            f"{degree}, which is too many for quadrature. Lower the rank, the degree or the sizes."
         )
     variances = np.zeros(degree + 1)
     for powers, coefficient in hermite_coefficients(link, degree).items():
