@@ -1,8 +1,6 @@
 """The targets of the multi-index estimators. `reduction` needs statsmodels, and 14 GB of memory."""
 
 import statistics
-import tempfile
-from pathlib import Path
 
 import numpy as np
 from measure import ROOT, choose, pipeline, program, report, warm
@@ -77,7 +75,8 @@ def reduction(options):
         report(
             f"{kind.upper()} on {options.rows:,} × 500",
             f"in memory {each[1]}, from a store {each[2]}; statsmodels {each[0]}: "
-            f"{seconds[0] / seconds[1]:.1f}x and {seconds[0] / seconds[2]:.1f}x; overlap {same:.6f}",
+            f"{seconds[0] / seconds[1]:.1f}x and {seconds[0] / seconds[2]:.1f}x; "
+            f"overlap {same:.6f}",
             "2x, the same subspace",
             seconds[0] >= 2 * max(seconds[1:]) and same > 0.9999,
         )
@@ -94,14 +93,15 @@ def learned(options):
     (blind, told), worst = np.mean(overlaps, axis=0), min(a / b for a, b in overlaps)
     report(
         "Learned weights on z², d = 1,000, α = 4",
-        f"overlap {blind:.3f}, optimal {told:.3f}: {blind / told:.1%}; worst of 8 seeds {worst:.1%}",
+        f"overlap {blind:.3f}, optimal {told:.3f}: {blind / told:.1%}; "
+        f"worst of 8 seeds {worst:.1%}",
         "90%",
         blind >= 0.9 * told,
     )
 
 
 if __name__ == "__main__":
-    folder = Path(tempfile.gettempdir(), "lofistream-benchmarks")
+    folder = ROOT / "data"
     chosen, options = choose(
         __doc__, [amp, staircase, reduction, learned], data=folder, rows=10**6, repeats=3
     )

@@ -1,6 +1,7 @@
 """Approximate message passing: the posterior mean of W, at one pass an iteration."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
@@ -178,7 +179,9 @@ class AmpTask(EstimatorTask):
         # The user's own denoiser gives no likelihood.
         predicts = bool(self.link.denoiser) or gained * rows >= _LEAST_EVIDENCE
         helped = settings.side_information or settings.start == "informed"
-        least = 0 if helped else threshold(self.link)
+        least = 0.0
+        with suppress(InputError):  # of a rank too high for the theory
+            least = 0.0 if helped else threshold(self.link)
         reason = "no direction stands out from chance. More rows, or passes, may reveal some"
         if below := update.alpha <= least:
             reason = f"n/d is {update.alpha:.3g}, and this link needs more than {least:.3g}"

@@ -63,7 +63,7 @@ class ClassicalTask(EstimatorTask):
         if settings.kind == "phd" and labels.classes and not labels.binary:
             raise InputError(
                 f"pHd multiplies by y, but y has {len(labels.classes)} classes. "
-                'Use "save", or list some in data.positive.'
+                'Use "save", list some in data.positive, or set the task to "regression".'
             )
         edges = placeholder(slice_count(labels, settings.slices) - 1)
         self._check_slices(len(edges) + 1)

@@ -51,6 +51,7 @@ class Setup:
     folder: Path = Path()  # where the user's own code is looked for
     link: Link | None = None  # that made the labels, if it is known
     teacher: Callable[[], np.ndarray | None] = lambda: None  # U [feature, direction], likewise
+    copies: int = 1  # consecutive rows that are one example
 
 
 class EstimatorTask(ABC):

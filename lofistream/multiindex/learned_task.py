@@ -39,7 +39,7 @@ class LearnedSettings(EstimatorSettings):
 
     def task(self, setup: Setup) -> "LearnedTask":
         scalar = self.form == "scalar" or not 1 < self.rank <= MOST_MATRIX_RANK
-        how = (setup.seed("solver"), scalar, self.rounds, self.slices, self.whiten)
+        how = (setup.seed("solver"), scalar, self.rounds, self.slices, self.whiten, setup.copies)
         return LearnedTask(Learning(self.rank, setup.labels, setup.solver, *how), setup)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from lofistream.arrays.tile import Field
 from lofistream.display import Display
+from lofistream.errors import InputError
 from lofistream.features.affine import Standardize
 from lofistream.features.base import FeatureMap, trace_maps
 from lofistream.lofi.model import Model
@@ -60,9 +61,8 @@ def with_recovery(model: Model, recovery: Recovery | None) -> Model:
     if recovery is None:
         return model
     parts = {each.name: getattr(model, each.name) for each in fields(model)}
-    return RecoveredModel(
-        **parts | {"readout": model.readout or recovery.readout}, recovery=recovery
-    )
+    parts["readout"] = model.readout or recovery.readout
+    return RecoveredModel(**parts, recovery=recovery)
 
 
 def describe_recovery(
@@ -77,7 +77,11 @@ def describe_recovery(
     if recovery.history:
         facts["history"] = recovery.history
     limits: dict[str, Any] = {}
-    for key, value in task.theory(int(np.prod(model.intake.shape)), rows).items():
+    try:
+        predicted = task.theory(int(np.prod(model.intake.shape)), rows)
+    except InputError as refusal:  # such as a rank too high for quadrature; the fit still stands
+        predicted = {"refused": str(refusal)}
+    for key, value in predicted.items():
         *path, last = key.split(".")
         table = limits
         for name in path:

@@ -119,8 +119,8 @@ class Search:
 
             def formed(block: Array) -> Array:
                 flat, shape = block.reshape(width, -1), (width, units.shape[1], -1)
-                terms = (unit @ (c @ flat).reshape(shape) for c, unit in zip(moments, units))  # noqa: B905
-                return sum(terms).reshape(block.shape)  # type: ignore[attr-defined]
+                terms = (units[a] @ (c @ flat).reshape(shape) for a, c in enumerate(moments))
+                return sum(term.reshape(block.shape) for term in terms)
 
             dense = self.name == "dense"
             moments = stream.run_on_device(_forming(problem)) if dense else []

@@ -16,7 +16,7 @@ def estimator_task(job: Job) -> EstimatorTask | None:
         return None
     known = (_known_link(job), cache(lambda: hidden_basis(job.truth())))
     how = (pipeline.stream_seed, pipeline.solver, job.estimator_readout, job.folder)
-    return pipeline.estimator.task(Setup(job.labels, *how, *known))
+    return pipeline.estimator.task(Setup(job.labels, *how, *known, 1 + pipeline.data.flip))
 
 
 def _known_link(job: Job) -> Link | None:
