@@ -76,7 +76,7 @@ def _layer(layer: dict[str, Any]) -> str:
         parts.append(f"lifted to {layer['width']:,}")
     lines = ["; ".join(parts)]
     if "noise_edge" in layer:
-        lines.append(f"{layer['significant']} beyond the noise edge of {layer['noise_edge']:.3g}")
+        lines.append(f"{layer['significant']} significant; noise edge {layer['noise_edge']:.3g}")
     if refinement := layer.get("refinement"):
         lines.append(
             f"refinement {'kept' if refinement['kept'] else 'discarded'} "

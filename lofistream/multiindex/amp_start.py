@@ -14,7 +14,7 @@ from lofistream.features.base import FeatureMap
 from lofistream.multiindex.amp_iteration import Update
 from lofistream.multiindex.estimator import Setup, Steps, as_columns, nearest_basis
 from lofistream.multiindex.frame import Frame
-from lofistream.multiindex.spectral_task import OptimalSearch
+from lofistream.multiindex.optimal_search import OptimalSearch
 
 _RANDOM_OVERLAP = 0.01  # that a random start claims
 

@@ -18,13 +18,20 @@ from lofistream.engine.planner import Client, plan_passes
 from lofistream.engine.resources import Resources
 from lofistream.engine.runner import Runner
 from lofistream.engine.stream import Stream
+from lofistream.errors import InputError
 from lofistream.features.base import FeatureMap
 from lofistream.multiindex.amp_iteration import Iterate, Update
 from lofistream.multiindex.amp_pass import CavityScores, Denoise, Mean
 from lofistream.multiindex.amp_start import Start, Starting
 from lofistream.multiindex.estimator import EstimatorTask, Recovery, Setup, Steps, overlap
 from lofistream.multiindex.frame import Frame, check_sizes, fit_frame, plan_frame, planned_output
-from lofistream.multiindex.linked import LinkedSettings, decoding, is_true_link, link_functions
+from lofistream.multiindex.linked import (
+    LinkedSettings,
+    decoding,
+    is_true_link,
+    link_functions,
+    too_few_rows,
+)
 from lofistream.multiindex.row_state import StatePasses, keeping_state, temporary_folder
 from lofistream.multiindex.theory.evolution import bayes_error, state_evolution
 from lofistream.multiindex.theory.recovery import threshold
@@ -94,7 +101,7 @@ class AmpTask(EstimatorTask):
             state = self._iterate(stream, start, update, frame, teacher, scratch, runner)
         readout = None
         if self.setup.readout:  # on scores that are distributed as those of new rows
-            cavity = replace(_cavity(state, update, dtype), alone=True)
+            cavity = replace(_cavity(state, dtype), alone=True)
             readout = self.setup.readout.fit(white.then(cavity), runner)
         directions, strengths = state.strengths()
         facts, doubts = self._judged(state, update, strengths, features.rows)
@@ -155,10 +162,10 @@ class AmpTask(EstimatorTask):
             state = keeper.recall()
             passes = StatePasses(stream, scratch, runner.checkpoints)
             if state is None or not passes.holds(state.rows):
-                state = recorded(Iterate(start.estimate, start.variance, np.eye(rank)))
+                state = recorded(Iterate(start.estimate, start.variance))
             while not update.settled(state) and state.passes < self.settings.max_passes:
                 keeper.keep(state)
-                scores = _cavity(state, update, dtype)
+                scores = _cavity(state, dtype)
                 denoising = Denoise(self.link, state.variance, baseline=not state.passes)
                 work = _summing(scores, denoising)
                 if not state.passes:
@@ -184,7 +191,7 @@ class AmpTask(EstimatorTask):
             least = 0.0 if helped else threshold(self.link)
         reason = "no direction stands out from chance. More rows, or passes, may reveal some"
         if below := update.alpha <= least:
-            reason = f"n/d is {update.alpha:.3g}, and this link needs more than {least:.3g}"
+            reason = too_few_rows(update.alpha, least)
         elif (found or gained < -0.1) and not predicts:
             reason = (
                 "its scores do not predict the labels. Check the link and its noise, and set "
@@ -213,9 +220,9 @@ def _summing(*maps: FeatureMap) -> Pass:
     return Pass((Linear(), Mean("terms")), maps)
 
 
-def _cavity(state: Iterate, update: Update, dtype: np.dtype) -> CavityScores:
+def _cavity(state: Iterate, dtype: np.dtype) -> CavityScores:
     estimate = (state.estimate / math.sqrt(len(state.estimate))).astype(dtype, "C")
-    return CavityScores(estimate, state.rows, update.mixing(state))
+    return CavityScores(estimate, state.rows, state.mixing)
 
 
 @lru_cache(maxsize=256)  # a sweep asks again for each seed

@@ -1,5 +1,6 @@
 """What the estimators that are told the link share."""
 
+import math
 from dataclasses import dataclass
 from typing import Self
 
@@ -45,6 +46,12 @@ class LinkedSettings(EstimatorSettings, LinkSettings):
 def is_true_link(link: Link, setup: Setup) -> bool:
     """As far as is known."""
     return setup.link is None or content_digest(link) == content_digest(setup.link)
+
+
+def too_few_rows(alpha: float, threshold: float) -> str:
+    if math.isinf(threshold):
+        return "this link cannot be learned from any fixed number of rows a dimension"
+    return f"n/d is {alpha:.3g}, and this link needs more than {threshold:.3g}"
 
 
 def link_functions(link: Link) -> list[UserFunction]:

@@ -78,6 +78,8 @@ def _verify_folder(folder: RunFolder, findings: Findings, runner: Runner) -> Non
     if points:
         again = "the result.json of each point that used it, and run the sweep again"
     stores = [*entries(folder.models), *entries(folder.features), *entries(folder.path)]
+    # A folder of per-row state holds a store for each pass, and is none itself.
+    stores = [s for at in stores for s in (entries(at) if at.name.endswith("-rows.zarr") else [at])]
     for store in (store for store in stores if store.suffix == ".zarr"):
         _verify_store(
             store, findings, runner, f"Delete {store}{',' if points else ' and'} {again}."

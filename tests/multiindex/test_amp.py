@@ -63,6 +63,15 @@ def test_it_reaches_the_limit_with_one_pass_an_iteration(link, alpha, limit, sla
     assert np.linalg.svd(matrices[-1])[1].mean() == pytest.approx(limit, abs=2 * slack)
 
 
+@pytest.mark.parametrize(
+    "link", [NOISY, "phase-retrieval", Link("hermite-3", noise=0.2)], ids=["z₁z₂", "z²", "h₃"]
+)
+def test_it_stays_stable_when_rows_far_outnumber_dimensions(link):
+    facts = amp(synthetic(link, 10, 1500)).facts
+    assert facts["overlap"] > 0.99
+    assert facts["passes"] < 40
+
+
 def test_a_spectral_start_begins_where_the_eigenvector_ends():
     rows = synthetic("phase-retrieval", 300, 750)
     spectral, random = amp(rows, start="spectral"), amp(rows)

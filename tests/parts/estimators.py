@@ -8,10 +8,10 @@ from lofistream.multiindex.cavity import Pulls
 from lofistream.multiindex.held_out import Fold, HeldProfile
 from lofistream.multiindex.inverse_moments import Affine, Gram, RandomSigns
 from lofistream.multiindex.linked import Decoded
+from lofistream.multiindex.optimal_search import OptimalWeigh
 from lofistream.multiindex.row_state import HeldState
 from lofistream.multiindex.search import MatrixProduct, symmetric_units
 from lofistream.multiindex.slices import SliceNumbers, SliceWeights
-from lofistream.multiindex.spectral_task import OptimalWeigh
 from lofistream.multiindex.theory.preprocessing import OptimalWeights
 from parts import ROWS, SAMPLE, normal
 
