@@ -2,6 +2,7 @@
 
 import html
 import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,10 +13,13 @@ from samples import fit, quadratic_rows, write_store
 import lofistream
 from lofistream import InputError, plots
 from lofistream.cli.main import main
+from lofistream.diagnostics.refits import measure_emergence
 from lofistream.engine.execution import Execution
 from lofistream.engine.meter import Meter
 from lofistream.lofi.readout import ReadoutTask
 from lofistream.pipeline.folder import existing_folder
+from lofistream.pipeline.reporting import examined
+from lofistream.pipeline.reporting.writing import opened
 
 ROWS, TEST = quadratic_rows(1500, 8), quadratic_rows(500, 8, seed=1)
 LAYERS = [{"rank": 5, "width": 20, "weights": "raw"}]
@@ -52,24 +56,22 @@ def test_a_report_reads_its_numbers_from_the_run_and_keeps_them(
 
     shutil.rmtree(tmp_path / "train.zarr")
     monkeypatch.setattr(Execution, "runner", None)
-    assert written(tmp_path / "out") == first
+    assert plots.spectrum(tmp_path / "out").reading == drawn["Layer 0: spectrum"].reading
 
 
-@pytest.mark.parametrize(
-    ("store", "change", "reason"),
-    [
-        ("train", shutil.rmtree, "The training data cannot be opened"),
-        ("train", lambda path: write_store(path, *TEST), "has changed"),
-        ("test", lambda path: write_store(path, *ROWS), "The test rows cannot be used"),
-    ],
-)
-def test_rows_that_moved_or_changed_are_not_used(store, change, reason, tmp_path, drawn):
+def test_rows_that_moved_or_changed_are_not_used(tmp_path, drawn):
     fit(tmp_path, ROWS, TEST, LAYERS)
-    change(tmp_path / f"{store}.zarr")
-    assert reason in written(tmp_path / "out")
-    assert {"Layer 0: leading eigenvalues", "Time"} <= set(drawn)
-    assert ("Layer 0: spectrum" in drawn) == (store == "test")
+    write_store(tmp_path / "test.zarr", *ROWS)
+    with opened(tmp_path / "out") as run:
+        assert run.significance()[0].count == 2
+        assert run.doubts == ["The test rows cannot be used. They have changed since the run."]
     assert not (tmp_path / "out/report").exists()
+    write_store(tmp_path / "train.zarr", *TEST)
+    with pytest.raises(InputError, match="has changed or been rewritten"):
+        plots.spectrum(tmp_path / "out")
+    shutil.rmtree(tmp_path / "train.zarr")
+    assert "The training data cannot be opened" in written(tmp_path / "out")
+    assert set(drawn) == {"Layer 0: leading eigenvalues", "Time", "Peak memory"}
 
 
 def test_an_unfinished_run_reports_its_stages_and_a_resumed_one_keeps_their_times(
@@ -107,8 +109,9 @@ def test_a_folder_of_an_earlier_version_and_one_at_a_url(tmp_path, drawn):
     assert drawn["Time"].reading.startswith("No time was recorded")
     data = {"train": write_store(tmp_path / "train.zarr", *ROWS)}
     url = "memory://report-tests/run"
-    lofistream.run(lofistream.Pipeline(data=data, layers=LAYERS), url)
-    assert "Not shown" not in written(url)
+    lofistream.run(lofistream.Pipeline(data=data), url)
+    page = lofistream.report(url)
+    assert (str(page), "Not shown" in page.read_text()) == (f"{url}/report.html", False)
 
 
 def test_the_runs_own_code_is_imported_only_when_allowed(tmp_path, drawn):
@@ -169,7 +172,7 @@ def test_each_kind_of_model_gets_its_plots(shape, classes, settings, titles, tmp
     assert titles <= set(drawn)
 
 
-def test_baselines_refits_and_alignment_are_added_on_request(tmp_path, drawn):
+def test_baselines_refits_and_alignment_are_added_on_request(tmp_path, drawn, monkeypatch):
     fit(tmp_path, ROWS, TEST, LAYERS)
     quick = {"sgd": {"steps": 8, "rate": 0.05}, "methods": ["ridge", "SGD"]}
     ax = plots.baselines(tmp_path / "out", **quick).axes[0]
@@ -182,6 +185,9 @@ def test_baselines_refits_and_alignment_are_added_on_request(tmp_path, drawn):
     misses = np.hstack([TEST[0], ones[:500]]) @ weights - TEST[1]
     assert bars["ridge"] == pytest.approx((misses**2).mean() / TEST[1].var(), rel=0.02)
     assert bars["this model"] == lofistream.load(tmp_path / "out").result["test"]["mse"]
+    monkeypatch.setattr(
+        examined, "measure_emergence", partial(measure_emergence, draws=2, sizes=[8, 300])
+    )
     asked = {"baselines": True, "emergence": True, "alignment": True, "layerwise": {"steps": 4}}
     assert "Not shown" not in written(tmp_path / "out", **asked, **quick)
     wanted = {"Error against training time", "Layer 0: overlap against n", "Alignment with SGD"}

@@ -11,6 +11,7 @@ from samples import write_store
 
 import lofistream
 from lofistream import plots
+from lofistream.pipeline.figures.canvas import Plot
 from lofistream.pipeline.files import read_pipeline
 from lofistream.pipeline.folder import existing_folder
 from lofistream.pipeline.reporting.settings import report_table
@@ -35,6 +36,12 @@ estimator = { kind = "amp", max_passes = 4 }
 readout.kind = "none"
 sweep.grid.data.train.rows_ratio = [2, 4]
 """
+
+
+@pytest.fixture(autouse=True)
+def _no_picture(monkeypatch):
+    """plot.png is drawn, but not rendered."""
+    monkeypatch.setattr(Plot, "savefig", lambda *_, **__: None)
 
 
 def swept(text, folder):
@@ -66,7 +73,7 @@ def test_the_heat_map_shows_each_point_even_of_an_old_or_unfinished_sweep(tmp_pa
     assert "Only 3 of 4 points" in written(out)
 
 
-def test_a_sweep_over_n_draws_the_baselines_against_n(tmp_path):
+def test_a_sweep_over_n_draws_the_baselines_against_n(tmp_path, drawn):
     errors = swept(PLANTED + SIZES, tmp_path)["test.mse"].sortby("data.rows")
     ours, ridge = plots.baselines(tmp_path / "out", methods=["ridge"]).axes[0].lines
     np.testing.assert_array_equal(ours.get_xydata().T, [[100, 600], errors])

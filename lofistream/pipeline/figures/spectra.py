@@ -17,6 +17,7 @@ from lofistream.pipeline.figures.canvas import (
     PALE,
     Plot,
     counted,
+    legend_entries,
     log_scale,
     tick_text,
     whole_ticks,
@@ -74,6 +75,9 @@ def eigenvalue_plot(
     for chosen, marker, label in ((values > 0, "^", "λ > 0"), (values < 0, "v", "λ < 0")):
         if chosen.any():
             ax.plot(numbers[chosen], abs(values[chosen]), marker, color=BLUE, ms=4.5, label=label)
+    if tested and not np.allclose(abs(tested.strengths), abs(values), rtol=0.01):
+        label = "with centred labels"  # which is what the edge is for
+        ax.plot(numbers, tested.strengths, ".", color=GREY, markersize=4, label=label)
     count = tested.count if tested else facts.get("significant", facts.get("recovered_rank"))
     edges = tested.edges if tested else facts.get("edges") or [facts.get("noise_edge")]
     if edges[0] is not None:
@@ -87,7 +91,7 @@ def eigenvalue_plot(
     if ax.dataLim.y1 > 20 * ax.dataLim.y0 > 0:
         log_scale(ax, "y")
     whole_ticks(ax)
-    plot.key(columns=4)
+    plot.key(columns=4 if len(legend_entries(plot)) <= 4 else 3)
     reading = f"|λ| goes from {abs(values[0]):.3g} to {abs(values[-1]):.3g}."
     if count is not None:
         found = significant_text(tested).capitalize() if tested and count else f"{count or 'No'}"

@@ -69,13 +69,13 @@ def size_plot(rows: np.ndarray, scores: Mapping[str, np.ndarray], measure: str) 
     last = {m: v for m, v in zip(scores, means[:, -1], strict=True) if np.isfinite(v)}
     reading = f"This model leads at {wins.sum()} of {len(rows)} sizes. At n = {rows[-1]:,}: "
     standing = _standing(last, measure)
-    return plot.done("Error avaluest n", reading + standing[0].lower() + standing[1:])
+    return plot.done("Error against n", reading + standing[0].lower() + standing[1:])
 
 
 def race_plot(
     seconds: np.ndarray, curve: np.ndarray, ours: tuple[float, float], measure: str
 ) -> Plot:
-    """SGD's score avaluest its training time; `ours` is the fit's time and score."""
+    """SGD's score against its training time; `ours` is the fit's time and score."""
     plot = Plot()
     ax = plot.chart("training time in seconds", SCORE_TITLES[measure])
     ax.plot(seconds, curve, "-o", color=ORANGE, markersize=3, label="SGD")
@@ -89,7 +89,7 @@ def race_plot(
     reading = f"In {seconds_text(seconds[-1])}, SGD never reaches {goal}."
     if len(level := np.flatnonzero(curve <= ours[1])):
         reading = f"After {seconds_text(seconds[level[0]])}, SGD reaches {goal}."
-    return plot.done("Error avaluest training time", reading)
+    return plot.done("Error against training time", reading)
 
 
 def alignment_plot(found: Findings, method: str, measure: str) -> Plot:

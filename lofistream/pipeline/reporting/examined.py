@@ -1,5 +1,6 @@
 """A run's folder, and what a report computes from its rows. Each result is kept in report/."""
 
+import re
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
@@ -43,6 +44,7 @@ from lofistream.pipeline.stages import stage_names
 _SURVEY_SHARE, _DRAWING_SECONDS, _LEAST_SECONDS = 0.35, 0.5, 0.3
 _IMPORTANCE_ROWS, _PATCH_ROWS = 128, 20_000
 _MOST_HELD_BYTES = 2**29
+_KEPT = re.compile(r"\w+-[0-9a-f]{16}-(?P<fitted>[0-9a-f]{16})")
 
 
 @dataclass(frozen=True)
@@ -221,10 +223,8 @@ class Examined:
 
         def recall() -> Any:
             last = [finished_mark(self.folder.record(stage)) for stage in self.stages[-1:]]
-            key = digest(
-                [mark.get("content") for mark in last], self.run.get("test"), self._seed, asked
-            )
-            place = self.folder.path / "report" / f"{name}-{key}"
+            fitted = digest([mark.get("content") for mark in last], self.run.get("test"))
+            place = self.folder.path / "report" / f"{name}-{digest(self._seed, asked)}-{fitted}"
             if (value := load_snapshot(place)) is not None:
                 return value
             value = compute(job := self._once("job", self._job))
@@ -232,7 +232,7 @@ class Examined:
             if not job.doubts:
                 with suppress(OSError):  # a folder that can only be read
                     for stale in entries(place.parent):
-                        if stale.name.startswith(f"{name}-"):
+                        if (ours := _KEPT.fullmatch(stale.name)) and ours["fitted"] != fitted:
                             remove(stale)
                     save_snapshot(place, value)
             return value

@@ -20,7 +20,12 @@ from lofistream.pipeline.sweeps.grid import Axis, Grid, PlotSettings
 from lofistream.pipeline.sweeps.heat_map import heat_plot, rank_axes
 from lofistream.pipeline.sweeps.plots import Choice, Roles, curve_plot
 from lofistream.pipeline.sweeps.points import PointFolder
-from lofistream.pipeline.sweeps.quantities import SCORES, check_quantity, default_quantities
+from lofistream.pipeline.sweeps.quantities import (
+    SCORES,
+    best_of,
+    check_quantity,
+    default_quantities,
+)
 from lofistream.pipeline.sweeps.results import gather_results
 
 
@@ -154,8 +159,7 @@ class Swept:
 
     @property
     def _best(self) -> Choice:
-        means = -self._means if "overlap" in self.criterion else self._means
-        best = means.isel(means.argmin(...)) if means.ndim else means
+        best = best_of(means := self._means)
         return {str(key): best[key].item() for key in means.dims}
 
     def _descriptions(self, held: Choice) -> xarray.DataArray:

@@ -7,7 +7,12 @@ from matplotlib.patches import Rectangle
 from lofistream.errors import InputError, suggest
 from lofistream.pipeline.figures.canvas import INK, ORANGE, Plot, name_ticks, percent_ticks, short
 from lofistream.pipeline.sweeps.grid import Axis, Grid
-from lofistream.pipeline.sweeps.quantities import check_quantity, quantity_text, quantity_title
+from lofistream.pipeline.sweeps.quantities import (
+    best_of,
+    check_quantity,
+    extremes_text,
+    quantity_title,
+)
 
 _MOST_NUMBERED, _MOST_TICKS = 8, 10  # cells along a side
 
@@ -21,7 +26,7 @@ def rank_axes(grid: Grid) -> list[str]:
 
 
 def heat_plot(results: xarray.Dataset, grid: Grid, name: str, across: str, up: str) -> Plot:
-    """The mean over the seeds. Any other axes are held where the lowest value is."""
+    """The mean over the seeds. Any other axes are held where the best value is."""
     check_quantity(results, name, "quantity")
     axes = {axis.name: axis for axis in grid.axes}
     if unknown := [key for key in (across, up) if key not in axes]:
@@ -30,7 +35,7 @@ def heat_plot(results: xarray.Dataset, grid: Grid, name: str, across: str, up: s
         raise InputError("A heat map needs two different axes, and one number for each point.")
     repeats = [key for key, axis in axes.items() if axis.repeats and key not in (across, up)]
     means = results[name].mean(repeats).sortby([k for k in (across, up) if axes[k].numeric])
-    best = means.isel(means.argmin(...))
+    best = best_of(means)
     held = {str(key): best[key].item() for key in means.dims if key not in (across, up)}
     table = means.sel(held).transpose(up, across)
     values, plot = table.values, Plot(height=3.6)
@@ -45,7 +50,7 @@ def heat_plot(results: xarray.Dataset, grid: Grid, name: str, across: str, up: s
             text = f"{100 * value:.1f}" if name == "test.error" else f"{value:.2g}"
             colour = "white" if value > (np.nanmin(values) + np.nanmax(values)) / 2 else INK
             ax.text(column, row, text, ha="center", va="center", fontsize=8, color=colour)
-    row, column = np.unravel_index(np.nanargmin(values), values.shape)
+    row, column = np.argwhere(values == float(best))[0]
     corner = (column - 0.5, row - 0.5)
     ax.add_patch(Rectangle(corner, 1, 1, fill=False, color=ORANGE, lw=2.5, clip_on=False))
     ax.spines[:].set_visible(False)
@@ -56,10 +61,6 @@ def heat_plot(results: xarray.Dataset, grid: Grid, name: str, across: str, up: s
         percent_ticks(bar.ax.yaxis)
     where = ", ".join(f"{key} = {best[key].item()}" for key in (across, up, *held))
     inside = all(0 < i < size - 1 for i, size in zip((row, column), values.shape, strict=True))
-    reading = (
-        f"Lowest, {quantity_text(name, float(best))}, at {where}, "
-        f"{'inside' if inside else 'on the edge of'} the grid; the highest is "
-        f"{quantity_text(name, np.nanmax(values))}."
-    )
+    reading = extremes_text(table, f"{where}, {'inside' if inside else 'on the edge of'} the grid")
     title = quantity_title(name)
     return plot.done(f"{title[0].upper()}{title[1:]} over two settings", reading)

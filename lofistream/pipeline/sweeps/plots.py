@@ -27,9 +27,10 @@ from lofistream.pipeline.figures.canvas import (
 from lofistream.pipeline.sweeps.grid import Axis, Grid
 from lofistream.pipeline.sweeps.quantities import (
     LEADING,
+    best_of,
     check_quantity,
     default_quantities,
-    quantity_text,
+    extremes_text,
     quantity_title,
 )
 
@@ -213,15 +214,9 @@ def _mean_and_error(values: xarray.DataArray, repeats: list[str]) -> tuple[np.nd
 
 def _reading(results: xarray.Dataset, name: str, roles: Roles) -> str:
     means = _series(results[name])[0].mean(roles.repeats)
-    lowest = name.endswith(("error", "mse", "mse_raw", "loss", "seconds"))
-    place = means.argmin(...) if lowest else means.argmax(...)
-    best = means.isel(place)
+    best = best_of(means)
     where = _describe({str(key): best[key].item() for key in means.dims if key != "iteration"})
-    text = (
-        f"{'Lowest' if lowest else 'Highest'}, {quantity_text(name, float(best))}, at {where}; the "
-        f"{'highest' if lowest else 'lowest'} is "
-        f"{quantity_text(name, float(means.max() if lowest else means.min()))}."
-    )
+    text = extremes_text(means, where)
     if (twin := f"theory.{name}") in results:
         gaps = abs(means - _series(results[twin])[0].mean(roles.repeats))
         if gaps.notnull().any():

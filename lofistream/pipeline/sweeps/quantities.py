@@ -50,5 +50,25 @@ def quantity_title(name: str) -> str:
     return layer + kind + title
 
 
+def best_of(means: xarray.DataArray) -> xarray.DataArray:
+    """The lowest of an error or a time, and the highest of anything else, with its coordinates."""
+    if not means.ndim:
+        return means
+    return means.isel(means.argmin(...) if is_cost(str(means.name)) else means.argmax(...))
+
+
+def is_cost(name: str) -> bool:
+    return name.endswith(("error", "mse", "mse_raw", "loss", "seconds"))
+
+
+def extremes_text(means: xarray.DataArray, where: str) -> str:
+    name, best = str(means.name), float(best_of(means))
+    ends = (
+        ("Lowest", "highest", means.max()) if is_cost(name) else ("Highest", "lowest", means.min())
+    )
+    other = quantity_text(name, float(ends[2]))
+    return f"{ends[0]}, {quantity_text(name, best)}, at {where}; the {ends[1]} is {other}."
+
+
 def quantity_text(name: str, value: float) -> str:
     return f"{value:.2%}" if name == "test.error" else f"{value:.3g}"
