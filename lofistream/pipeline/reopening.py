@@ -24,11 +24,7 @@ def reopen_job(folder: RunFolder, runner: Runner, *, allow_code: bool = False) -
         raise InputError(
             f"The run in {folder.path} has not recorded its settings. Finish it first."
         )
-    if (code := sorted(set(_code_in(settings)))) and not allow_code:
-        raise InputError(
-            f"This run uses the code {some_of(map(repr, code))}. If you trust it, give "
-            "--allow-code (allow_code=True in Python)."
-        )
+    refuse_code(settings, allow_code=allow_code)
     if not (began := run.get("inputs", {}).get("intake", {}).get("the training data")):
         raise InputError(
             f"{folder.path / 'run.json'} is missing or damaged. Run the command again."
@@ -48,6 +44,15 @@ def reopen_job(folder: RunFolder, runner: Runner, *, allow_code: bool = False) -
             "changed or been rewritten since the run. Run the pipeline again."
         )
     raise InputError(refusal)
+
+
+def refuse_code(settings: dict[str, Any], *, allow_code: bool) -> None:
+    """Making a job of these settings would import any code that they name."""
+    if (code := sorted(set(_code_in(settings)))) and not allow_code:
+        raise InputError(
+            f"This run uses the code {some_of(map(repr, code))}. If you trust it, give "
+            "--allow-code (allow_code=True in Python)."
+        )
 
 
 def code_folder(folder: RunFolder) -> Path:
