@@ -4,6 +4,7 @@ A step of one row costs little more than its calls, so these classes settle what
 start. They read the network's own arrays, and follow any change made to those in place.
 """
 
+import math
 from dataclasses import replace
 from typing import Literal, TypeAlias, TypeVar
 
@@ -20,11 +21,11 @@ from lofistream.features.lift import RandomLift, activated
 from lofistream.features.logistic import logistic_loss
 from lofistream.features.network import Network
 from lofistream.features.positions import Normalize, Pool, Slabs
-from lofistream.features.reversible_positions import scattered
 from lofistream.features.slopes import slope_function
 
 Loss: TypeAlias = Literal["squared", "correlation", "logistic"]
 T = TypeVar("T")
+_LEAST_SLAB_BYTES = 2**24  # few of a slab's arrays are in use at any one time
 
 
 def row_losses(loss: Loss, outputs: Array, targets: Array) -> Array:
@@ -47,14 +48,15 @@ class DenseStep:
 
     def __init__(self, layer: RandomLift) -> None:
         self.layer, self._matrix, named = layer, layer.matrix, layer.activation
-        self.product = matmul if on_gpu(layer.matrix) else np.dot
+        self.product = matmul if on_gpu(layer.matrix) else np.ndarray.dot
+        self._transposed = layer.matrix.T
         self._slope = None if named == "identity" else slope_function(named)
         self._activate = ACTIVATIONS[named] if isinstance(named, str) else named
         if on_gpu(layer.matrix):
             self._activate = lambda h: activated(h, None, named, 1.0)
 
     def forward(self, x: Array) -> Array:
-        self._shape, self.inputs = x.shape, x.reshape(len(x), -1)
+        self._shape, self.inputs = x.shape, x if x.ndim == 2 else x.reshape(len(x), -1)
         return self.activate(self.product(self.inputs, self._matrix))
 
     def activate(self, h: Array) -> Array:
@@ -76,7 +78,8 @@ class DenseStep:
         self.signal = signal
 
     def passed_down(self) -> Array:
-        return self.product(self.signal, self._matrix.T).reshape(self._shape)
+        signal = self.product(self.signal, self._transposed)
+        return signal if len(self._shape) == 2 else signal.reshape(self._shape)
 
     def gradient(self) -> list[Array]:
         """Summed over the rows, for the matrix and any bias."""
@@ -89,7 +92,11 @@ class _ConvStep(DenseStep):
 
     def __init__(self, step: ConvLift) -> None:
         super().__init__(step.lift)
-        self._table = beside(step.lift.matrix, step.patches.table(step.pool.window))
+        table = step.patches.table(step.pool.window)
+        # For each tap and position, the entry of the patches that reads it: at most one does.
+        readers = np.full((table.shape[-1], math.prod(step.patches.sides) + 1), table.size)
+        readers[np.arange(len(readers)), table] = np.arange(table.size).reshape(table.shape)
+        self._table, self._readers = beside(step.lift.matrix, (table, readers[:, :-1].copy()))
         self._pool, self._sides = Pool((len(self._table),), step.pool.kind), step.sides
         # The largest of a window stays the largest, so only it need be activated.
         self._early = step.pool.kind == "max" and step.lift.activation in RISING
@@ -108,7 +115,9 @@ class _ConvStep(DenseStep):
             self.signal = self._unpooled(self.signal)
 
     def passed_down(self) -> Array:
-        return scattered(self.product(self.signal, self._matrix.T), self._table, self._shape)
+        entries = self.product(self.signal, self._transposed)
+        entries = entries.reshape(self._shape[0], -1, self._shape[-1])
+        return gathered(entries, self._readers).sum(axis=1).reshape(self._shape)
 
     def _pooled(self, z: Array) -> Array:
         if len(self._table) == 1:
@@ -120,8 +129,13 @@ class _ConvStep(DenseStep):
     def _unpooled(self, signal: Array) -> Array:
         if len(self._table) == 1:
             return signal
-        single = (len(self._windows), 1, -1)
-        signal = self._pool.back(self._windows, self._kept.reshape(single), signal.reshape(single))
+        single, span = (len(self._windows), 1, -1), len(self._table)
+        if self._pool.kind == "mean":
+            signal = (signal / span).reshape(single).repeat(span, axis=1)
+        else:
+            signal = self._pool.back(
+                self._windows, self._kept.reshape(single), signal.reshape(single)
+            )
         return signal.reshape(-1, self.layer.width)
 
 
@@ -193,7 +207,7 @@ def gradient_slabs(network: Network, x: Field, frozen: tuple[int, ...]) -> Slabs
         products = product_cost(own.operations * (1 + trained + (place > 0)), x.dtype)
         cost += replace(own, operations=0, work=0, traffic=4 * own.traffic, scratch=4 * own.scratch)
         cost += products
-    return Slabs(cost, 2 * array_bytes(network))
+    return Slabs(cost, max(2 * array_bytes(network), _LEAST_SLAB_BYTES // 2))
 
 
 def working_step(step: RandomLift | ConvLift | Pool | Normalize) -> DenseStep | _FixedStep:

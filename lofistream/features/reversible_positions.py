@@ -131,17 +131,12 @@ class Convolving(Flattening):
         return units.reshape(shape)
 
     def _scattered(self, signal: Array, x: Array) -> Array:
-        return scattered(signal, self.table, x.shape)
-
-
-def scattered(signal: Array, table: Array, shape: Shape) -> Array:
-    """From the signal at the patches that `table` gathers to the one at their maps, of `shape`."""
-    table, (rows, *sides, channels) = table.reshape(-1, table.shape[-1]), shape
-    signal = signal.reshape(rows, *table.shape, channels)
-    total = namespace(signal).zeros((rows, math.prod(sides) + 1, channels), signal.dtype)
-    for tap in range(table.shape[1]):  # one tap reads no position twice, but the padding
-        total[:, table[:, tap]] += signal[:, :, tap]
-    return total[:, :-1].reshape(shape)
+        table, channels = self.table.reshape(-1, self.patches.taps), x.shape[-1]
+        signal = signal.reshape(len(x), *table.shape, channels)
+        total = namespace(x).zeros((len(x), math.prod(self.patches.sides) + 1, channels), x.dtype)
+        for tap in range(self.patches.taps):  # one tap reads no position twice, but the padding
+            total[:, table[:, tap]] += signal[:, :, tap]
+        return total[:, :-1].reshape(x.shape)
 
 
 def position_means(z: Array) -> Array:
