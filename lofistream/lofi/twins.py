@@ -21,10 +21,10 @@ from lofistream.features.structured import StructuredLift
 from lofistream.lofi.folding import MOST_WEIGHTS, formless
 from lofistream.lofi.labelling import target_spread
 from lofistream.lofi.layer import Layer
-from lofistream.lofi.training import Observe, Trained, train_network
+from lofistream.lofi.training import Observe, Trained, diverged, train_network
 from lofistream.lofi.training_settings import TrainingSettings
 from lofistream.naming import split_seed
-from lofistream.sums.backpropagation import NetworkGradient
+from lofistream.sums.backpropagation import Diverged, NetworkGradient
 from lofistream.sums.moments import MeanSquare
 
 _SMALL_READOUT = 1e-4
@@ -111,7 +111,11 @@ def train_layerwise(
         }
         elapsed += time.monotonic() - started
         turn = settings.model_copy(update=own)
-        part = train_network(network, features, turn, runner, observe, f"layer {index}: training")
+        label = f"layer {index}: training"
+        try:
+            part = train_network(network, features, turn, runner, observe, label)
+        except Diverged:  # in the user's own units
+            raise diverged(first, settings.rate) from None
         snapshots |= {first + step: value for step, value in part.snapshots.items()}
         seconds |= {first + step: elapsed + value for step, value in part.seconds.items()}
         network, elapsed = part.network, elapsed + part.seconds[settings.steps]

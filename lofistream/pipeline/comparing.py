@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from lofistream.arrays.tile import placeholder
-from lofistream.data.places import remove
+from lofistream.data.places import remove, remove_if_empty
 from lofistream.data.stores import finished_mark
 from lofistream.diagnostics.findings import Findings, along
 from lofistream.engine.runner import Runner
@@ -66,7 +66,8 @@ class Comparison:
         if sizes[-1] > (most := job.sources["train"].rows):
             raise InputError(f"rows has {sizes[-1]:,}, but there are {most:,} training rows.")
         for origin, asked in (("sgd", self.sgd), ("layerwise", self.layerwise)):
-            TrainingSettings.parse({"steps": 10**12, "rate": 1, **asked}, origin)
+            own = {key: value for key, value in asked.items() if key != "scale"}
+            TrainingSettings.parse({"steps": 10**12, "rate": 1, **own}, origin)
         entries = [[self._entry(method, size) for size in sizes] for method in methods]
         scores = ["mse", *["error"] * bool(job.labels.classes)]
         table = {
@@ -128,12 +129,14 @@ class Comparison:
         train, test, layers = job.train(), job.test(), _shapes(job)
         if isinstance(batch := asked.get("batch"), int):
             asked["batch"] = min(batch, train.rows)
-        name = self._name(job, stage_inputs(job, train.fingerprint()), asked)
+        name = self._name(job, stage_inputs(job, train.fingerprint()), repr(asked))
         record, saved = self.folder / f"descent-{name}.zarr", self.folder / CHECKPOINTS / name
         assert test
 
         def compute(runner: Runner) -> Entry:
+            started = time.monotonic()
             model = Model(fit_intake(job, train, runner), layers, None)
+            standardizing = time.monotonic() - started
             task = TrainingTask.of(model, train.rows, asked, "layerwise" if layerwise else "sgd")
             if not layerwise:
                 steps = task.settings.steps
@@ -144,18 +147,22 @@ class Comparison:
                 trained = task.fit(train, runner, lambda model: model.evaluate(test, runner))
             facts, scores = trained.result["training"], trained.evaluate(test, runner)
             curve = [
-                {**seen, "step": step, "seconds": facts["snapshot_seconds"][step]}
+                {**seen, "step": step, "seconds": standardizing + facts["snapshot_seconds"][step]}
                 for step, seen in trained.snapshots.items()
             ]
             note = f"{facts['steps']:,} steps" + (
                 " a layer" if layerwise else f" at rate {facts['rate']:.2g}"
             )
-            times = {key: facts[key] for key in ("seconds", "search_seconds")}
+            times = {
+                "seconds": standardizing + facts["seconds"],
+                "search_seconds": facts["search_seconds"],
+            }
             return {**scores, **times, "curve": curve, "note": note}
 
         if not finished_mark(record):
             save_record(record, self.runner.drive(compute))
             remove(saved)
+            remove_if_empty(saved.parent)
         return load_record(record, allow_code=False)
 
 

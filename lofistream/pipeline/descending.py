@@ -7,18 +7,16 @@ are `allow_code`, and those of `Execution` (`client=`, `cluster=`, `memory=`).
 
 import os
 from collections.abc import Mapping
-from contextlib import ExitStack, nullcontext
+from contextlib import nullcontext
 from dataclasses import fields
 from numbers import Integral
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import xarray
-from pydantic import Field
 
 from lofistream.data.labels import Encoded
-from lofistream.data.places import reaching_stores, remove, remove_if_empty
+from lofistream.data.places import remove, remove_if_empty
 from lofistream.data.source import Source
 from lofistream.data.writing import output_path
 from lofistream.diagnostics.aligning import Aligner, twin_alignment
@@ -31,15 +29,11 @@ from lofistream.lofi.labelling import check_test_labels
 from lofistream.lofi.model import Model
 from lofistream.lofi.trained import Start, TrainedModel, TrainingTask
 from lofistream.lofi.training_settings import TrainingSettings
-from lofistream.pipeline.comparing import METHODS, TWINS, Comparison
+from lofistream.pipeline.comparing import TWINS
 from lofistream.pipeline.examining import examined, labelled_rows, parse_options
-from lofistream.pipeline.files import read_pipeline
-from lofistream.pipeline.folder import CHECKPOINTS, existing_folder, is_run_folder
-from lofistream.pipeline.job import make_job, open_sources
+from lofistream.pipeline.folder import CHECKPOINTS, existing_folder
 from lofistream.pipeline.reopening import reopen_job
-from lofistream.pipeline.running import checked_job
-from lofistream.pipeline.settings import Pipeline
-from lofistream.settings import Count, Settings
+from lofistream.settings import Settings
 
 _TRAINING_KEYS = (*Start.model_fields, *TrainingSettings.model_fields)
 _OTHER_KEYS = ("allow_code", *(field.name for field in fields(Execution)))
@@ -47,9 +41,6 @@ _OTHER_KEYS = ("allow_code", *(field.name for field in fields(Execution)))
 
 class _Asked(Settings):
     stage: Literal["lifted", "filtered"] = "lifted"
-    rows: list[Annotated[Count, Field(ge=2)]] = Field(default=[])
-    sgd: dict[str, Any] = Field(default={})
-    layerwise: dict[str, Any] = Field(default={})
 
 
 def train(
@@ -106,7 +97,8 @@ def alignment(
     stage: the model's features in the Frobenius norm: "lifted" or "filtered".
     """
     stage, (asked, where) = _Asked.parse({"stage": stage}, "alignment").stage, _apart(options)
-    twin = TWINS.get(other) if isinstance(other, str) else None
+    starts = {name.lower(): start for name, start in TWINS.items()}
+    twin = starts.get(other.lower()) if isinstance(other, str) else None
     if asked and not twin:
         raise InputError(f'{next(iter(asked))} is for training a twin: "layer-wise GD" or "SGD".')
     with examined(model, data, where) as subject:
@@ -124,62 +116,6 @@ def alignment(
         last = steps[max(steps)]
         filters = aligner.filters_on(last, source) if isinstance(last, Model) else {}
         return aligner.findings(seen, filters).dataset()
-
-
-@reaching_stores()
-def baselines(
-    pipeline: str | Path | Pipeline | Model,
-    methods: Any = METHODS,
-    *,
-    rows: Any = (),
-    sgd: Mapping[str, Any] = {},
-    layerwise: Mapping[str, Any] = {},
-    set: Mapping[str, Any] = {},
-    out: str | Path | None = None,
-    **options: Any,
-) -> xarray.Dataset:
-    """Test `mse`, `error` and training `seconds` [learner, rows] of a pipeline and baselines.
-
-    pipeline: a pipeline or its file, with any overrides in `set`; a run's folder; or its model.
-    methods: some of "LoFi", "ridge", "random features", "layer-wise GD" and "SGD".
-    rows: sizes of nested subsets of the training rows; by default the pipeline's own.
-    sgd, layerwise: settings of `train` for those two.
-    out: a folder that keeps finished entries, and resumes the others.
-    """
-    (common, execution), names = parse_options(options), {m.lower(): m for m in METHODS}
-    given = {
-        "rows": [rows] if isinstance(rows, Integral) else rows,
-        "sgd": sgd,
-        "layerwise": layerwise,
-    }
-    asked, methods = (
-        _Asked.parse(given, "baselines"),
-        [methods] if isinstance(methods, str) else methods,
-    )
-    for method in methods or [None]:
-        if str(method).lower() not in names:
-            raise InputError(f"There is no method {method!r}. {suggest(method, METHODS)}")
-    if isinstance(pipeline, Model):
-        pipeline = _pipeline_of(pipeline)
-    fitted = not isinstance(pipeline, Pipeline) and is_run_folder(output_path(pipeline))
-    if fitted and set:
-        raise InputError("set changes a pipeline, but this is a finished run. Give its pipeline.")
-    with ExitStack() as stack:
-        runner, run = stack.enter_context(execution.runner()), None
-        if fitted:
-            run = existing_folder(str(pipeline))
-            job = reopen_job(run, runner, allow_code=common.allow_code)
-        else:
-            draft = read_pipeline(pipeline)
-            settings = draft.settings(set)
-            sources = open_sources(settings, draft.folder, runner)
-            job = checked_job(make_job(settings, draft.folder, sources, runner), runner)
-        if out is None:
-            out = stack.enter_context(_scratch_folder(execution))
-        finished = run if run and run.read("result.json") else None
-        comparison = Comparison(job, runner, output_path(out), finished, asked.sgd, asked.layerwise)
-        chosen = dict.fromkeys(names[method.lower()] for method in methods)
-        return comparison.table(list(chosen), asked.rows).dataset()
 
 
 def _apart(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -213,16 +149,3 @@ def _by_step(other: Any) -> dict[int, Any]:
     if not (other and all(isinstance(step, Integral) for step in other)):
         raise InputError("A dict of features or models needs step numbers as its keys.")
     return {int(step): each for step, each in other.items()}
-
-
-def _pipeline_of(model: Model) -> Pipeline:
-    settings = model.result.get("settings", {})
-    if "layers" not in settings or not settings["data"]["train"]:
-        raise InputError("This model does not know its data. Give a pipeline, or a run's folder.")
-    return Pipeline.parse(settings, "The model's settings")
-
-
-def _scratch_folder(execution: Execution) -> TemporaryDirectory[str]:
-    if execution.scratch:
-        Path(execution.scratch).mkdir(parents=True, exist_ok=True)
-    return TemporaryDirectory(prefix="lofistream-", dir=execution.scratch)

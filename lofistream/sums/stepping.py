@@ -19,6 +19,7 @@ from lofistream.sums.backpropagation import examples, require_finite
 
 MOST_LOSSES = 2048
 _BLOCK_ROWS, _MOST_DELAYED = 128, 32
+_MOST_OUTPUTS = 1024  # of steps whose losses wait to be summed
 _CALL_SECONDS = 1e-5  # for each step of the network, however few the rows
 _SINGLES_GAIN = 8
 
@@ -124,19 +125,24 @@ class _Loop:
 
     def _descend(self, rows: Tile) -> None:
         """Over whole batches."""
-        steps, first, xp = self._steps, self.step, namespace(rows["x"])
+        steps, first = self._steps, self.step
         size = steps.batch * (_BLOCK_ROWS // steps.batch if steps.delays else 1)
         take = self._singles if steps.singles else self._delayed if steps.delays else self._plain
         outputs: list[Array] = []
         targets: list[Array] = []
         for start in range(0, len(rows), size):
             take(_rows(rows, start, start + size), outputs, targets)
+            if len(outputs) >= _MOST_OUTPUTS or start + size >= len(rows):
+                self._record(first, outputs, targets)
+                first, outputs, targets = self.step, [], []
+
+    def _record(self, first: int, outputs: list[Array], targets: list[Array]) -> None:
+        """The losses of the steps from `first` on."""
         if outputs:
-            losses = row_losses(self._rule.loss, xp.concatenate(outputs), xp.concatenate(targets))
-            means = require_finite(to_host(losses.reshape(-1, steps.batch).mean(axis=1)))
-            np.add.at(
-                self.losses, np.arange(first, self.step) // loss_span(self._rule.steps), means
-            )
+            xp, rule = namespace(outputs[0]), self._rule
+            losses = row_losses(rule.loss, xp.concatenate(outputs), xp.concatenate(targets))
+            means = require_finite(to_host(losses.reshape(-1, self._steps.batch).mean(axis=1)))
+            np.add.at(self.losses, np.arange(first, self.step) // loss_span(rule.steps), means)
 
     def _repeats(self) -> range:
         """The steps on the next batch."""

@@ -166,6 +166,14 @@ def test_the_rate_that_is_found_suits_the_labels_unit():
     assert found["test"]["mse"] < min(0.4, slower.result["test"]["mse"])
 
 
+def test_an_estimators_baselines_take_its_arrays():
+    estimator = LoFiRegressor(layers=LAYERS[:1]).fit(*TRAIN)
+    table = lofistream.baselines(estimator, "LoFi", data=TRAIN, test=TEST)
+    assert table.mse.item() == pytest.approx(1 - estimator.score(*TEST))
+    with pytest.raises(InputError, match="as data="):
+        lofistream.baselines(estimator)
+
+
 def test_training_with_the_users_activation_resumes(tmp_path, monkeypatch):
     (tmp_path / "own.py").write_text("def bend(t):\n    return t / (1 + t * t) ** 0.5\n")
     monkeypatch.chdir(tmp_path)
