@@ -7,16 +7,18 @@ are `allow_code`, and those of `Execution` (`client=`, `cluster=`, `memory=`).
 
 import os
 from collections.abc import Mapping
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import fields
 from numbers import Integral
 from pathlib import Path
-from typing import Any, Literal
+from tempfile import TemporaryDirectory
+from typing import Annotated, Any, Literal
 
 import xarray
+from pydantic import Field
 
 from lofistream.data.labels import Encoded
-from lofistream.data.places import remove, remove_if_empty
+from lofistream.data.places import reaching_stores, remove, remove_if_empty
 from lofistream.data.source import Source
 from lofistream.data.writing import output_path
 from lofistream.diagnostics.aligning import Aligner, twin_alignment
@@ -29,11 +31,12 @@ from lofistream.lofi.labelling import check_test_labels
 from lofistream.lofi.model import Model
 from lofistream.lofi.trained import Start, TrainedModel, TrainingTask
 from lofistream.lofi.training_settings import TrainingSettings
-from lofistream.pipeline.comparing import TWINS
+from lofistream.pipeline.comparing import METHODS, TWINS, Comparison
 from lofistream.pipeline.examining import examined, labelled_rows, parse_options
 from lofistream.pipeline.folder import CHECKPOINTS, existing_folder
+from lofistream.pipeline.given_job import given_job
 from lofistream.pipeline.reopening import reopen_job
-from lofistream.settings import Settings
+from lofistream.settings import Count, Settings
 
 _TRAINING_KEYS = (*Start.model_fields, *TrainingSettings.model_fields)
 _OTHER_KEYS = ("allow_code", *(field.name for field in fields(Execution)))
@@ -41,6 +44,9 @@ _OTHER_KEYS = ("allow_code", *(field.name for field in fields(Execution)))
 
 class _Asked(Settings):
     stage: Literal["lifted", "filtered"] = "lifted"
+    rows: list[Annotated[Count, Field(ge=2)]] = Field(default=[])
+    sgd: dict[str, Any] = Field(default={})
+    layerwise: dict[str, Any] = Field(default={})
 
 
 def train(
@@ -118,6 +124,58 @@ def alignment(
         return aligner.findings(seen, filters).dataset()
 
 
+@reaching_stores()
+def baselines(
+    pipeline: Any,
+    methods: Any = METHODS,
+    *,
+    data: Any = None,
+    test: Any = None,
+    rows: Any = (),
+    sgd: Mapping[str, Any] = {},
+    layerwise: Mapping[str, Any] = {},
+    set: Mapping[str, Any] = {},
+    out: str | Path | None = None,
+    **options: Any,
+) -> xarray.Dataset:
+    """Test `mse`, `error` and training `seconds` [learner, rows] of a pipeline and baselines.
+
+    pipeline: a pipeline or its file, with any overrides in `set`; a run's folder; or a fitted
+        model or estimator, which may be given other training `data` and `test` rows.
+    methods: some of "LoFi", "ridge", "random features", "layer-wise GD" and "SGD".
+    rows: sizes of nested subsets of the training rows; by default the pipeline's own.
+    sgd, layerwise: settings of `train` for those two.
+    out: a folder that keeps finished entries, and resumes the others.
+    """
+    (common, execution), names = parse_options(options), {m.lower(): m for m in METHODS}
+    given = {
+        "rows": [rows] if isinstance(rows, Integral) else rows,
+        "sgd": sgd,
+        "layerwise": layerwise,
+    }
+    asked, methods = (
+        _Asked.parse(given, "baselines"),
+        [methods] if isinstance(methods, str) else methods,
+    )
+    for method in methods or [None]:
+        if str(method).lower() not in names:
+            raise InputError(f"There is no method {method!r}. {suggest(method, METHODS)}")
+    with ExitStack() as stack:
+        runner = stack.enter_context(execution.runner())
+        rows_given = {
+            role: own for role, own in (("train", data), ("test", test)) if own is not None
+        }
+        job, run = given_job(
+            pipeline, set, rows_given, execution, runner, allow_code=common.allow_code
+        )
+        if out is None:
+            out = stack.enter_context(_scratch_folder(execution))
+        finished = run if run and run.read("result.json") else None
+        comparison = Comparison(job, runner, output_path(out), finished, asked.sgd, asked.layerwise)
+        chosen = dict.fromkeys(names[method.lower()] for method in methods)
+        return comparison.table(list(chosen), asked.rows).dataset()
+
+
 def _apart(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The settings of training, and the other keywords."""
     for key in options.keys() - {*_TRAINING_KEYS, *_OTHER_KEYS}:
@@ -149,3 +207,9 @@ def _by_step(other: Any) -> dict[int, Any]:
     if not (other and all(isinstance(step, Integral) for step in other)):
         raise InputError("A dict of features or models needs step numbers as its keys.")
     return {int(step): each for step, each in other.items()}
+
+
+def _scratch_folder(execution: Execution) -> TemporaryDirectory[str]:
+    if execution.scratch:
+        Path(execution.scratch).mkdir(parents=True, exist_ok=True)
+    return TemporaryDirectory(prefix="lofistream-", dir=execution.scratch)
