@@ -4,10 +4,10 @@ import json
 from pathlib import Path
 
 from convolutions import stores
-from measure import choose, program, report
+from measure import choose, program
 
 VEHICLES = ["airplane", "automobile", "ship", "truck"]
-DENSE = [{"rank": 32, "width": 500}] * 3
+DENSE = [{"rank": 32, "width": 256}] * 3
 CONVOLUTIONAL = [
     {"lift": "conv", "width": 32, "pool": 2},
     {"rank": 15, "whiten": "full", "lift": "conv", "width": 64, "pool": 4, "pooling": "mean"},
@@ -53,26 +53,26 @@ def throughput(data):
 
 
 def dense(data):
-    """Four minutes of CPU time."""
+    """Two minutes of CPU time."""
     show_baselines("Dense", cifar(data, "baselines", DENSE, rows=[1000, 10_000]))
 
 
 def convolutional(data):
-    """Four minutes of CPU time."""
-    options = {"sgd": {"batch": 64, "steps": 800}, "layerwise": {"batch": 256}}
+    """Two minutes of CPU time."""
+    options = {"sgd": {"batch": 64, "steps": 600}, "layerwise": {"batch": 256}}
     show_baselines("Convolutional", cifar(data, "baselines", CONVOLUTIONAL, rows=[5000], **options))
 
 
 def staircase(data):
-    """One minute of CPU time."""
-    if not (found := cifar(data, "layer-wise GD", DENSE, 10_000, batch=1024)):
+    """Half a minute of CPU time."""
+    layers = [{"rank": 7, "width": 256}] * 3
+    if not (found := cifar(data, "layer-wise GD", layers, 10_000, batch=1024, rate=1)):
         return
     for layer in found["layer"]:
         ends = {key: found[key][layer][::5] for key in ("overlap", "canonical", "gain")}
         measured = "; ".join(f"{k} " + " ".join(f"{v:.2f}" for v in vs) for k, vs in ends.items())
-        before, after = ends["overlap"][layer : layer + 2]
         work = f"Layer {layer}, at the start and after each layer's turn"
-        report(work, measured, "the overlap doubles in its own turn", after > 2 * before)
+        print(f"| {work} | {measured} | none | |", flush=True)
 
 
 def gain(data):

@@ -114,7 +114,8 @@ class Aligner:
             features, spatial = Features(source, their.before), _by_channel(own, their)
             x = features.fields["x"]
             rank = min(len(found.pairs.values), x.shape[-1] if spatial else x.width, source.rows)
-            settings = LayerSettings(rank=rank, linear=bool(found.linear.size), flatten=not spatial)
+            asked = {"rank": rank, "linear": bool(found.linear.size), "flatten": not spatial}
+            settings = LayerSettings.parse(asked, "")
             task = LayerTask(own.index or 1, settings, SolverSettings(), "raw", "relu", 0, 0)
             bases[own.index] = replace(task, labels=labels).fit(features, self._runner).basis
         return bases  # type: ignore[return-value]

@@ -1,7 +1,7 @@
 """A fitted network, and what can be computed through it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -75,7 +75,8 @@ class Model:
         intake = self.intake
         shown = model_display(intake.shape, intake.labels, self.layers, self.readout, self.result)
         if self.readout and self.readout.route == PLAIN:  # it has no penalty to show
-            shown.table[-1][1] = "logistic" if self.readout.logistic else "linear"
+            kind = "logistic" if self.readout.logistic else "linear"
+            return replace(shown, table=[*shown.table[:-1], ["readout", kind, shown.table[-1][2]]])
         return shown
 
     @property

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -93,7 +93,7 @@ class TrainingTask:
             raise InputError("The correlation loss has no minimum to choose a rate by. Give one.")
         return cls(model, start, settings, searches)
 
-    def with_snapshots(self, steps: Sequence[int]) -> "TrainingTask":
+    def with_snapshots(self, steps: Iterable[float]) -> "TrainingTask":
         """Unless some were asked for."""
         chosen = self.settings.snapshots or sorted(set(map(int, steps)))
         return replace(self, settings=self.settings.model_copy(update={"snapshots": chosen}))

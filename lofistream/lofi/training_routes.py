@@ -47,7 +47,7 @@ class Training:
         _check_rows(network, features, self.batch)
         frozen = tuple(i for i in range(len(self.upper.layers)) if i + trained[0] not in trained)
         values = {field.name: getattr(settings, field.name) for field in fields(Rule)}
-        self.rule = Rule(**values | {"frozen": frozen})
+        self.rule = replace(Rule(**values), frozen=frozen)
         self._maps, self._source = (*features.maps, *self._lower), features.source
         self._full = self.batch == features.rows
         self._repeats = settings.steps if self._full else min(settings.repeats, settings.steps)
@@ -142,7 +142,10 @@ class Training:
             self._batch(0), [(work, self._repeats)], resources, self._client(seconds)
         )
         each, count = plan.estimate, self._batches
-        whole = {"operations": count * each.operations, "seconds": count * each.seconds}
+        whole: dict[str, Any] = {
+            "operations": count * each.operations,
+            "seconds": count * each.seconds,
+        }
         return replace(plan, estimate=replace(each, passes=self.rule.steps, **whole))
 
     def _plan_loop(self, resources: Resources) -> Plan:

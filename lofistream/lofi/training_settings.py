@@ -21,13 +21,13 @@ class TrainingSettings(Settings):
     frozen: list[StrictInt] = Field(default=[])
     schedule: Schedule = "constant"
     warmup: Natural = 0
-    momentum: float = Field(0.0, ge=0, lt=1)
-    weight_decay: float = Field(0.0, ge=0)
+    momentum: float = Field(default=0.0, ge=0, lt=1)
+    weight_decay: float = Field(default=0.0, ge=0)
     sphere: bool = False
     shuffle: bool = True
     shuffle_rows: Count | None = None
     strips: Annotated[Count, Field(le=2**14)] = STRIPS
-    snapshots: list[Natural] = Field([], max_length=MOST_SNAPSHOTS)
+    snapshots: list[Natural] = Field(default=[], max_length=MOST_SNAPSHOTS)
     route: Literal["auto", "passes", "loop"] = "auto"
     seed: Natural = 0
 

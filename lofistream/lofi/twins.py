@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -97,7 +98,9 @@ def train_layerwise(
     The rate is in units of the inverse of the loss's largest curvature in that layer, which for
     small weights is |ā|·σ″(0)·|λ₁|. The numbers of the steps run on from layer to layer.
     """
-    count, snapshots, seconds, losses = len(network.layers), {}, {}, []
+    count, losses = len(network.layers), []
+    snapshots: dict[int, Any] = {}
+    seconds: dict[int, float] = {}
     if count == 1:
         raise InputError("There is no hidden layer to train. Give a layer a width.")
     elapsed, passes = 0.0, 0

@@ -189,10 +189,9 @@ def _changed(job: Job, **settings: Any) -> Job:
 
 def _baseline(job: Job, layers: list[LayerSettings], readout: str) -> Job:
     """It chooses its own penalty: the pipeline's was meant for other features."""
-    plain = Pipeline(data=job.pipeline.data, readout={"kind": readout})  # type: ignore[arg-type]
-    return _changed(
-        job, layers=layers, estimator=None, correction=plain.correction, readout=plain.readout
-    )
+    plain = Pipeline.parse({"data": job.pipeline.data, "readout": {"kind": readout}}, "")
+    changes = {"layers": layers, "correction": plain.correction, "readout": plain.readout}
+    return _changed(job, estimator=None, **changes)
 
 
 def _unfiltered(layers: Sequence[LayerSettings]) -> list[LayerSettings]:

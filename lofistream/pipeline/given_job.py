@@ -1,6 +1,5 @@
 """The job of whatever a user gives: a pipeline, a run's folder, or a model and its rows."""
 
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -38,9 +37,9 @@ def given_job(
         unset = dict.fromkeys(("test", "test_rows", "test_fraction", "rows"))
         data = stored["data"] | (unset | {"train": {"source": "the given rows"}} if rows else {})
         draft = Draft(stored | {"data": data}, Path(), "The model's settings")
-    elif rows or not isinstance(given, str | os.PathLike | Pipeline):
+    elif rows or not isinstance(given, str | Path | Pipeline):
         raise InputError("Give a pipeline or a run's folder, or a fitted model with any data.")
-    elif not isinstance(given, Pipeline) and is_run_folder(output_path(os.fspath(given))):
+    elif not isinstance(given, Pipeline) and is_run_folder(output_path(given)):
         if changes:
             raise InputError("set changes a pipeline, but this is a run. Give its pipeline.")
         return reopen_job(run := existing_folder(str(given)), runner, allow_code=allow_code), run

@@ -31,7 +31,7 @@ class Saliency(Statistic[list[Array]]):
             values = [slab["x"]]
             for step in steps:
                 values.append(step.forward(values[-1]))
-            top, terms = values[-1], []
+            top, terms = values[-1], list[Array]()
             signs = random_choices(0, slab.start + xp.arange(len(slab)), top[0].size, 2)
             signal = (2 * signs - 1).astype(top.dtype).reshape(top.shape)
             for step in reversed(steps):
