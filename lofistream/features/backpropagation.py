@@ -21,7 +21,7 @@ from lofistream.features.lift import RandomLift, activated
 from lofistream.features.logistic import logistic_loss
 from lofistream.features.network import Network
 from lofistream.features.positions import Normalize, Pool, Slabs
-from lofistream.features.slopes import slope_function
+from lofistream.features.slopes import FROM_VALUES, slope_function
 
 Loss: TypeAlias = Literal["squared", "correlation", "logistic"]
 T = TypeVar("T")
@@ -51,6 +51,7 @@ class DenseStep:
         self.product = matmul if on_gpu(layer.matrix) else np.ndarray.dot
         self._transposed = layer.matrix.T
         self._slope = None if named == "identity" else slope_function(named)
+        self._from_values = FROM_VALUES.get(named)
         self._activate = ACTIVATIONS[named] if isinstance(named, str) else named
         if on_gpu(layer.matrix):
             self._activate = lambda h: activated(h, None, named, 1.0)
@@ -64,7 +65,10 @@ class DenseStep:
         layer = self.layer
         if layer.bias is not None:
             h += layer.bias
-        if self._slope:
+        if self._from_values:
+            h = self._activate(h)
+            self._slopes = self._from_values(h)
+        elif self._slope:
             self._slopes = self._slope(h)
             h = self._activate(h)
         return h if layer.gain == 1 else h * layer.gain

@@ -35,6 +35,11 @@ def _gelu(t: Array) -> Array:
     return 0.5 + activated(t * 2**-0.5, None, "erf", 0.5) + t * density
 
 
+# From σ(t) itself, where that saves computing it again.
+FROM_VALUES: dict[str | UserFunction, Callable[[Array], Array]] = {
+    "tanh": lambda z: 1 - z * z,
+    "sigmoid": lambda z: z - z * z,
+}
 _SLOPES: dict[str, Callable[[Array], Array]] = {
     "relu": lambda t: t > 0,
     "relu01": lambda t: np.sign(t) / 2,

@@ -108,6 +108,7 @@ class _Loop:
         self._network = Backpropagation(network, steps.rule.loss, frozen)
         self._updater = Updater(self.motion, steps.rule)
         self._slabs = gradient_slabs(network, x, frozen)
+        self._whole = steps.batch <= self._slabs.rows
         self._waiting: list[Tile] = []  # the rows of an unfinished batch
 
     def add(self, rows: Tile) -> None:
@@ -130,9 +131,9 @@ class _Loop:
         take = self._singles if steps.singles else self._delayed if steps.delays else self._plain
         outputs: list[Array] = []
         targets: list[Array] = []
-        for start in range(0, len(rows), size):
+        for start in range(0, count := len(rows), size):
             take(_rows(rows, start, start + size), outputs, targets)
-            if len(outputs) >= _MOST_OUTPUTS or start + size >= len(rows):
+            if len(outputs) >= _MOST_OUTPUTS or start + size >= count:
                 self._record(first, outputs, targets)
                 first, outputs, targets = self.step, [], []
 
@@ -150,10 +151,10 @@ class _Loop:
         return range(self.step, min((self.step // repeats + 1) * repeats, self._steps.stop))
 
     def _plain(self, batch: Tile, outputs: list[Array], targets: list[Array]) -> None:
-        slabs = self._slabs.split(batch)
+        slabs = [batch] if self._whole else self._slabs.split(batch)
         for step in self._repeats():
             rate = self._rule.rate_at(step)
-            found, moves = self._network.gradient(slabs, -rate / len(batch))
+            found, moves = self._network.gradient(slabs, -rate / self._steps.batch)
             for index, own in enumerate(moves):
                 self._updater.move(index, own, rate)
             outputs += found

@@ -121,7 +121,7 @@ def test_softplus_keeps_its_second_order_near_zero():
 
 @pytest.mark.parametrize(
     ("activation", "pooling", "padding"),
-    [("relu", "max", "same"), ("gelu", "max", "valid"), ("tanh", "mean", "same")],
+    [("relu", "max", "same"), ("gelu", "max", "valid"), ("sigmoid", "mean", "same")],
 )
 def test_a_convolutions_gradient_matches_finite_differences(activation, pooling, padding):
     rng = np.random.default_rng(1)
