@@ -92,8 +92,13 @@ def by_reduced_quad(link, y, omega, covariance):
             moved, square = mass * shift, mass * (shift * shift + left * link.noise**2 / total)
         return math.exp(-t * t / (2 * v)) * t**i * (mass, moved, square)[j]
 
+    # Without noise the integrand has a hole of width about y around z1 = 0.
+    hole = 0 if link.noise or link.levels else y
+    breaks = sorted({-first - hole, -first, -first + hole})
+
     def integral(powers, **tolerance):
-        return integrate.quad(term, -reach, reach, powers, points=[-first], **tolerance)[0]
+        options = {"points": breaks, "limit": 200, "full_output": True}  # no warnings
+        return integrate.quad(term, -reach, reach, powers, **options, **tolerance)[0]
 
     mass = integral((0, 0), epsabs=0, epsrel=TOLERANCE)
     powers = (1, 0), (0, 1), (2, 0), (1, 1), (0, 2)

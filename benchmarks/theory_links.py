@@ -123,6 +123,16 @@ def user_links():
         "cos 3z, turned in rank 3": (lambda z: np.cos(3 * z @ TURN[0]), 3, of_cosine(3)),
         "h4(z)": (lambda z: z[:, 0] ** 4 - 6 * z[:, 0] ** 2, 1, of_quartic(3)),
         "(z1² − 1)², in rank 2": (lambda z: (z[:, 0] ** 2 - 1) ** 2, 2, of_quartic(1)),
+        "floor(20 |z1|) + tanh(z2 z3)/3": (
+            lambda z: np.floor(20 * abs(z[:, 0])) + np.tanh(z[:, 1] * z[:, 2]) / 3,
+            3,
+            of_shells(1, (np.arange(1, 140) / 20) ** 2),
+        ),
+        "floor(20 |z1 z2|) + tanh(z3²)/3": (
+            lambda z: np.floor(20 * abs(z[:, 0] * z[:, 1])) + np.tanh(z[:, 2] ** 2) / 3,
+            3,
+            0.5,
+        ),
         "z1 + z2 z3": (lambda z: z[:, 0] + z[:, 1] * z[:, 2], 3, 0.0),
         "z1 z2 + z3/10": (lambda z: z[:, 0] * z[:, 1] + z[:, 2] / 10, 3, 0.0),
         "h3(z)": (lambda z: z[:, 0] ** 3 - 3 * z[:, 0], 1, 0.0),

@@ -33,6 +33,7 @@ class Piece:
 
     values: Array
     z: Array
+    steepest: float
 
     def between(self, y: Array, spread: Array) -> tuple[Array, Array]:
         """The z at which the link is within `spread` of y, as an interval that may be empty."""
@@ -48,9 +49,9 @@ def rounding(y: Array) -> Array:
 
 def curve(link: Link, y: Array, omega: Array, covariance: np.ndarray, count: int) -> Posterior:
     cut = pieces(link, device_of(y))
+    spread, variance = rounding(y), float(covariance[0, 0])
     if link.noise:
         return _noisy(link, cut, y, omega, covariance, count)
-    spread, variance = rounding(y), float(covariance[0, 0])
     whole = union(_preimage(piece, y, spread, omega, variance) for piece in cut)
     return whole if link.levels else whole.times(-namespace(y).log(2 * spread))
 
@@ -81,11 +82,15 @@ def pieces(link: Link, device: Device = "cpu") -> tuple[Piece, ...]:
     turns = turns[(turns > 1) & (turns < len(rises) - 1)]
     beyond = np.minimum(abs(rises[turns - 2]), abs(rises[turns + 1]))
     values[turns] -= np.sign(rises[turns]) * beyond
-    tables = []
+    # With noise the tables only place windows, and short ones are searched much faster.
+    tables, stride = [], int(np.clip(math.sqrt(link.noise) / (30 * _STEP), 1, 64))
     for low, high in pairwise(cuts):
         order = slice(None, None, 1 if values[high] >= values[low] else -1)
         rising = np.maximum.accumulate(values[low : high + 1][order])
-        tables.append(Piece(rising, z[low : high + 1][order].copy()))
+        places = z[low : high + 1][order]
+        steepest = float(abs(np.diff(rising) / np.diff(places)).max())
+        kept = np.append(np.arange(0, high - low, stride), high - low)
+        tables.append(Piece(rising[kept], places[kept], steepest))
     return to_device(tuple(tables), device)
 
 

@@ -1,5 +1,6 @@
 """Which way each link's posterior is computed."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -59,7 +60,7 @@ def method_for(link: Link) -> Method:
         return Method(lambda y, omega, v, *_: spheres.sphere(y, noise, omega, v), ladder, 2 * nodes)
     if rank == 1 and not link.sampler:
         ladder, nodes = _ladder(24, int(noise > 0)), len(pieces(link)) * (30 if noise else 6)
-        return Method(lambda y, omega, v, count, _: curve(link, y, omega, v, count), ladder, nodes)
+        return Method(lambda *given: _of_rank_one(link, ladder.first, *given), ladder, nodes)
     return _grid_method(link)
 
 
@@ -85,6 +86,21 @@ def _grid_method(link: Link) -> Method:
     first, last, roughness = ((48, 4096, 0.005), (32, 546, 0.05), (24, 81, 0.15))[link.rank - 1]
     ladder = Ladder(first, last, link.rank, roughness, first**link.rank)
     return Method(lambda *given: on_grid(link, *given), ladder, (2 * first) ** link.rank)
+
+
+def _of_rank_one(
+    link: Link, first: int, y: Array, omega: Array, covariance: np.ndarray, count: int, reach: Array
+) -> Posterior:
+    """If the noise is wide enough for the link's steepest part, a short grid is tried first."""
+    xp = namespace(y)
+    rise = max(piece.steepest for piece in pieces(link)) * math.sqrt(covariance[0, 0])
+    if count > first or rise >= 6 * link.noise:
+        return curve(link, y, omega, covariance, count)
+    whole = on_grid(link, y, omega, covariance, 24 + round(10 * rise / link.noise), reach)
+    # An unlikely label may have a better explanation outside the grid.
+    if len(rows := xp.flatnonzero(whole.log_mass + math.log(link.noise) < -8)):
+        whole.put(rows, curve(link, y[rows], omega[:, rows], covariance, count))
+    return whole
 
 
 def _two_roots(name: str, y: Array, omega: Array, covariance: np.ndarray) -> Posterior:

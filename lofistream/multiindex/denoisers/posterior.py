@@ -68,7 +68,10 @@ def only_where(mask: Array, omega: Array, solve: Callable[[Array], Posterior]) -
 
 
 def log_normal(offset: Array, variance: float) -> Array:
-    return offset * offset * (-0.5 / variance) - (LOG_ROOT_TWO_PI + math.log(variance) / 2)
+    result = offset * offset
+    result *= -0.5 / variance
+    result -= LOG_ROOT_TWO_PI + math.log(variance) / 2
+    return result
 
 
 def point(offset: Array, variance: float) -> Posterior:
@@ -90,16 +93,13 @@ def interval(low: Array, high: Array, variance: float) -> Posterior:
     return Posterior.exact(log_mass, mean[None], square[None, None])
 
 
-def normalized(log_weights: Array) -> tuple[Array, Array]:
-    """The log of each row's total, and the weights [row, node] over it, made in place."""
+def exponentiated(log_weights: Array) -> tuple[Array, Array]:
+    """Each row's largest log weight, and the weights [row, node] over it, made in place."""
     xp = namespace(log_weights)
     peak = xp.maximum(log_weights.max(axis=1), NEVER)
     log_weights -= peak[:, None]
     # Exponents that underflow would take the slow path, and change nothing.
-    weights = xp.exp(xp.maximum(log_weights, -200.0, out=log_weights), out=log_weights)
-    total = weights.sum(axis=1)
-    weights *= (1 / total)[:, None]
-    return peak + xp.log(total), weights
+    return peak, xp.exp(xp.maximum(log_weights, -200.0, out=log_weights), out=log_weights)
 
 
 @dataclass(frozen=True)
@@ -147,13 +147,15 @@ class Split:
         log_weights += log_factors
         if inner:
             log_weights += inner.log_mass.reshape(shape)
-        log_mass, weights = normalized(log_weights)
+        peak, weights = exponentiated(log_weights)
+        ones = xp.ones(shape[1])  # products sum short rows much faster than `sum` does
+        total = weights @ ones
 
         def over_nodes(values: Array, by: Array = weights) -> Array:
             return xp.einsum("...rn,rn->...r", values.reshape(*values.shape[:-1], *shape), by)
 
         moved, slopes = weights * offsets, beside(offsets, self.slopes)[:, None]
-        mean = slopes * moved.sum(axis=1)
+        mean = slopes * (moved @ ones)
         square = slopes[:, None] * slopes * xp.einsum("rn,rn->r", moved, offsets)
         probed = weights @ probes
         edge = probed[:, 2] * open_ends[0] + probed[:, 3] * open_ends[1]
@@ -166,4 +168,4 @@ class Split:
             own = placing @ over_nodes(inner.square)
             square += placing @ own.transpose(1, 0, 2)
             doubts += over_nodes(inner.doubts)
-        return Posterior(log_mass, mean, square, doubts)
+        return Posterior(peak + xp.log(total), mean / total, square / total, doubts / total)

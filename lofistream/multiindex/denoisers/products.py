@@ -87,11 +87,20 @@ def staircase(
 
 
 def _linear(y: Array, noise: float, omega: Array, variance: float, gain: Array) -> Posterior:
+    """In place where it can be, since this runs at every node of the coordinates outside it."""
     xp, shared = namespace(y), gain * variance  # the covariance of y and z
-    precision = 1 / (gain * shared + (noise**2 + 1e-200))
-    residual = y - gain * omega
-    pull = residual * precision
-    mean = shared * pull
-    log_mass = (xp.log(precision) - residual * pull) / 2 - LOG_ROOT_TWO_PI
-    square = mean * mean + (variance * noise**2) * precision if noise else mean * mean
+    precision = gain * shared
+    precision += noise**2 + 1e-200
+    xp.reciprocal(precision, out=precision)
+    misfit = gain * omega
+    xp.subtract(y, misfit, out=misfit)
+    mean = misfit * precision
+    misfit *= mean
+    mean *= shared
+    square = xp.multiply(precision, variance * noise**2, out=shared)
+    square += mean * mean
+    log_mass = xp.log(precision, out=precision)
+    log_mass -= misfit
+    log_mass *= 0.5
+    log_mass -= LOG_ROOT_TWO_PI
     return Posterior.exact(log_mass, mean[None], square[None, None])

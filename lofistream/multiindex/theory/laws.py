@@ -18,12 +18,20 @@ SLICES = 2048
 _BATCH = 2**18
 
 
-@lru_cache(maxsize=16)
 def slices_of(link: Link, slices: int = SLICES, effort: int = 1) -> Slices:
     """In order of their labels. A sampled link gets about `slices`, from `effort` times the usual
     number of nodes. Additive noise is integrated, never sampled."""
+    return _computed(link, slices, effort)
+
+
+def noiseless_slices(link: Link, slices: int, effort: int) -> Slices:
+    return _computed(replace(link, noise=0.0), slices, effort)
+
+
+@lru_cache(maxsize=16)
+def _computed(link: Link, slices: int, effort: int) -> Slices:
     if link.noise:
-        return slices_of(replace(link, noise=0.0), slices, effort).blurred(link.noise)
+        return noiseless_slices(link, slices, effort).blurred(link.noise)
     if rule := exact_rule(link):
         check_rank(link, MOST_EXACT_RANK)
         return rule(link)

@@ -8,7 +8,7 @@ import numpy as np
 
 from lofistream.data.generators.link import Link, as_link
 from lofistream.errors import LofiWarning
-from lofistream.multiindex.theory.laws import SLICES, slices_of
+from lofistream.multiindex.theory.laws import SLICES, exact_rule, noiseless_slices, slices_of
 from lofistream.multiindex.theory.slices import Slices
 
 _GOOD_ERROR = 0.004
@@ -44,13 +44,13 @@ def threshold(link: Link | str) -> float:
     found = subspaces(link)
     if found.trivial.size or not found.easy.size:
         return 0.0 if found.trivial.size else math.inf
-    gain, error = _gain_and_error(slices_of(link))
-    if error > _GOOD_ERROR:
-        gain, error = _gain_and_error(slices_of(link, SLICES, 4))
-    if error > _POOR_ERROR:
+    slices = SLICES * (8 if _missed(link, SLICES, 1) > _GOOD_ERROR else 1)
+    effort = 4 if slices > SLICES or _gain_and_error(slices_of(link))[1] > _GOOD_ERROR else 1
+    gain, error = _gain_and_error(slices_of(link, slices, effort))
+    if (error := max(error, _missed(link, slices, effort))) > _POOR_ERROR:
         warnings.warn(
-            f"The label says so little of z that the threshold of {link.name!r} has a standard "
-            f"error of {error:.0%}.",
+            f"The label of {link.name!r} says so little of z, or in such fine detail, that its "
+            f"threshold may be off by {error:.0%} or more.",
             LofiWarning,
             stacklevel=2,
         )
@@ -64,3 +64,11 @@ def _gain_and_error(slices: Slices) -> tuple[float, float]:
     terms = ((slices.excesses @ mode @ slices.excesses) * mode).sum(axis=(2, 3))
     error = math.sqrt(slices.alike * (slices.shares**2 @ (terms[0] - terms[1]) ** 2)) / 2
     return float(values[-1]), error / values[-1]
+
+
+def _missed(link: Link, count: int, effort: int) -> float:
+    """The share of the gain that slices twice as wide lose, and so about what these lose."""
+    if exact_rule(link) or len((plain := noiseless_slices(link, count, effort)).shares) < count / 8:
+        return 0.0
+    coarse, fine = (_gain_and_error(s.blurred(link.noise))[0] for s in (plain.merged(2), plain))
+    return 1 - coarse / fine

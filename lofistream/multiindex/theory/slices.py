@@ -47,6 +47,17 @@ class Slices:
         """For the coordinates basisᵀz."""
         return replace(self, means=self.means @ basis, excesses=basis.T @ self.excesses @ basis)
 
+    def merged(self, count: int) -> "Slices":
+        """With each `count` neighbours as one."""
+        starts = np.arange(0, len(self.shares), count)
+        shares = np.add.reduceat(self.shares, starts)
+
+        def mean(values: np.ndarray) -> np.ndarray:
+            sums = np.add.reduceat(np.moveaxis(values, 1, -1) * self.shares, starts, axis=-1)
+            return np.moveaxis(sums / shares, -1, 1)
+
+        return Slices(mean(self.labels[None])[0], shares, mean(self.means), mean(self.excesses))
+
     def first(self) -> np.ndarray:
         """K₁ = E[e eᵀ]."""
         return cross_product(self.shares, self.means[..., None])
