@@ -42,7 +42,7 @@ def of_roots(roots, slope):
 
     def excess(z):
         same = roots(z)
-        weights = stats.norm.pdf(same) / np.maximum(abs(slope(same)), 1e-300)
+        weights = np.exp(-(same**2) / 2) / np.maximum(abs(slope(same)), 1e-300)
         return weights @ same**2 / weights.sum() - 1
 
     z = np.arange(0.0005, 8, 0.001)
