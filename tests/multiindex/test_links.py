@@ -89,6 +89,12 @@ def test_rows_follow_their_link_and_are_the_same_in_any_read():
     assert not np.isin(fresh.arrays()[1], y).any()
 
 
+def test_a_link_that_draws_its_own_noise_cannot_generate_rows():
+    rng = np.random.default_rng(0)
+    with pytest.raises(InputError, match="different labels for the same z"):
+        synthetic(Link(lambda z: rng.normal(z[:, 0]), 1), 3, 10)
+
+
 def test_a_sampler_gets_uniform_numbers():
     _, y = synthetic(Link(sampler=lambda z, u: u < 0.2, rank=1), 3, 4000).arrays()
     assert y.mean() == pytest.approx(0.2, abs=0.02)

@@ -13,6 +13,7 @@ from lofistream.data.generators.catalogue import link_name
 from lofistream.data.generators.gaussian import GaussianRecipe, GaussianRows, Truth, random_level
 from lofistream.data.generators.link import Link, as_link
 from lofistream.data.source import ReadCost
+from lofistream.errors import InputError
 from lofistream.naming import split_seed
 from lofistream.settings import Count, Settings
 
@@ -81,6 +82,8 @@ class MultiIndexRows(GaussianRows):
     def __init__(self, recipe: MultiIndexRecipe, draw: Draw, link: Link) -> None:
         super().__init__(recipe, draw)
         self.link = link
+        if not link.catalogued:
+            _check_repeatable(link)
         self._level = random_level(draw.teacher_seed, recipe.dimension, link.rank)
 
     @property
@@ -106,6 +109,17 @@ class MultiIndexRows(GaussianRows):
     def origin(self) -> dict[str, Any]:
         code = self.link.function or self.link.sampler
         return super().origin() | ({} if self.link.catalogued else {"link_source": code.source})
+
+
+def _check_repeatable(link: Link) -> None:
+    """Rows are computed again in every pass, and must come out the same."""
+    normal = np.random.default_rng(0).standard_normal((64, link.rank + 1))
+    first, second = (link.labels(normal[:, 1:], normal[:, 0]) for _ in range(2))
+    if not np.allclose(first, second, rtol=1e-6, atol=0):
+        raise InputError(
+            f"The link {link.name!r} gives different labels for the same z. Instead of drawing "
+            "random numbers in it, set its noise or give a sampler."
+        )
 
 
 def synthetic(
