@@ -60,9 +60,15 @@ def denoise(link: Link | str, y: Array, omega: Array, covariance: Array) -> Deno
 def denoiser_cost(link: Link | str) -> Cost:
     """For each row. A link that has no denoiser is refused here."""
     link = as_link(link)
-    nodes = 4 if link.denoiser else method_for(link).nodes
-    scratch = 8 * (6 * link.rank * (link.rank + 1) + 12)
-    return Cost(operations=30 * nodes, work=_NODE_WORK * nodes, scratch=scratch)
+    method = None if link.denoiser else method_for(link)
+    nodes, held = (method.nodes, method.ladder.most_held) if method else (4, 0)
+    values = link.rank * (link.rank + 1)  # of a posterior
+    return Cost(
+        operations=30 * nodes,
+        work=_NODE_WORK * nodes,
+        scratch=8 * (6 * values + 12),
+        accumulator=8 * held * (min(values, 20) + 16),
+    )
 
 
 def best_prediction(link: Link | str, omega: Array, covariance: Array) -> Array:

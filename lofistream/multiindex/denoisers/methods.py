@@ -42,7 +42,9 @@ def method_for(link: Link) -> Method:
     if name in ("linear", "hermite-1", "monomial", "staircase"):
         check_rank(link, MOST_NESTED_RANK, "its denoiser")
         solve = products.staircase if name == "staircase" and rank > 1 else products.monomial
-        ladder = replace(_ladder(40, 1), roughness=0.002) if rank == 2 else _ladder(32, rank - 1)
+        ladder = _ladder(32, rank - 1)
+        if rank == 2:  # where more nodes cost little
+            ladder = replace(_ladder(40 if noise else 48, 1), roughness=0.001)
         return Method(lambda y, *prior: solve(y, noise, *prior), ladder, 40 ** (rank - 1))
     if name in ("perceptron", "parity", "committee") or link.activation == "sign":
         check_rank(link, MOST_NESTED_RANK, "its denoiser")

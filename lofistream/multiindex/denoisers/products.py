@@ -26,7 +26,7 @@ def monomial(
     deviations = beside(y, np.sqrt(np.diag(covariance)))[:, None]
     # y says least about the coordinate that is furthest from 0, so its integrand is the smoothest.
     furthest, whole = abs(omega / deviations).argmax(axis=0), Posterior.nowhere(omega)
-    sizes, rule = abs(omega) + 2 * deviations, beside(y, trapezoid(count))
+    sizes, rule = abs(omega) + 4 * deviations, beside(y, trapezoid(count))
     others = abs(gain) * sizes.prod(axis=0) / sizes
     for outer in range(len(omega)):
         if not len(rows := xp.flatnonzero(furthest == outer)):

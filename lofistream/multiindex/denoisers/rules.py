@@ -66,6 +66,11 @@ class Ladder:
     roughness: float = 0.01
     slab_nodes: int = 1  # that a row holds at once, on the first rung
 
+    @property
+    def most_held(self) -> int:
+        """Nodes in a slab on the host, which is never less than one row's."""
+        return max(_SLAB_VALUES[False], self.last**self.axes)
+
     def climb(self, solve: Solve, omega: Array) -> Posterior:
         """Rough rows get more nodes, and rows with weight at the ends also a longer reach.
         What a row gets depends on that row alone."""

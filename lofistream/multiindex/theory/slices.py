@@ -144,7 +144,8 @@ def slice_edges(ordered: np.ndarray, quantiles: np.ndarray) -> np.ndarray:
 
 def moment_terms(z: np.ndarray, y: np.ndarray) -> Iterator[np.ndarray | float]:
     """1, y, z and the upper triangle of zzᵀ − I, for z [rank, node]."""
-    yield from (1.0, y, *z)
+    yield 1.0
+    yield from (y, *z)
     for i, j in zip(*np.triu_indices(len(z)), strict=True):
         yield z[i] * z[j] - 1 if i == j else z[i] * z[j]
 

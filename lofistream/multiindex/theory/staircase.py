@@ -34,7 +34,8 @@ def grand_staircase(link: Link | str) -> tuple[Step, ...]:
     new = subspaces(link).trivial if not alpha else _first_to_grow(slices_of(link))
     if new.shape[1] == link.rank:
         return (Step(alpha, np.eye(link.rank)),)
-    channel, known, steps = channel_for(link), np.zeros((link.rank, 0)), []
+    channel, known = channel_for(link), np.zeros((link.rank, 0))
+    steps: list[Step] = []
     while new.size:
         new = np.hstack([new, _following(channel, np.hstack([known, new]))])
         known = np.hstack([known, new])
