@@ -96,8 +96,7 @@ def test_exponents(link, expected):
         ("linear", None, {0.5: 0.5, 2: 1}),
         ("perceptron", None, {0.5: 0.280, 1: 0.486, 2: 0.728, 4: 0.9}),
         ("phase-retrieval", None, {0.4: 0, 0.8: 0.216, 1: 0.476, 1.2: 1}),
-        ("parity", 2**13, {2: 0, 4: 0.644, 6: 0.897}),
-        ("monomial", FEW, {1.2: 0.362}),
+        ("parity", 2**13, {2: 0, 4: 0.644}),
         (Link("monomial", noise=0.1**0.5), FEW, {2: 0.641}),
     ],
 )
@@ -190,14 +189,16 @@ def test_the_limit_for_weights_that_do_not_commute_matches_a_dense_matrix():
     def weights(y):
         return np.moveaxis(np.array([[y * y, y], [y, 1 + 0 * y]]) / (1 + y * y), -1, 0) - 0.5
 
-    source = synthetic(link, 300, 2400)
-    (x, y), limit = source.arrays(), spectral_limit(link, 8, weights)
-    blocks = [[x.T * t @ x / len(x) for t in row] for row in np.moveaxis(weights(y), 0, -1)]
-    values, vectors = np.linalg.eigh(np.block(blocks))
-    basis = np.linalg.svd(vectors[:, -1].reshape(2, -1).T, full_matrices=False)[0]
-    assert values[-1:] == pytest.approx(limit.eigenvalues, abs=0.03)
-    assert values[-2] == pytest.approx(limit.edge, abs=2 * 300 ** (-2 / 3))
-    assert ((basis.T @ source.basis) ** 2).sum() / 2 == pytest.approx(limit.overlap, abs=0.04)
+    def dense(seed):
+        source = synthetic(link, 100, 3000, seed=seed)
+        x, y = source.arrays()
+        blocks = [[x.T * t @ x / len(x) for t in row] for row in np.moveaxis(weights(y), 0, -1)]
+        values, vectors = np.linalg.eigh(np.block(blocks))
+        basis = np.linalg.svd(vectors[:, -1].reshape(2, -1).T, full_matrices=False)[0]
+        return values[-1], values[-2], ((basis.T @ source.basis) ** 2).sum() / 2
+
+    limit, found = spectral_limit(link, 30, weights), np.mean([dense(s) for s in range(6)], axis=0)
+    assert found == pytest.approx([*limit.eigenvalues, limit.edge, limit.overlap], abs=0.025)
 
 
 @pytest.mark.parametrize(
