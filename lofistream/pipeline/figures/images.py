@@ -7,7 +7,7 @@ from matplotlib import colormaps
 
 from lofistream.diagnostics.pictures import ActivationMaps, Importance, PatchFilters
 from lofistream.errors import some_of
-from lofistream.pipeline.figures.canvas import BLUE, GREY, INK, WIDTH, Plot, name_ticks, short
+from lofistream.pipeline.figures.canvas import BLUE, GREY, INK, PALE, WIDTH, Plot, name_ticks, short
 
 _DIVERGING = colormaps["RdBu_r"]
 _RGB = ("red", "green", "blue")
@@ -124,9 +124,10 @@ def _sheet(
     for down, row in enumerate(pictures):
         for across, picture in enumerate(row):
             step = -(-max(picture.shape[:2]) // _MOST_PIXELS)
-            left, top = across - 0.46, down - 0.46
-            extent = (left, left + 0.92, top + 0.92, top)
+            left, top = across - 0.44, down - 0.44
+            extent = (left, left + 0.88, top + 0.88, top)
             ax.imshow(picture[::step, ::step], extent=extent, interpolation="none", aspect=aspect)
+    ax.set_facecolor(PALE)  # so that a white edge of one picture is told from the next
     ax.set(xlim=(-0.5, len(columns) - 0.5), ylim=(len(rows) - 0.5, -0.5))
     name_ticks(ax.yaxis, range(len(rows)), rows)
     name_ticks(ax.xaxis, range(len(columns)), columns)

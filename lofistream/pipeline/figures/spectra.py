@@ -56,9 +56,7 @@ def spectrum_plot(
     plot.key()
     reading = f"The strongest eigenvalue is {leading[0]:+.3g}"
     if tested:
-        reading += (
-            f", {abs(leading[0]) / tested.edge:.2g} times the noise edge of {tested.edge:.3g}"
-        )
+        reading += f", and the noise ends at {tested.edge:.3g}"
     if signed:
         first = leading[:_MARKED]
         reading += f"; {(first < 0).sum()} of the leading {len(first)} are negative"
@@ -134,7 +132,8 @@ def _symmetric_bins(ax: Axes, spectrum: Findings, low: float, high: float) -> np
     if reach > 100 * typical:
         first, last = math.floor(math.log10(max(typical, 1e-4 * reach))), math.log10(reach)
         ax.set_xscale("symlog", linthresh=10.0**first, linscale=0.8)
-        powers = 10.0 ** np.arange(math.floor(last), first - 1, -1 - (last - first > 3))
+        crowded = last - first > 2.5
+        powers = 10.0 ** np.arange(math.floor(last), first - 1 + crowded, -1 - crowded)
         ticks = [tick for tick in (*-powers, 0, *powers) if low <= tick <= high]
         ax.set_xticks(ticks, list(map(tick_text, ticks)))
         ax.minorticks_off()
