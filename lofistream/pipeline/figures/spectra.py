@@ -24,6 +24,7 @@ from lofistream.pipeline.figures.canvas import (
 )
 
 _BINS, _MARKED = 70, 5
+_ROUNDING = 1e-7  # as a share of the largest eigenvalue
 _EDGE: dict[str, Any] = {"color": ORANGE, "linestyle": "--", "linewidth": 1.3}
 
 
@@ -86,7 +87,8 @@ def eigenvalue_plot(
         ax.axvspan(
             0.5, min(count, len(values)) + 0.5, color=BLUE, alpha=0.08, lw=0, label="significant"
         )
-    if ax.dataLim.y1 > 20 * ax.dataLim.y0 > 0:
+    if (top := ax.dataLim.y1) > 20 * ax.dataLim.y0 >= 0:
+        ax.set_ylim(max(ax.dataLim.y0, _ROUNDING * top) / 1.5, 1.5 * top)
         log_scale(ax, "y")
     whole_ticks(ax)
     plot.key(columns=4 if len(legend_entries(plot)) <= 4 else 3)
@@ -126,7 +128,7 @@ def _symmetric_bins(ax: Axes, spectrum: Findings, low: float, high: float) -> np
     reach = max(-low, high) or 1.0
     sizes, counts = abs(spectrum["eigenvalue"]), spectrum["count"]
     order = np.argsort(sizes)
-    order = order[sizes[order] > 1e-7 * reach]
+    order = order[sizes[order] > _ROUNDING * reach]
     below = np.cumsum(counts[order])
     typical = sizes[order][np.searchsorted(below, below[-1] / 2)] if len(order) else reach
     if reach > 100 * typical:

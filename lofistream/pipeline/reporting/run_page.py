@@ -120,6 +120,12 @@ def _spectra(run: Examined, layers: list[int]) -> Section:
             section.draw(run_plots.rank_choice, run, index)
     if len(run_plots.filter_layers(run)) > len(layers):
         section.remarks.append(f"Only the first {len(layers)} filters are plotted.")
+    settings = (run.result or run.run).get("settings", {"layers": []})["layers"]
+    if not all(each["center"] for index, each in enumerate(settings) if index in layers):
+        section.remarks.append(
+            "The labels are not centred, so the eigenvalues have a part that comes from their "
+            "mean. The test leaves that out, and stops at the first direction that fails."
+        )
     if "correction" in run.result:
         section.remarks.append("These, and all that follows, are from before the correction.")
     return section
