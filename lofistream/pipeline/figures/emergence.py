@@ -12,6 +12,7 @@ from lofistream.pipeline.figures.canvas import (
     INK,
     ORANGE,
     Plot,
+    counted,
     legend_entries,
     log_scale,
     rough,
@@ -41,9 +42,11 @@ def emergence_plot(predicted: Findings, measured: Findings | None = None) -> Plo
     whole_ticks(ax)
     plot.key(columns=4 if not measured else 3)
     reached = trusted & (ours <= rows)
-    reading = f"{reached.sum()} of the first {len(ours)} directions have emerged by {rows:,} rows"
+    reading = (
+        f"Emerged by {rows:,} rows: {reached.sum()} of {counted(len(ours), 'leading direction')}"
+    )
     if reached.any():
-        reading += f", the last of them at about {rough(ours[reached].max())}"
+        reading += f", the last at about {rough(ours[reached].max())}"
     if (later := trusted & ~reached).any():
         reading += f"; the next needs about {rough(ours[later].min())}"
     elif not reached.all():

@@ -58,41 +58,47 @@ def spectrum_plot(
     reading = f"The strongest eigenvalue is {leading[0]:+.3g}"
     if tested:
         reading += f", and the noise ends at {tested.edge:.3g}"
-    if signed:
-        first = leading[:_MARKED]
-        reading += f"; {(first < 0).sum()} of the leading {len(first)} are negative"
+    if signed and len(first := leading[:_MARKED]) > 1:
+        reading += (
+            f"; the signs of the first {len(first)} are {' '.join(np.where(first < 0, '−', '+'))}"
+        )
     size = f" on {facts['rows']:,} rows" * (kept is None)
     return plot.done(f"Layer {facts['layer']}: spectrum{size}", f"{reading}.")
 
 
 def eigenvalue_plot(
-    facts: dict[str, Any], subject: str, tested: Significance | None = None
+    facts: dict[str, Any], subject: str, tested: Significance | None, *, by_size: bool
 ) -> Plot:
-    """From what result.json says of a layer or an estimator, and any later test."""
+    """From what result.json says of a layer or an estimator, and any later test.
+
+    The directions are in order of |λ| if `by_size`, and otherwise of λ.
+    """
     values, plot = np.array(facts["eigenvalues"], float), Plot()
-    ax, numbers = plot.chart("direction", "|λ|"), np.arange(1, len(values) + 1)
+    heights, name = (abs(values), "|λ|") if by_size else (values, "λ")
+    ax, numbers = plot.chart("direction", name), np.arange(1, len(values) + 1)
     for chosen, marker, label in ((values > 0, "^", "λ > 0"), (values < 0, "v", "λ < 0")):
         if chosen.any():
-            ax.plot(numbers[chosen], abs(values[chosen]), marker, color=BLUE, ms=4.5, label=label)
-    if tested and not np.allclose(abs(tested.strengths), abs(values), rtol=0.01):
+            ax.plot(numbers[chosen], heights[chosen], marker, color=BLUE, ms=4.5, label=label)
+    if tested and not np.allclose(tested.strengths, heights, rtol=0.01):
         label = "with centred labels"  # which is what the edge is for
         ax.plot(numbers, tested.strengths, ".", color=GREY, markersize=4, label=label)
     count = tested.count if tested else facts.get("significant", facts.get("recovered_rank"))
     edges = tested.edges if tested else facts.get("edges") or [facts.get("noise_edge")]
     if edges[0] is not None:
         # Each direction faces the edge of what the stronger ones leave.
-        edges = np.pad(np.abs(edges), (0, len(values) + 1), "edge")[: len(values) + 1]
+        edges = np.pad(edges, (0, len(values) + 1), "edge")[: len(values) + 1]
         ax.step(np.arange(len(edges)) + 0.5, edges, where="post", label="noise edge", **_EDGE)
     if count:
-        ax.axvspan(
-            0.5, min(count, len(values)) + 0.5, color=BLUE, alpha=0.08, lw=0, label="significant"
-        )
+        end = min(count, len(values)) + 0.5
+        ax.axvspan(0.5, end, color=BLUE, alpha=0.08, linewidth=0, label="significant")
     if (top := ax.dataLim.y1) > 20 * ax.dataLim.y0 >= 0:
         ax.set_ylim(max(ax.dataLim.y0, _ROUNDING * top) / 1.5, 1.5 * top)
         log_scale(ax, "y")
     whole_ticks(ax)
     plot.key(columns=4 if len(legend_entries(plot)) <= 4 else 3)
-    reading = f"|λ| goes from {abs(values[0]):.3g} to {abs(values[-1]):.3g}."
+    reading = f"{name} is {heights[0]:.3g}."
+    if len(values) > 1:
+        reading = f"{name} goes from {heights[0]:.3g} to {heights[-1]:.3g}."
     if count is not None:
         found = significant_text(tested).capitalize() if tested and count else f"{count or 'No'}"
         verb = "directions are" if count > 1 else "direction is"
@@ -107,7 +113,7 @@ def rank_plot(facts: dict[str, Any], subject: str) -> Plot:
     ax = plot.chart("rank", "estimated loss")
     ax.plot(ranks, losses, "-o", color=BLUE, markersize=4)
     ax.axvline(facts["rank"], color=GREY, linestyle=":", label="rank used")
-    reading = f"Rank {facts['rank']:,} was chosen from {len(ranks)} up to {ranks.max():,}"
+    reading = f"Rank {facts['rank']:,} was chosen, of {len(ranks)} tried up to {ranks.max():,}"
     if (count := facts.get("significant")) is not None:
         ax.axvline(count, color=ORANGE, linestyle="--", label="significant directions")
         reading += f"; {counted(count, 'direction')} passed the noise test"

@@ -30,8 +30,7 @@ def spectrum(run: Examined, layer: int | None, rows: int | None = None) -> Plot:
         kept = np.array(run.layers[index]["eigenvalues"])
     else:
         found = run.spectrum(index, ReportSettings.parse({"spectra": [rows]}, "rows").spectra[0])
-    order = run.model.result["settings"]["layers"][index]["order"]
-    plot = spectra.spectrum_plot(found, kept, tested, two_sided=order == "magnitude")
+    plot = spectra.spectrum_plot(found, kept, tested, two_sided=_by_size(run, index))
     notes = ["The bulk is estimated by Lanczos quadrature."] * (found.attrs["method"] != "exact")
     if rows is None and found.attrs["rows"] < (whole := run.result.get("train", {}).get("rows", 0)):
         notes.append(f"A subset's bulk is wider than that of all {whole:,} rows: see --all-rows.")
@@ -46,9 +45,11 @@ def significance(run: Examined, index: int) -> Significance | None:
 
 def eigenvalues(run: Examined, layer: int | None) -> Plot:
     if layer is None and (facts := run.result.get("estimator", {})).get("eigenvalues"):
-        return spectra.eigenvalue_plot(facts, "Estimator")
+        return spectra.eigenvalue_plot(facts, "Estimator", None, by_size=facts["kind"] == "phd")
     index = _chosen(run, layer)
-    return spectra.eigenvalue_plot(run.layers[index], f"Layer {index}", significance(run, index))
+    return spectra.eigenvalue_plot(
+        run.layers[index], f"Layer {index}", significance(run, index), by_size=_by_size(run, index)
+    )
 
 
 def rank_choice(run: Examined, layer: int | None) -> Plot:
@@ -150,6 +151,10 @@ def correction(run: Examined) -> Plot:
     if not run.result.get("correction", {}).get("held_rows"):
         raise InputError("This run has no backward correction with held-out rows.")
     return training.correction_plot(run.result["correction"])
+
+
+def _by_size(run: Examined, index: int) -> bool:
+    return (run.result or run.run)["settings"]["layers"][index]["order"] == "magnitude"
 
 
 def _chosen(run: Examined, layer: int | None) -> int:

@@ -170,8 +170,15 @@ def _curve(
             ax.fill_between(places, low, high, color=colour, alpha=0.15, lw=0, label=_BOUNDS)
     if (edge := name.replace("eigenvalues", "noise_edge")) != name and edge in results:
         mean, _ = _mean_and_error(results[edge], repeats)
-        if not np.isnan(mean).all():
-            ax.plot(places, abs(mean), "--", color=colour, linewidth=1, label="noise edge")
+        if (mean > 0).any():  # one below 0 has no place among sizes
+            ax.plot(
+                places,
+                np.where(mean > 0, mean, np.nan),
+                "--",
+                color=colour,
+                linewidth=1,
+                label="noise edge",
+            )
 
 
 def _logarithmic(name: str, values: xarray.DataArray) -> bool:
