@@ -82,7 +82,7 @@ def bounds(d=200):
 def spiked_errors(strength, seed, d=800):
     """The least over the penalties, which is what the bounds are about."""
     rng, n = np.random.default_rng(seed), 8 * d
-    x = rng.standard_normal((n + 4000, d), np.float32)
+    x = rng.standard_normal((n + 10_000, d), np.float32)
     t, y = x @ rng.standard_normal((d, 2 * d), np.float32) / d**0.5, np.sin(x[:, 0])
     shifts = strength * x[:, :1]
     mean, slope, square = (
