@@ -52,7 +52,7 @@ class GiantStepSettings(NetworkSettings):
     def as_sgd(self, rows: int) -> "SgdSettings":
         """For training on `rows` rows unless told otherwise."""
         rows = self.rows or rows
-        return SgdSettings(**dict(self) | {"rows": rows}, batch=rows, loss="correlation")
+        return SgdSettings.model_validate(dict(self) | {"rows": rows, "batch": rows})
 
     def task(self, setup: Setup) -> EstimatorTask:
         from lofistream.multiindex.networks.training import TrainingTask

@@ -149,7 +149,7 @@ def _reused_slopes(
     reach = 6 + float(np.abs(shifts).max() + np.abs(kicks).max() * np.abs(slopes).max())
     table = smoothed(sigma.slope, max(stray, 0.05), reach)
     terms = zip(weights / weights.sum(), t, slopes, strict=True)
-    return sum(weight * table(at + shifts + kicks * own) for weight, at, own in terms)
+    return sum((w * table(at + shifts + kicks * own) for w, at, own in terms), 0 * shifts)
 
 
 def _residual(columns: np.ndarray, y: np.ndarray, weights: np.ndarray) -> float:
