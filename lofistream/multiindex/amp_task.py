@@ -200,7 +200,7 @@ class AmpTask(EstimatorTask):
         found *= predicts and not below
         change = max(state.changes[:found], default=0)
         converged = update.settled(state) or change < settings.tolerance
-        doubts = [] if found else [f"Not recovered: {reason}. AMP's directions are noise."]
+        doubts = [] if found else [f"Not recovered: {reason}. AMP's directions may be noise."]
         if not converged:
             doubts.append(
                 f"AMP did not settle in {state.passes} passes: its last step was "

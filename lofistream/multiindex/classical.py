@@ -105,7 +105,7 @@ class ClassicalTask(EstimatorTask):
         if not found:
             doubts += (
                 f"Not recovered: {_NAMES[kind]}'s leading eigenvalue, {pairs.values[0]:.3g}, is "
-                f"inside the noise edge, {edge:.3g}. Its directions are noise; more rows, or "
+                f"inside the noise edge, {edge:.3g}. Its directions may be noise; more rows, or "
                 "another estimator, may reveal some.",
             )
         maps = solved.frame.maps(features.fields["x"].dtype, pairs.vectors)

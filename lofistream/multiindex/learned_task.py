@@ -82,7 +82,7 @@ class LearnedTask(EstimatorTask):
         if not learned.confirmed:
             doubts += (
                 "Not recovered: no direction held on rows that it had not seen, so those returned "
-                "are noise. More rows may reveal some; a label that moves only the mean of x "
+                "may be noise. More rows may reveal some; a label that moves only the mean of x "
                 'needs "sir".',
             )
         history = {"held_out_overlap": np.array([each.overlap for each in learned.rounds])}

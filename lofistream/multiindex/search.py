@@ -5,13 +5,11 @@ T(y) = Σ_a w_a(y) E_a for fixed symmetric `units` E_a. With one coordinate, L i
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from lofistream.arrays.cost import Cost, sum_cost
+from lofistream.arrays.cost import Cost
 from lofistream.arrays.device import Array, to_device
 from lofistream.arrays.tile import Fields, Tile, placeholder
 from lofistream.engine import rates
@@ -26,7 +24,7 @@ from lofistream.features.views import View
 from lofistream.linalg.convergence import Goal
 from lofistream.linalg.lanczos import Eigenpairs, Lanczos
 from lofistream.lofi.settings import SolverSettings
-from lofistream.sums.moments import ArraySum, Product, Quadratic
+from lofistream.sums.moments import Product, Quadratic
 
 SCALAR = np.ones((1, 1, 1))  # the units of a scalar weight
 _TYPICAL_STEPS = 30  # weights with a long negative tail make for slow steps
@@ -49,16 +47,10 @@ def weight_matrices(w: Array, units: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class MatrixProduct(ArraySum):
+class MatrixProduct(Product):
     """L(B) for each B of a block [feature, coordinate · column]."""
 
-    block: Array
-    units: Array
-    view: View = View()
-
-    @cached_property
-    def _packed(self) -> Any:
-        return self.view.pack(self.block)
+    units: Array = field(kw_only=True)
 
     def term(self, tile: Tile) -> Array:
         x = tile.flat()
@@ -66,13 +58,9 @@ class MatrixProduct(ArraySum):
         scores = self.view.times(rows, self._packed).reshape(len(x), weights.shape[1], -1)
         return self.view.transposed(rows, (weights @ scores).reshape(len(x), -1))
 
-    def seal(self, accumulator: Array) -> Array:
-        return self.view.unpack(accumulator, self.block.shape[1])
-
     def cost(self, fields: Fields) -> Cost:
-        product = self.view.product_cost(fields["x"], self.block.shape[1])
         size = 12 * self.units[0].size + 8 * self.block.shape[1]
-        return product + product + Cost(traffic=8 * size, scratch=size) + sum_cost(self.block.size)
+        return super().cost(fields) + Cost(traffic=8 * size, scratch=size)
 
 
 @dataclass(frozen=True)
@@ -175,7 +163,7 @@ class Search:
         block = block.astype(self.features.fields["x"].dtype, order="C")
         if units.size == 1:
             return Product(block, self.view)
-        return MatrixProduct(block, units, self.view)
+        return MatrixProduct(block, self.view, units=units)
 
 
 def _forming(problem: Problem) -> Pass:

@@ -68,7 +68,7 @@ class SpectralTask(EstimatorTask):
         count = found.directions
         doubts = unconverged(found.pairs)
         alpha, least = features.rows / width, threshold(search.link)
-        reason = "the leading eigenvalue is inside the noise bulk. More rows may reveal some"
+        reason = "the leading eigenvalue is not clear of the noise bulk. More rows may reveal some"
         if alpha <= least:
             reason = too_few_rows(alpha, least)
         elif found.count and abs(np.log(found.variances[0])) > np.log(_FAR_FROM_WHITE):
@@ -78,7 +78,7 @@ class SpectralTask(EstimatorTask):
                 "not white. Set whiten = true"
             )
         if not count:
-            doubts += (f"Not recovered: {reason}. The spectral directions are noise.",)
+            doubts += (f"Not recovered: {reason}. The spectral directions may be noise.",)
         facts = {
             "route": found.route,
             "passes": found.passes,

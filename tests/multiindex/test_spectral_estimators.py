@@ -54,7 +54,7 @@ def test_no_direction_is_claimed_below_the_threshold_or_from_unrelated_labels():
         assert not spectral(synthetic("phase-retrieval", 200, 80)).facts["recovered"]
     for seed in range(4):
         x, y = synthetic("phase-retrieval", 60, 600, seed=seed).arrays()
-        with pytest.warns(LofiWarning, match="inside the noise bulk"):
+        with pytest.warns(LofiWarning, match="not clear of the noise bulk"):
             assert not spectral((x, y[::-1]), "phase-retrieval").facts["recovered"]
         with pytest.warns(LofiWarning, match="no direction held"):
             assert not learned((x, y[::-1]), 1 + seed % 2).facts["recovered"]

@@ -41,7 +41,7 @@ MAPS = [
 ]
 STATISTICS = [
     Mean("cavity"),
-    MatrixProduct(normal(6, 8), UNITS),
+    MatrixProduct(normal(6, 8), units=UNITS),
     Pulls(UNITS, doubles(3, 2, 2)),
     HeldProfile(EDGES),
     Gram(),
