@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from samples import quadratic_rows
 from sklearn.utils.estimator_checks import check_estimator
 
-from lofistream import PHD, SAVE, SIR, InputError, LofiWarning, multiindex
+from lofistream import PHD, SAVE, SIR, InputError, LofiWarning, Pipeline, multiindex, plan
 from lofistream.data.labels import Labels
 from lofistream.multiindex import Link, sir, synthetic
 from lofistream.multiindex.slices import slice_edges, slice_shares
@@ -31,7 +31,19 @@ def assert_matches_twin(kind, x, whiten=True, atol=1e-7, **options):
 def test_each_matches_its_dense_twin(kind, route):
     solver = {"route": route, "tolerance": 1e-9}
     assert_matches_twin(kind, MIXED, solver=solver)
-    assert_matches_twin(kind, X + 3, whiten=False, solver=solver)
+
+
+@pytest.mark.parametrize("route", ["dense", "matrix-free"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_unwhitened_rows_are_still_centred(kind, route):
+    assert_matches_twin(kind, X + 3, whiten=False, solver={"route": route, "tolerance": 1e-9})
+
+
+def test_save_needs_no_matrix_for_each_slice_where_those_do_not_fit():
+    recipe = {"generator": "multi-index", "link": "norm", "dimension": 4000, "rows": 10**5}
+    asked = Pipeline(data={"train": recipe}, estimator={"kind": "save", "whiten": False})
+    routes = [plan(asked, memory=size).steps["estimator"][0] for size in ("500MB", "20GB")]
+    assert routes == ["matrix-free", "dense"]
 
 
 @pytest.mark.parametrize("kind", KINDS)

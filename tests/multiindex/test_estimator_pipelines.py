@@ -51,12 +51,12 @@ def test_a_run_of_amp_is_scored_beside_its_theory_and_loads_again(tmp_path):
 def test_layers_follow_an_estimator_which_is_kept_when_they_change(tmp_path, caplog):
     caplog.set_level("INFO", "lofistream")
     train = RECIPE | {"link": "monomial", "dimension": 10, "rows": 3000}
-    stacked = pipeline("save", train, {"layers": [{"width": 60, "bias": 1}, {"rank": 30}]}, rank=2)
+    stacked = pipeline("save", train, {"layers": [{"width": 60, "bias": 1}]}, rank=2)
     assert list(lofistream.plan(stacked).steps)[:2] == ["estimator", "layer 0"]
     assert lofistream.run(stacked, tmp_path).result["test"]["mse"] < 0.1
-    model = lofistream.run(stacked, tmp_path, set={"layers.1.rank": 20})
+    model = lofistream.run(stacked, tmp_path, set={"layers.0.width": 20})
     assert "estimator: kept from the last run" in caplog.text
-    assert model.transform(np.ones((3, 10)), layer=0).shape == (3, 60)
+    assert model.transform(np.ones((3, 10)), layer=0).shape == (3, 20)
 
 
 def test_a_generated_store_brings_its_link_and_its_truth(tmp_path):
@@ -69,8 +69,7 @@ def test_a_generated_store_brings_its_link_and_its_truth(tmp_path):
     assert "theory" not in lofistream.run(other, tmp_path / "out").result
 
 
-@pytest.mark.parametrize("lost", [False, True])
-def test_stopped_amp_goes_on_from_its_stores_to_the_same_bits(tmp_path, monkeypatch, lost):
+def test_stopped_amp_goes_on_from_its_stores_to_the_same_bits(tmp_path, monkeypatch):
     monkeypatch.setattr("lofistream.multiindex.row_state.MOST_HELD_BYTES", 0)
     asked, written, write = pipeline("amp", tolerance=0.02), [], Stream.write
     unbroken = lofistream.run(asked, tmp_path / "unbroken").result
@@ -78,19 +77,19 @@ def test_stopped_amp_goes_on_from_its_stores_to_the_same_bits(tmp_path, monkeypa
     def counted(stream, work, path, kind):
         written.append(path)
         assert len(list(path.parent.glob("*.zarr"))) <= 2
-        if len(written) == 5:
+        if len(written) in (4, 6):
             raise Stopped("killed")
         if len(written) == 2:  # saved once, so that later passes must leave its store alone
             stream._runner.checkpoints.save()
         return write(stream, work, path, kind)
 
     monkeypatch.setattr(Stream, "write", counted)
-    with pytest.raises(Stopped):
-        lofistream.run(asked, tmp_path / "out")
-    if lost:
-        (written[0] / "zarr.json").unlink()
+    for _ in range(2):
+        with pytest.raises(Stopped):
+            lofistream.run(asked, tmp_path / "out")
+    (written[0] / "zarr.json").unlink()  # with its store lost, the checkpoint is of no use
     resumed = lofistream.run(asked, tmp_path / "out").result
-    assert written[5].name == ("1.zarr" if lost else "2.zarr")
+    assert [int(path.stem) for path in written[:7]] == [1, 2, 3, 4, 2, 3, 1]
     assert without_times(resumed) == without_times(unbroken)
     assert not (tmp_path / "out/features").exists()
 
@@ -117,7 +116,8 @@ def test_learning_resumes_between_its_rounds(tmp_path, monkeypatch):
     assert len(passes) < 2.4 * needed
 
 
-def test_a_sweep_puts_the_theory_beside_each_point(tmp_path):
+def test_a_sweep_puts_the_theory_beside_each_point(tmp_path, monkeypatch):
+    monkeypatch.setattr("lofistream.pipeline.sweeps.plots.plot_results", lambda *_: None)
     (file := tmp_path / "sweep.toml").write_text(TABLES)
     results = lofistream.sweep(file, tmp_path / "out")
     amp, sir = (results.sel({"method": name}) for name in ("amp", "sir"))

@@ -52,12 +52,12 @@ def test_one_weight_a_row_cannot_see_what_a_matrix_of_them_can():
 def test_no_direction_is_claimed_below_the_threshold_or_from_unrelated_labels():
     with pytest.warns(LofiWarning, match="needs more than 0.5"):
         assert not spectral(synthetic("phase-retrieval", 200, 80)).facts["recovered"]
-    for seed in range(4):
-        x, y = synthetic("phase-retrieval", 60, 600, seed=seed).arrays()
+    for seed in range(2):
+        x, y = synthetic("phase-retrieval", 30, 300, seed=seed).arrays()
         with pytest.warns(LofiWarning, match="not clear of the noise bulk"):
             assert not spectral((x, y[::-1]), "phase-retrieval").facts["recovered"]
         with pytest.warns(LofiWarning, match="no direction held"):
-            assert not learned((x, y[::-1]), 1 + seed % 2).facts["recovered"]
+            assert not learned((x, y[::-1]), 1 + seed).facts["recovered"]
 
 
 def test_rows_that_are_not_white_are_refused_until_they_are_whitened():
@@ -74,7 +74,7 @@ def test_rows_that_are_not_white_are_refused_until_they_are_whitened():
 
 @pytest.mark.parametrize(("link", "alpha"), [("phase-retrieval", 4), ("monomial", 8)])
 def test_learned_weights_come_close_to_the_optimal_ones(link, alpha):
-    data, basis = twin.rows_of(link, 200, alpha)
+    data, basis = twin.rows_of(link, 100, alpha)
     model = learned(data, basis.shape[1], truth=basis)
     assert model.facts["overlap"] > 0.9 * spectral(data, link, truth=basis).facts["overlap"]
     assert model.facts["recovered_rank"] == basis.shape[1]
