@@ -116,7 +116,7 @@ class Prediction:
         own = np.arange(self.count)
         spread = (sketch.noise[..., own, own] ** 2).sum(axis=1).mean(axis=0)
         energy = sketch.weight_square * sketch.moment[own, own] ** 2
-        shares = energy / np.maximum(spread, energy / FEWEST_ROWS).clip(np.finfo(float).tiny)
+        shares = energy / np.maximum(spread, energy).clip(np.finfo(float).tiny)
         return shares * (own < self.found.pairs.numerical_rank)
 
     def _spiked(self, sketch: Sketch) -> Spiked:
