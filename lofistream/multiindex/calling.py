@@ -93,7 +93,9 @@ def estimate(
         if reading.kind == "none":
             own = after = None
         known = (None if link is None else as_link(link), lambda: teacher)
-        task = adapt(chosen.task(Setup(labels, seed, asked.solver, own, Path(), *known)))
+        generated = isinstance(source, Generated)
+        setup = Setup(labels, seed, asked.solver, own, Path(), *known, generated=generated)
+        task = adapt(chosen.task(setup))
         features = Features(Encoded(source, labels), (first,))
         steps = task.plan(features, runner.resources).values()
         runner.progress.expect(sum(plan.estimate.seconds for _, plan in steps))

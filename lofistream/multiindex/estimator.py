@@ -52,6 +52,7 @@ class Setup:
     link: Link | None = None  # that made the labels, if it is known
     teacher: Callable[[], np.ndarray | None] = lambda: None  # U [feature, direction], likewise
     copies: int = 1  # consecutive rows that are one example
+    generated: bool = False  # whether the rows are known to be in random order
 
 
 class EstimatorTask(ABC):

@@ -2,6 +2,7 @@
 
 from functools import cache
 
+from lofistream.data.generators.base import Generated
 from lofistream.data.generators.link import Link
 from lofistream.data.generators.multi_index import MultiIndexRecipe, MultiIndexRows
 from lofistream.data.generators.recipes import parse_recipe
@@ -16,7 +17,9 @@ def estimator_task(job: Job) -> EstimatorTask | None:
         return None
     known = (_known_link(job), cache(lambda: hidden_basis(job.truth())))
     how = (pipeline.stream_seed, pipeline.solver, job.estimator_readout, job.folder)
-    return pipeline.estimator.task(Setup(job.labels, *how, *known, 1 + pipeline.data.flip))
+    generated = bool(known[0]) or isinstance(job.sources["train"], Generated)
+    setup = Setup(job.labels, *how, *known, 1 + pipeline.data.flip, generated)
+    return pipeline.estimator.task(setup)
 
 
 def _known_link(job: Job) -> Link | None:
