@@ -1,4 +1,4 @@
-"""The targets of the multi-index estimators. `reduction` needs statsmodels, and 14 GB of memory."""
+"""The targets of the multi-index estimators. `reduction` needs statsmodels, and 17 GB of memory."""
 
 import statistics
 

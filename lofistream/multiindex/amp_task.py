@@ -105,6 +105,7 @@ class AmpTask(EstimatorTask):
             readout = self.setup.readout.fit(white.then(cavity), runner)
         directions, strengths = state.strengths()
         facts, doubts = self._judged(state, update, strengths, features.rows)
+        facts["passes"] = stream.passes
         names = ("estimated_overlap", "variance", "overlap", "overlaps", "overlap_matrix")
         history = dict(zip(names, state.history, strict=False))
         maps = frame.maps(dtype, state.estimate / math.sqrt(len(state.estimate)))
@@ -162,6 +163,7 @@ class AmpTask(EstimatorTask):
             state = keeper.recall()
             passes = StatePasses(stream, scratch, runner.checkpoints)
             if state is None or not passes.holds(state.rows):
+                stream.passes = 0
                 state = recorded(Iterate(start.estimate, start.variance))
             while not update.settled(state) and state.passes < self.settings.max_passes:
                 keeper.keep(state)
@@ -207,7 +209,6 @@ class AmpTask(EstimatorTask):
                 f"{change:.2g} of the estimate. Raise max_passes, or lower damping."
             )
         return {
-            "passes": state.passes,
             "converged": converged,
             "recovered": found > 0,
             "recovered_rank": found,
