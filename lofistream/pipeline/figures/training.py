@@ -106,7 +106,8 @@ def alignment_plot(found: Findings, method: str, measure: str) -> Plot:
             ax.plot(
                 steps, np.where(training, values[index], np.nan), color=colour, lw=5, alpha=0.25
             )
-    ax.axhline(0, color=GREY, linewidth=0.7)
+    if measure == "gain":
+        ax.axhline(0, color=GREY, linewidth=0.7)
     if steps[-1] > 20 * np.diff(steps).min(initial=steps[-1]) > 0 and np.ptp(np.diff(steps)) > 1:
         ax.set_xscale("symlog", linthresh=1, linscale=0.4)
         ticks = [0, *(10 ** np.arange(len(str(steps[-1]))))]
@@ -116,8 +117,8 @@ def alignment_plot(found: Findings, method: str, measure: str) -> Plot:
     layer, step = np.unravel_index(np.nan_to_num(values, nan=-np.inf).argmax(), values.shape)
     rising = (values[known, -1] > np.nan_to_num(values[known, 0])).sum()
     reading = (
-        f"It ends above its start in {rising} of {counted(known.sum(), 'layer')}, and peaks at "
-        f"{values[layer, step]:.2g}, in layer {found['layer'][layer]} at step {steps[step]:,}."
+        f"It peaks at {values[layer, step]:.2g}, in layer {found['layer'][layer]} at step "
+        f"{steps[step]:,}, and ends above its start in {rising} of {counted(known.sum(), 'layer')}."
     )
     return plot.done(f"Alignment with {method}", reading)
 
