@@ -179,7 +179,8 @@ def speed():
         ),
     ]:
         data, second = (x[:rows], y[:rows]), np.ones(width, np.float32)
-        ours = partial(mi.sgd, data, width, rate, activation="tanh", records=1, **how, **QUIET)
+        alike = {"activation": "tanh", "rows": rows, "shuffle": False, "records": 1}
+        ours = partial(mi.sgd, data, width, rate, **alike, **how, **QUIET)
         plain = partial(twin.descend, *data, layer(width), second, rate, "tanh", **how)
         race(f"{name}, {rows:,} × 256, p = {width}", ours, plain, target)
 

@@ -7,10 +7,15 @@ import twin_networks as twin
 
 import lofistream
 from lofistream import multiindex as mi
+from lofistream.data.selection import Subset
+from lofistream.engine.inputs import open_data
 from lofistream.errors import InputError, LofiWarning, Stopped
 from lofistream.features.single_steps import SingleSteps
+from lofistream.naming import split_seed
 
 X, Y = samples.quadratic_rows(900, 12)
+IN_ORDER = {"shuffle": False, "readout": "none"}
+no_verdict = pytest.mark.filterwarnings("ignore:Not tested")
 
 
 def weights(model):
@@ -30,14 +35,43 @@ def test_random_features_are_plain_ridge(device):
 
 def test_the_giant_step_and_its_readout_use_different_rows(device):
     model = mi.giant_step((X, Y), 30, 2.0, rows=400, penalty=0.1, second_layer="signs")
-    a, centred = np.resize([1.0, -1.0], 30), Y[:400] - Y[:400].mean()
-    stepped = twin.descend(X[:400], centred, drawn(30), a, 2.0, "relu", 400)
+    used = Subset(open_data((X, Y)), 400, split_seed(0, "rows", "steps")).holds(0, len(X))
+    a, centred = np.resize([1.0, -1.0], 30), Y[used] - Y[used].mean()
+    stepped = twin.descend(X[used], centred, drawn(30), a, 2.0, "relu", 400)
     np.testing.assert_allclose(weights(model), stepped, atol=1e-10)
-    expected = twin.ridge(X[400:], Y[400:], stepped, "relu", 0.1)
+    expected = twin.ridge(X[~used], Y[~used], stepped, "relu", 0.1)
     np.testing.assert_allclose(model.predict(X[:50]), expected(X[:50]), atol=1e-7)
     assert (model.facts["passes"], model.facts["recovered"]) == (1, True)
 
 
+@pytest.mark.parametrize(("train", "rate"), [(mi.giant_step, 8), (mi.sgd, 0.05)])
+def test_rows_sorted_by_label_train_as_well(train, rate):
+    rows = mi.synthetic("perceptron", 20, 1500)
+    x, y = rows.arrays()
+    order = np.argsort(y)
+    model = train((x[order], y[order]), 20, rate, activation="tanh", truth=rows.basis)
+    assert model.facts["recovered"]
+    assert model.facts["overlap"] > 0.9
+    assert np.mean(model.predict(x) != y) < 0.1
+
+
+def test_directions_are_tested_without_a_readout_or_else_said_to_be_untested():
+    rng = np.random.default_rng(0)
+    x, y = rng.standard_normal((1000, 12)), rng.standard_normal(1000)
+    with pytest.warns(LofiWarning, match="Not recovered"):
+        assert mi.giant_step((x, y), 4, 1.0, readout="none").facts["rows"] == 800
+    with pytest.warns(LofiWarning, match="Not tested"):
+        mi.giant_step((x, y), 4, 1.0, rows=1000, readout="none")
+
+
+def test_a_direction_is_confirmed_among_correlated_columns():
+    rng = np.random.default_rng(0)
+    y = rng.standard_normal(1000)
+    x = rng.standard_normal((1000, 60)) + 0.5 * y[:, None]  # random directions follow y too
+    assert mi.giant_step((x, y), 10, 1.0, readout="none").facts["recovered"]
+
+
+@no_verdict
 @pytest.mark.parametrize(
     ("batch", "repeats", "sphere", "loss", "activation", "rate"),
     [
@@ -53,23 +87,15 @@ def test_the_giant_step_and_its_readout_use_different_rows(device):
 def test_sgd_takes_the_steps_of_a_plain_loop(batch, repeats, sphere, loss, activation, rate):
     how = {"batch": batch, "repeats": repeats, "sphere": sphere}
     x, y = X[:301], Y[:301]
-    model = mi.sgd(
-        (x, y),
-        5,
-        rate,
-        loss=loss,
-        activation=activation,
-        center=False,
-        readout="none",
-        records=3,
-        **how,
-    )
+    ours = {"loss": loss, "activation": activation, "center": False, "records": 3, **IN_ORDER}
+    model = mi.sgd((x, y), 5, rate, **ours, **how)
     start, squared = drawn(5, sphere=sphere), loss == "squared"
     expected = twin.descend(x, y, start, np.ones(5), rate, activation, squared=squared, **how)
     np.testing.assert_allclose(weights(model), expected, atol=1e-7)
     assert model.history["step"][-1] == 301 // batch * repeats
 
 
+@no_verdict
 def test_one_row_steps_are_settled_in_blocks_whatever_the_chunks(tmp_path, monkeypatch, device):
     settled, take = [], SingleSteps.take
     monkeypatch.setattr(SingleSteps, "take", lambda *a: settled.append(take(*a)) or settled[-1])
@@ -150,6 +176,7 @@ def test_online_sgd_follows_its_theory():
     np.testing.assert_allclose(model.history["alignment"], predicted, atol=0.06)
 
 
+@no_verdict
 def test_training_starts_from_a_given_layer():
     start = np.eye(12)[:, :2] * 3
     model = mi.giant_step((X, Y), 2, 0.5, start=start, sphere=True, center=False, readout="none")
@@ -232,7 +259,7 @@ def test_a_variable_moves_a_sweep_past_the_peak(tmp_path):
         ({"rows": 900}, "leaves the readout no fresh ones"),
         ({"rows": 10, "batch": 20}, "batch is 20, but rows is 10"),
         ({"start": np.ones((12, 3))}, "start needs 4 column"),
-        ({"data": (X, 1.0 * (np.arange(900) > 500))}, "Shuffle the data"),
+        ({"data": (X, 1.0 * (np.arange(900) > 500)), "shuffle": False}, "shuffle = true"),
         ({"rank": 5}, "has only 4 direction"),
         ({"activation": "step"}, "no gradient"),
         ({"activation": "hermite3", "rate": 7.0}, "diverged at rate = 7"),

@@ -83,7 +83,8 @@ def _grid_method(link: Link) -> Method:
     if not (link.sampler or link.noise or link.levels):
         raise InputError(
             f"The link {link.name!r} is noiseless and continuous, so a grid cannot resolve its "
-            "posterior. Assume some noise, such as noise = 0.1, or give it a denoiser."
+            "posterior. Assume some noise, about a tenth of the labels' deviation, as in "
+            f"Link(function, rank={link.rank}, noise=0.1). Or give it a denoiser."
         )
     first, last, roughness = ((48, 4096, 0.005), (32, 546, 0.05), (24, 81, 0.15))[link.rank - 1]
     ladder = Ladder(first, last, link.rank, roughness, first**link.rank)

@@ -29,7 +29,7 @@ def random_features(
 def giant_step(
     data: Any, width: int, rate: float, *, penalty: Any = None, start: Any = None, **options: Any
 ) -> RecoveredModel:
-    """One step w_j ← w_j + rate·a_j·Ê[y σ′(w_jᵀx) x] on the first `rows` rows, by default half,
+    """One step w_j ← w_j + rate·a_j·Ê[y σ′(w_jᵀx) x] on `rows` of the rows, by default half,
     and then ridge regression on the rest."""
     table = {"kind": "giant-step", "width": width, "rate": rate}
     starting = partial(replace, start=start)
@@ -39,7 +39,7 @@ def giant_step(
 def sgd(
     data: Any, width: int, rate: float, *, penalty: Any = None, start: Any = None, **options: Any
 ) -> RecoveredModel:
-    """Such steps on consecutive batches of `batch` rows, each taken `repeats` times, and then
+    """Such steps on batches of `batch` rows, each taken `repeats` times, and then
     ridge regression on the rows that are left. The model's `history` follows the steps."""
     table = {"kind": "sgd", "width": width, "rate": rate}
     starting = partial(replace, start=start)

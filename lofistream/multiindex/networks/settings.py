@@ -36,6 +36,7 @@ class GiantStepSettings(NetworkSettings):
     rank: Annotated[Count, Field(le=MOST_RANK)] | None = None
     second_layer: Literal["ones", "signs", "spread"] = "ones"
     center: bool = True
+    shuffle: bool | None = None  # by default, unless the rows were generated
 
     @field_validator("activation")
     @classmethod
@@ -65,6 +66,7 @@ class SgdSettings(GiantStepSettings):
     steps: Annotated[Count, Field(le=10**12)] | None = None
     repeats: Count = 1
     loss: Literal["correlation", "squared"] = "correlation"
+    shuffle_rows: Count | None = None
     records: Annotated[Count, Field(le=MOST_RECORDS)] = 20
     route: Literal["auto", "passes", "loop"] = "auto"
 

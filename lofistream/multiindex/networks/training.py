@@ -1,4 +1,4 @@
-"""Training the first layer on the first rows, and then the readout on the rest."""
+"""Training the first layer on some of the rows, and then the readout on the rest."""
 
 import math
 from dataclasses import dataclass, replace
@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from lofistream.arrays.tile import Field
-from lofistream.data.epochs import Window
 from lofistream.engine.passes import Features
 from lofistream.engine.resources import Resources
 from lofistream.engine.runner import Runner
@@ -17,16 +16,21 @@ from lofistream.features.affine import Standardize
 from lofistream.features.lift import RandomLift
 from lofistream.features.network import Network
 from lofistream.lofi.labelling import target_spread
-from lofistream.lofi.training import diverged, plan_training, train_network
+from lofistream.lofi.training import plan_training, train_network
 from lofistream.lofi.training_settings import TrainingSettings
-from lofistream.multiindex.calling import as_columns
-from lofistream.multiindex.estimator import Recovery, Steps
+from lofistream.multiindex.estimator import Recovery, Steps, as_columns
 from lofistream.multiindex.networks.limits import coordinates, training_limits
 from lofistream.multiindex.networks.measures import Observer
+from lofistream.multiindex.networks.picking import Picking
 from lofistream.multiindex.networks.random_features import RandomFeaturesTask
 from lofistream.multiindex.networks.settings import MOST_RANK, GiantStepSettings, SgdSettings
 from lofistream.multiindex.networks.targets import Centred
-from lofistream.multiindex.networks.verdict import LEAST_ROWS, plan_verdict, relevant_directions
+from lofistream.multiindex.networks.verdict import (
+    LEAST_ROWS,
+    MOST_ROWS,
+    plan_verdict,
+    relevant_directions,
+)
 from lofistream.sums.backpropagation import Diverged
 
 _MEAN_ROWS = 2**20  # an error in the label's mean turns no neuron towards or away from U
@@ -52,16 +56,17 @@ class TrainingTask(RandomFeaturesTask):
     def plan(self, features: Features, resources: Resources) -> Steps:
         x, settings = features.fields["x"], self._checked(features)
         network = self._network(self.placeholder_layer(x))
-        used, fresh = _split(features, settings)
+        used, fresh = self._split(features, settings)
         rows = used.then(Centred(0.0, network if _offsets(settings) else None))
-        steps = {"estimator": plan_training(network, rows, _training(settings), resources)}
+        steps = {"estimator": plan_training(network, rows, self._training(settings), resources)}
         if fresh and fresh.rows >= LEAST_ROWS:
-            steps["verdict"] = "", plan_verdict(fresh, self._rank(x.width), resources)
+            tested = self._picking("verdict").sample(fresh, MOST_ROWS)
+            steps["verdict"] = "", plan_verdict(tested, self._rank(x.width), resources)
         return steps | (super().plan(fresh, resources) if fresh else {})
 
     def fit(self, features: Features, runner: Runner, scratch: Path | None) -> Recovery:
         x, settings = features.fields["x"], self._checked(features)
-        layer, (used, fresh) = self.first_layer(x), _split(features, settings)
+        layer, (used, fresh) = self.first_layer(x), self._split(features, settings)
         network = self._network(layer)
         mean = self._label_mean(used, runner) if settings.center else 0.0
         gains = [m.gain for m in features.maps if isinstance(m, Standardize)]
@@ -70,9 +75,11 @@ class TrainingTask(RandomFeaturesTask):
         )
         rows = used.then(Centred(mean, network if _offsets(settings) else None))
         try:
-            trained = train_network(network, rows, _training(settings), runner, observe)
+            trained = train_network(network, rows, self._training(settings), runner, observe)
         except Diverged:
-            raise diverged(0, settings.rate) from None  # with the rate as the user gave it
+            raise Diverged(
+                f"The steps diverged at rate = {settings.rate:.3g}. Lower it, or standardize x."
+            ) from None
         layer = replace(layer, matrix=trained.network.layers[0].matrix)
         basis, strengths = observe.directions(layer.matrix)
 
@@ -89,10 +96,12 @@ class TrainingTask(RandomFeaturesTask):
         del facts["step"]
         if "move" in history:
             facts["move"] = coordinates(history["move"][-1])
-        doubts: tuple[str, ...] = ()
+        doubts: tuple[str, ...] = (_UNTESTED,) if observe.teacher is None else ()
         if fresh and fresh.rows >= LEAST_ROWS:
             runner.progress.enter("verdict")
-            found = relevant_directions(fresh, basis, self.setup.seed("solver", "verdict"), runner)
+            tested = self._picking("verdict").sample(fresh, MOST_ROWS)
+            seed = self.setup.seed("solver", "verdict")
+            found = relevant_directions(tested, basis, seed, runner)
             facts |= {"recovered": bool(found.any()), "recovered_rank": int(found.sum())}
             order = np.argsort(~found, kind="stable")
             basis, facts["singular_values"] = basis[:, order], strengths[order]
@@ -105,18 +114,48 @@ class TrainingTask(RandomFeaturesTask):
             return {}
         return training_limits(self._as_sgd(rows), self.setup, self.activation, dimension)
 
+    @property
+    def _shuffles(self) -> bool:
+        asked = self.settings.shuffle
+        return not self.setup.generated if asked is None else asked
+
+    def _picking(self, purpose: str) -> Picking:
+        seed = self.setup.seed("rows", purpose) if self._shuffles else None
+        return Picking(seed, self.setup.copies)
+
+    def _split(self, features: Features, settings: SgdSettings) -> tuple[Features, Features | None]:
+        """The rows of the batches, and any others."""
+        return self._picking("steps").split(features, settings.batches * settings.batch)
+
+    def _training(self, settings: SgdSettings) -> TrainingSettings:
+        """The trainer's rate is on the whole loss, in which a neuron counts for 1/√p."""
+        alike = {"batch", "repeats", "loss", "sphere", "shuffle_rows", "route"}
+        return TrainingSettings(
+            steps=settings.step_count,
+            rate=settings.rate * math.sqrt(settings.width),
+            frozen=[1],
+            shuffle=self._shuffles,
+            seed=self.setup.seed("rows", "order"),
+            snapshots=settings.recorded_steps,
+            **settings.model_dump(include=alike),
+        )
+
     def _label_mean(self, used: Features, runner: Runner) -> float:
-        first = Window(used.source, 0, min(used.rows, _MEAN_ROWS))
-        spread = target_spread(first, self.setup.labels, runner)
+        sample = self._picking("mean").sample(used, _MEAN_ROWS)
+        spread = target_spread(sample.source, self.setup.labels, runner)
         if not spread.variance.any():
             raise InputError(
-                f"The first {first.rows:,} row(s), which train the first layer, have one label "
-                "value. Shuffle the data, or give the steps more rows."
+                f"The {sample.rows:,} row(s) that train the first layer have one label value. "
+                f"Give the steps more rows{'' if self._shuffles else ', or set shuffle = true'}."
             )
         return float(spread.mean[0])
 
     def _as_sgd(self, rows: int) -> SgdSettings:
-        return self.settings.as_sgd(max(rows // 2, 1) if self.setup.readout else rows)
+        """Generated rows need no verdict, since their overlap is known."""
+        if self.setup.readout:
+            return self.settings.as_sgd(max(rows // 2, 1))
+        spare = 0 if self.setup.generated else min(rows // 5, MOST_ROWS)
+        return self.settings.as_sgd(rows - spare * (spare >= LEAST_ROWS))
 
     def _checked(self, features: Features) -> SgdSettings:
         settings, rows, labels = self._as_sgd(features.rows), features.rows, self.setup.labels
@@ -161,31 +200,12 @@ _NOT_RECOVERED = (
     "Not recovered: on fresh rows, the label depends no more on the first layer's leading "
     "directions than on random ones. Train on more rows, or change the rate or the activation."
 )
-
-
-def _split(features: Features, settings: SgdSettings) -> tuple[Features, Features | None]:
-    """The rows of the batches, and any later ones."""
-    source, used = features.source, settings.batches * settings.batch
-    later = Features(Window(source, used, source.rows), features.maps)
-    return Features(Window(source, 0, used), features.maps), later if later.rows else None
+_UNTESTED = (
+    f"Not tested: the steps leave fewer than {LEAST_ROWS} fresh rows, so the first layer's leading "
+    "directions may be noise. Give more data, or lower rows."
+)
 
 
 def _offsets(settings: SgdSettings) -> bool:
     """Whether to subtract the initial output, so that the first steps of both losses agree."""
     return settings.loss == "squared"
-
-
-def _training(settings: SgdSettings) -> TrainingSettings:
-    """The trainer's rate is on the whole loss, in which a neuron counts for 1/√p."""
-    return TrainingSettings(
-        steps=settings.step_count,
-        rate=settings.rate * math.sqrt(settings.width),
-        batch=settings.batch,
-        repeats=settings.repeats,
-        loss=settings.loss,
-        frozen=[1],
-        sphere=settings.sphere,
-        shuffle=False,
-        snapshots=settings.recorded_steps,
-        route=settings.route,
-    )

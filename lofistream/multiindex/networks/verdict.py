@@ -9,7 +9,6 @@ from itertools import combinations_with_replacement
 import numpy as np
 
 from lofistream.arrays.tile import placeholder
-from lofistream.data.epochs import Window
 from lofistream.data.generators.catalogue import hermite
 from lofistream.engine.passes import Features, Pass
 from lofistream.engine.plan import Plan
@@ -20,16 +19,17 @@ from lofistream.engine.stream import run_once
 from lofistream.features.affine import Project
 from lofistream.sums.rows import Collect
 
-LEAST_ROWS, _MOST_ROWS = 200, 2**14
+LEAST_ROWS, MOST_ROWS = 200, 2**14
 _NULL_DIRECTIONS = 24
 _MARGIN = 3  # over the largest score of a random direction
+_PLENTY = 0.25  # of the label's variance: a direction that explains this much needs no margin
 
 
 def plan_verdict(fresh: Features, rank: int, resources: Resources) -> Plan:
-    x, rows = fresh.fields["x"], _tested(fresh)
+    x = fresh.fields["x"]
     columns = placeholder(x.width, rank * (1 + _null_bases(rank)), dtype=x.dtype)
-    held = 8 * rows.rows * (2 * columns.shape[1] + 6 * rank + 8)
-    return plan_passes(rows, [(_projecting(columns), 1)], resources, Client(held=held))
+    held = 8 * fresh.rows * (2 * columns.shape[1] + 6 * rank + 8)
+    return plan_passes(fresh, [(_projecting(columns), 1)], resources, Client(held=held))
 
 
 def relevant_directions(
@@ -39,7 +39,7 @@ def relevant_directions(
     (width, rank), rng = basis.shape, np.random.default_rng(seed)
     nulls = [np.linalg.qr(rng.standard_normal(basis.shape))[0] for _ in range(_null_bases(rank))]
     columns = np.hstack([basis, *nulls]).astype(fresh.fields["x"].dtype)
-    z, y = run_once(_tested(fresh), _projecting(columns), runner, "testing the directions")
+    z, y = run_once(fresh, _projecting(columns), runner, "testing the directions")
     # A bounded function of the label keeps a few large ones from deciding.
     y = y.ravel().astype(np.float64)
     weights = np.tanh((y - y.mean()) / (y.std() or 1))
@@ -48,7 +48,9 @@ def relevant_directions(
     noise = [_scores(z[:, :rank], rng.permutation(weights)) for _ in nulls]
     # In few dimensions, the best of the random directions is itself close to the true ones.
     margin = min(_MARGIN, width / (10 * rank))
-    return found > max(margin * np.max(chance), _MARGIN * np.max(noise))
+    # Where the columns are correlated, as pixels are, so are random directions with the label.
+    plenty = max(np.max(chance), _PLENTY * weights.var())
+    return found > max(min(margin * np.max(chance), plenty), _MARGIN * np.max(noise))
 
 
 def _scores(z: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -68,10 +70,6 @@ def _scores(z: np.ndarray, weights: np.ndarray) -> np.ndarray:
 
 def _null_bases(rank: int) -> int:
     return -(-_NULL_DIRECTIONS // rank)
-
-
-def _tested(fresh: Features) -> Features:
-    return Features(Window(fresh.source, 0, min(fresh.rows, _MOST_ROWS)), fresh.maps)
 
 
 def _projecting(columns: np.ndarray) -> Pass:

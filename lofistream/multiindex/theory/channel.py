@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -75,9 +75,7 @@ class Slicing:
         centres, weights = np.concatenate([centres, -centres]), np.tile(weights, 2) / 2
         # Near M = 0 everything is quadratic in ω, so its second moments are made exact.
         centres = centres @ of_eigenvalues(centres.T * weights @ centres, lambda v: v**-0.5)
-        halves = [normal_points(self.priors * _DRAWS, rank + random, half).T for half in (0, 1)]
-        draws = np.stack([half.reshape(-1, self.priors, _DRAWS) for half in halves], axis=2)
-        return centres, weights, draws.reshape(rank + random, self.priors, 2 * _DRAWS)
+        return centres, weights, _draws(min(self.priors, _PRIORS), rank + random)
 
     def at(self, overlap: np.ndarray) -> Slices:
         (centres, weights, draws), rank = self._nodes, self.link.rank
@@ -85,12 +83,21 @@ class Slicing:
         spread = of_eigenvalues(overlap, lambda m: np.sqrt((1 - m).clip(LEAST_VARIANCE, 1)))
         half, sums = np.arange(2).repeat(_DRAWS), []
         for number, (omega, weight) in enumerate(zip(centres @ root, weights, strict=True)):
-            unit = draws[:rank, number]
-            y = self.link.labels((spread @ unit + omega[:, None]).T, draws[-1, number])
+            own = draws[:, number % _PRIORS]
+            unit = own[:rank]
+            y = self.link.labels((spread @ unit + omega[:, None]).T, own[-1])
             edges = slice_edges(np.sort(y), _QUANTILES)
             count = len(edges) + 1
             numbers = edges.searchsorted(y, "right") + count * half
-            own = slice_sums(numbers, 2 * count, np.full(len(y), weight), moment_terms(unit, y))
-            sums.append(own.reshape(2, count, -1))
+            terms = slice_sums(numbers, 2 * count, np.full(len(y), weight), moment_terms(unit, y))
+            sums.append(terms.reshape(2, count, -1))
         slices = Slices.from_sums(np.concatenate(sums, axis=1), rank)
         return slices.seen_through(np.linalg.inv(spread))
+
+
+@lru_cache(maxsize=1)
+def _draws(sets: int, width: int) -> np.ndarray:
+    """[width, set, node]. Each set has two independent halves."""
+    halves = [normal_points(sets * _DRAWS, width, half).T for half in (0, 1)]
+    draws = np.stack([half.reshape(-1, sets, _DRAWS) for half in halves], axis=2)
+    return draws.reshape(width, sets, 2 * _DRAWS)
