@@ -49,7 +49,7 @@ def test_rows_sorted_by_label_train_as_well(train, rate):
     rows = mi.synthetic("perceptron", 20, 1500)
     x, y = rows.arrays()
     order = np.argsort(y)
-    model = train((x[order], y[order]), 20, rate, activation="tanh", truth=rows.basis)
+    model = train((x[order], y[order]), 20, rate, activation="tanh", truth=rows.basis, penalty=1)
     assert model.facts["recovered"]
     assert model.facts["overlap"] > 0.9
     assert np.mean(model.predict(x) != y) < 0.1
