@@ -18,8 +18,7 @@ LEAST_VARIANCE = 1e-6
 _MOST_DENOISER_NODES = 700  # beyond which slicing is the faster
 _PRIORS = 256
 _DRAWS = 2048  # for each prior and half
-_STEPS = np.linspace(0, 1, 65)[1:-1]
-_QUANTILES = 0.2 * _STEPS + 0.4 * (1 - np.cos(np.pi * _STEPS))  # closer together in the tails
+_TAIL_SHARE = 1 / 320  # of the draws, in the outermost slices
 
 
 def of_eigenvalues(matrix: np.ndarray, function: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
@@ -66,7 +65,12 @@ class Slicing:
 
     link: Link
     priors: int = _PRIORS
+    slices: int = 64
     resolution = 2e-3
+
+    def finer(self) -> "Slicing":
+        """About a third of the error, in five times the time."""
+        return Slicing(self.link, 4 * self.priors, 2 * self.slices)
 
     @cached_property
     def _nodes(self) -> tuple[np.ndarray, ...]:
@@ -81,12 +85,14 @@ class Slicing:
         (centres, weights, draws), rank = self._nodes, self.link.rank
         root = of_eigenvalues(overlap, lambda m: np.sqrt(m.clip(0, 1 - LEAST_VARIANCE)))
         spread = of_eigenvalues(overlap, lambda m: np.sqrt((1 - m).clip(LEAST_VARIANCE, 1)))
+        steps, even = np.arange(1, self.slices) / self.slices, _TAIL_SHARE * self.slices
+        quantiles = even * steps + (1 - even) * np.sin(np.pi / 2 * steps) ** 2  # close in the tails
         half, sums = np.arange(2).repeat(_DRAWS), []
         for number, (omega, weight) in enumerate(zip(centres @ root, weights, strict=True)):
             own = draws[:, number % _PRIORS]
             unit = own[:rank]
             y = self.link.labels((spread @ unit + omega[:, None]).T, own[-1])
-            edges = slice_edges(np.sort(y), _QUANTILES)
+            edges = slice_edges(np.sort(y), quantiles)
             count = len(edges) + 1
             numbers = edges.searchsorted(y, "right") + count * half
             terms = slice_sums(numbers, 2 * count, np.full(len(y), weight), moment_terms(unit, y))

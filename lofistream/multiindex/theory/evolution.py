@@ -59,7 +59,13 @@ def state_evolution(
     first = _start(link, alpha, start)
     if isinstance(start, str):  # what the side information gives is known from the start
         first = of_eigenvalues(first, lambda m: m.clip(side_information))
-    return evolve(channel, alpha, first, prior, iterations)
+    found = evolve(channel, alpha, first, prior, iterations)
+    values = np.linalg.eigvalsh(found.matrix)
+    partial = found.converged and not np.allclose(values, values.round(), atol=1e-6)
+    if partial and isinstance(channel, Slicing) and iterations is None and points is None:
+        last = evolve(channel.finer(), alpha, found.matrix, prior)
+        return Evolution(np.concatenate([found.overlaps, last.overlaps[1:]]), last.converged)
+    return found
 
 
 def evolve(
