@@ -1,5 +1,7 @@
 """g_out against reference values, a dense twin, and the identities that any denoiser obeys."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -141,6 +143,18 @@ def test_the_device_agrees_with_the_host(link):
     found, expected = denoise(link, *to_device(given, "cuda")), denoise(link, *given)
     assert all(map(on_gpu, vars(found).values()))
     np.testing.assert_allclose(to_host(found.jacobian), expected.jacobian, atol=1e-6, rtol=1e-6)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_the_stated_memory_covers_a_devices_slabs(device, monkeypatch):
+    monkeypatch.setattr("lofistream.multiindex.denoisers.rules.device_of", lambda _: device)
+    link = NOISY[-1]
+    given, cost = rows_of(link, 300), denoiser_cost(link, device)
+    tracemalloc.start()
+    denoise(link, *given)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak <= cost.accumulator + 300 * cost.scratch
 
 
 def test_the_best_prediction_is_the_mean_label(device):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lofistream.arrays.cost import Cost
-from lofistream.arrays.device import Array, beside, namespace, to_host
+from lofistream.arrays.device import Array, Device, beside, namespace, to_host
 from lofistream.arrays.tile import even_ranges
 from lofistream.data.generators.link import Link, as_link
 from lofistream.errors import InputError, LofiWarning
@@ -57,11 +57,11 @@ def denoise(link: Link | str, y: Array, omega: Array, covariance: Array) -> Deno
     return Denoised(g.T, jacobian.transpose(2, 0, 1), posterior.log_mass)
 
 
-def denoiser_cost(link: Link | str) -> Cost:
+def denoiser_cost(link: Link | str, device: Device = "cpu") -> Cost:
     """For each row. A link that has no denoiser is refused here."""
     link = as_link(link)
     method = None if link.denoiser else method_for(link)
-    nodes, held = (method.nodes, method.ladder.most_held) if method else (4, 0)
+    nodes, held = (method.nodes, method.ladder.most_held(device)) if method else (4, 0)
     values = link.rank * (link.rank + 1)  # of a posterior
     return Cost(
         operations=30 * nodes,

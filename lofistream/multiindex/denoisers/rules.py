@@ -8,14 +8,14 @@ from functools import cache
 import numpy as np
 from scipy.special import roots_legendre
 
-from lofistream.arrays.device import Array, namespace, on_gpu
+from lofistream.arrays.device import Array, Device, device_of, namespace
 from lofistream.arrays.tile import even_ranges
 from lofistream.multiindex.denoisers.posterior import NEVER, Posterior
 
 REACH = 6.0  # of the first nodes, in deviations of the prior
 _EDGE_SHARE = 1e-5
 _MOST_WIDENINGS = 10
-_SLAB_VALUES = {False: 2**15, True: 2**20}  # by whether on a GPU
+_SLAB_VALUES = {"cpu": 2**15, "cuda": 2**20}
 # The posterior of some rows, from so many nodes along each axis and each row's reach.
 Solve = Callable[[Array, int, Array], Posterior]
 
@@ -66,10 +66,9 @@ class Ladder:
     roughness: float = 0.01
     slab_nodes: int = 1  # that a row holds at once, on the first rung
 
-    @property
-    def most_held(self) -> int:
-        """Nodes in a slab on the host, which is never less than one row's."""
-        return max(_SLAB_VALUES[False], self.last**self.axes)
+    def most_held(self, device: Device) -> int:
+        """Nodes in a slab, which is never less than one row's."""
+        return max(_SLAB_VALUES[device], self.last**self.axes)
 
     def climb(self, solve: Solve, omega: Array) -> Posterior:
         """Rough rows get more nodes, and rows with weight at the ends also a longer reach.
@@ -79,7 +78,7 @@ class Ladder:
         reach = xp.full(len(rows), REACH)
         while len(rows):
             held = self.slab_nodes if count == self.first else count**self.axes
-            slab = max(_SLAB_VALUES[on_gpu(omega)] // max(held, 8), 1)
+            slab = max(_SLAB_VALUES[device_of(omega)] // max(held, 8), 1)
             for low, high in even_ranges(len(rows), slab):
                 some = rows[low:high]
                 whole.put(some, solve(some, count, reach[some]))
