@@ -28,7 +28,7 @@ from lofistream.naming import split_seed
 
 LEAST_EXAMPLES = 40
 HELD_SHARE = 0.25
-_MOST_EXCESS = 0.02
+_SHARE_OF_LOSS, _SHARE_OF_RANGE = 0.02, 0.1
 _LEAST_TOP, _MOST_RANK, _TRIAL_ROWS = 32, 256, 20_000
 _MOST_HERMITE_RANK = {2: 128, 3: 32}  # so that the lift has under 10,000 features
 
@@ -48,14 +48,13 @@ def top_rank(task: LayerTask, features: Features) -> int:
 
 
 def chosen_rank(ranks: Sequence[int], losses: np.ndarray) -> int:
-    """The highest rank whose loss [rank, example] is the least, to a standard error and to 2%.
+    """The highest rank whose loss is nearly the least.
 
-    A trial has fewer rows and a narrower lift than the layer will, and both favour low ranks.
+    A trial has fewer rows and a narrower lift than the layer will, and both favour low ranks. The
+    draw of its lift alone moves a loss by a percent or two, however many rows are held out.
     """
-    least = losses[losses.mean(axis=1).argmin()]
-    excess = losses - least
-    allowed = np.minimum(excess.std(axis=1) / math.sqrt(len(least)), _MOST_EXCESS * least.mean())
-    return ranks[np.flatnonzero(excess.mean(axis=1) <= allowed)[-1]]
+    allowed = min(_SHARE_OF_LOSS * losses.min(), _SHARE_OF_RANGE * np.ptp(losses))
+    return ranks[np.flatnonzero(losses <= losses.min() + allowed)[-1]]
 
 
 @dataclass(frozen=True)
@@ -125,7 +124,7 @@ class Rehearsal:
         runner.progress.enter(f"layer {task.index} rehearsal")
         with runner.checkpoints.within("chosen"):
             layer = chosen.fit(fitted, runner, remember=lambda _: found)
-        table = np.stack([ranks, losses.mean(axis=1)])
+        table = np.stack([ranks, losses])
         return replace(layer, rank_losses=table), p_values
 
     @staticmethod

@@ -75,7 +75,7 @@ class Trials:
         return plan_passes(projected, [(self._scales(trial, x), 1), (grams, 1)], resources, client)
 
     def losses(self, fitted: Features, held: Features, runner: Runner) -> np.ndarray:
-        """Of each candidate, fitted on `fitted`, as [candidate, example of `held`]."""
+        """Each candidate's mean loss on `held`, with its readout from `fitted`."""
         x, trial, labels = fitted.fields["x"], self._trial(fitted), self.task.labels
         with Stream(fitted, self.plan(fitted, runner.resources), runner) as stream:
             summaries = stream.run(self._scales(trial, x))
@@ -97,10 +97,7 @@ class Trials:
         targets, *scores = run_once(held, work, runner)
         # Each takes its best penalty. GCV is erratic on features that were fitted to the labels.
         paths = (np.split(path, len(PENALTIES), axis=1) for (path,) in scores)
-        losses = np.array(
-            [min((held_losses(s, targets, labels) for s in path), key=np.sum) for path in paths]
-        )
-        return losses.reshape(len(losses), -1, self.task.copies).mean(axis=2)
+        return np.array([min(held_losses(s, targets, labels).mean() for s in p) for p in paths])
 
     def _trial(self, projected: Features) -> LayerTask:
         """The layer with a narrow lift. One that has no random lift is given ReLU features."""

@@ -64,20 +64,6 @@ class MeanSquare(ArraySum):
 
 
 @dataclass(frozen=True)
-class Trace(ArraySum):
-    """Ê[(w − centre)‖z‖²] for each column of w: the trace of C, if `centre` is 0."""
-
-    view: View = View()
-    centre: float = 0
-
-    def term(self, tile: Tile) -> Array:
-        return self.view.square_norms(tile.flat()) @ (tile["w"] - self.centre)
-
-    def cost(self, fields: Fields) -> Cost:
-        return sum_cost(fields["w"].width) + Cost(traffic=fields["x"].nbytes / 2)
-
-
-@dataclass(frozen=True)
 class Product(ArraySum):
     """C V = Ê[w z (zᵀV)] for a block V [feature, column], without forming C.
 

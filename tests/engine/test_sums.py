@@ -17,7 +17,8 @@ from lofistream.engine.planner import plan_passes
 from lofistream.engine.stream import Stream, run_once
 from lofistream.features.affine import Project
 from lofistream.features.weights import Weigh
-from lofistream.sums.moments import Linear, MeanSquare, Product, Quadratic, Trace
+from lofistream.sums.moments import Linear, MeanSquare, Product, Quadratic
+from lofistream.sums.quotients import Quotients
 from lofistream.sums.rows import Collect, Distinct
 from lofistream.sums.spread import Covariance, Spread
 
@@ -31,7 +32,7 @@ WORK = Pass(
         Quadratic(),
         Product(BLOCK),
         MeanSquare("x"),
-        Trace(),
+        Quotients(BLOCK, np.zeros(1)),
         Spread(),
         Covariance(("x", "w"), "float64"),
         Collect("x"),
@@ -54,7 +55,7 @@ def check_twice(shape, runner):
     plan = replace(plan_passes(FEATURES, [(WORK, 2)], runner.resources), **shape)
     with Stream(FEATURES, plan, runner) as stream:
         first, cached = stream.run(WORK), stream.run(WORK)
-    linear, quadratic, product, square, trace, columns, scatter, rows, distinct = first
+    linear, quadratic, product, square, quotients, columns, scatter, rows, distinct = first
     z = X @ MIX
     u, matrix = twin.moments(z, Y)
     both = np.column_stack([z, Y])
@@ -63,7 +64,7 @@ def check_twice(shape, runner):
         (quadratic, matrix),
         (product, matrix @ BLOCK),
         (square, (z**2).sum(1).mean()),
-        (trace, matrix.trace()),
+        (quotients[0], [*(BLOCK.T @ matrix @ BLOCK).diagonal(), matrix.trace()]),
         (columns.mean, z.mean(0)),
         (columns.variance, z.var(0)),
         (scatter.mean, both.mean(0)),

@@ -23,7 +23,7 @@ from lofistream.sums.classes import ClassFanIn, ClassFanOut, ClassQuadratics
 from lofistream.sums.crosses import Cross, Squares
 from lofistream.sums.fans import FanIn, FanOut
 from lofistream.sums.gradients import Gradient
-from lofistream.sums.moments import Linear, MeanSquare, Product, Quadratic, Trace
+from lofistream.sums.moments import Linear, MeanSquare, Product, Quadratic
 from lofistream.sums.residuals import Residuals
 from lofistream.sums.rows import BadRows, Collect, Distinct
 from lofistream.sums.spread import Covariance, Spread
@@ -72,7 +72,7 @@ MAPS = [
 ]
 SIGNS, LINK = np.array([0.0, 1, -1]), LearnedLink(0.1, 2.0, normal(11).astype(float))
 STATISTICS = [
-    *(kind(view=view) for kind in (Linear, Trace) for view in VIEWS),
+    *(Linear(view) for view in VIEWS),
     *(MeanSquare("x", view) for view in VIEWS),
     *(Product(normal(width, 3), view) for view, width in VIEWS.items()),
     *(Residuals(normal(n, 3) / n, SIGNS, 0.2, LINK, 3, 2, view) for view, n in VIEWS.items()),

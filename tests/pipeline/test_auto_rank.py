@@ -37,13 +37,13 @@ def test_trials_match_ridge_on_each_leading_set_of_columns():
         for penalty in PENALTIES * gram.trace() / 30:
             coefficients = np.linalg.solve(gram + penalty * np.eye(30), z.T @ TRAIN[1])
             errors.append((held @ coefficients + TRAIN[1].mean() - TEST[1]) ** 2)
-        np.testing.assert_allclose(found, min(errors, key=np.sum), rtol=1e-5, atol=1e-9)
+        assert found == pytest.approx(np.mean(errors, axis=1).min(), rel=1e-6)
 
 
-def test_the_highest_rank_that_is_not_clearly_worse_is_chosen():
-    rows = np.random.default_rng(0).standard_normal((4, 400))
-    losses = rows - rows.mean(axis=1, keepdims=True) + [[2], [1], [1.01], [1.04]]
-    assert chosen_rank([1, 2, 4, 8], losses) == 4
+def test_the_highest_rank_that_is_nearly_best_is_chosen():
+    assert chosen_rank([1, 2, 4, 8], np.array([2, 1, 1.01, 1.04])) == 4
+    # Where the label is mostly noise, a percent of the loss is much of what there is to gain.
+    assert chosen_rank([1, 2, 4, 8], np.array([1.03, 1, 1.01, 1.02])) == 2
 
 
 @pytest.mark.usefixtures("device")
