@@ -1,6 +1,6 @@
 """The figures of docs/rank.md.
 
-On one core `noise` takes 3 minutes, `planted` 2, `estimators` a half, and `auto` 20 (2 with
+On one core `noise` takes 2 minutes, `planted` 1, `estimators` a half, and `auto` 20 (2 with
 --rows 1000).
 """
 
