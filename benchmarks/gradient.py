@@ -53,12 +53,12 @@ def throughput(data):
 
 
 def dense(data):
-    """Two minutes of CPU time."""
+    """About three minutes of CPU time."""
     show_baselines("Dense", cifar(data, "baselines", DENSE, rows=[1000, 10_000]))
 
 
 def convolutional(data):
-    """Two minutes of CPU time."""
+    """About three minutes of CPU time."""
     options = {"sgd": {"batch": 64, "steps": 600}, "layerwise": {"batch": 256}}
     show_baselines("Convolutional", cifar(data, "baselines", CONVOLUTIONAL, rows=[5000], **options))
 
