@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lofistream.arrays.cost import Cost, sum_cost
-from lofistream.arrays.device import Array, namespace
+from lofistream.arrays.device import Array, Device, namespace
 from lofistream.arrays.kernels import matmul
 from lofistream.arrays.tile import Field, Fields, Tile
 from lofistream.data.generators.link import Link
@@ -70,6 +70,7 @@ class Denoise(FeatureMap):
     link: Link
     variance: Array
     baseline: bool = False
+    planned_for: Device = "cpu"
 
     def __call__(self, tile: Tile) -> Tile:
         y, cavity, xp = tile["y"], tile["cavity"], namespace(tile["y"])
@@ -89,7 +90,7 @@ class Denoise(FeatureMap):
         return {**before, **{name: Field((width,), _DOUBLE) for name, width in widths.items()}}
 
     def cost(self, before: Fields) -> Cost:
-        size, once = 8 * (self.link.rank + 2) ** 2, denoiser_cost(self.link)
+        size, once = 8 * (self.link.rank + 2) ** 2, denoiser_cost(self.link, self.planned_for)
         again = Cost(once.operations, once.work, once.traffic) if self.baseline else Cost()
         return once + again + Cost(traffic=2 * size, scratch=2 * size)
 

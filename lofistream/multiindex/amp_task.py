@@ -3,7 +3,7 @@
 import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -130,9 +130,9 @@ class AmpTask(EstimatorTask):
     def _plan(self, features: Features, resources: Resources) -> Plan:
         x, rank = features.fields["x"], self.link.rank
         scores = CavityScores(placeholder(x.width, rank, dtype=x.dtype))
-        variance = placeholder(rank, rank)
+        denoising = partial(Denoise, self.link, placeholder(rank, rank))
         first, later = (
-            keeping_state(_summing(scores, Denoise(self.link, variance, baseline)), features)
+            keeping_state(_summing(scores, denoising(baseline, resources.device)), features)
             for baseline in (True, False)
         )
         passes = [(first, 1), (later, min(self.settings.max_passes, _TYPICAL_PASSES) - 1)]

@@ -1,7 +1,7 @@
 """What the estimators that are told the link share."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -28,7 +28,7 @@ class LinkedSettings(EstimatorSettings, LinkSettings):
     @model_validator(mode="after")
     def _check_link(self) -> Self:
         given = self.model_dump(include=set(LinkSettings.model_fields), exclude_defaults=True)
-        if given:
+        if given.keys() - {"noise"}:
             LinkSettings.model_validate(given)
         return self
 
@@ -40,7 +40,7 @@ class LinkedSettings(EstimatorSettings, LinkSettings):
                 f'The estimator "{self.kind}" needs the link, and the data does not name one of '
                 'ours. Give it as link, or use "learned", which needs none.'
             )
-        return setup.link
+        return replace(setup.link, noise=self.noise) if self.noise else setup.link
 
 
 def is_true_link(link: Link, setup: Setup) -> bool:

@@ -89,6 +89,13 @@ def test_an_informed_start_holds_what_a_random_one_cannot_reach():
     assert guessed.history["overlap"][[0, -1]].min() > 0.98
 
 
+def test_a_noiseless_link_of_the_users_is_learned_by_assuming_noise():
+    rows = synthetic(Link(lambda z: z[:, 0] * z[:, 1], rank=2), 20, 100)
+    with pytest.raises(InputError, match="Assume some noise"):
+        amp(rows)
+    assert amp(rows, noise=0.4, tolerance=0.02).facts["overlap"] > 0.9
+
+
 def test_below_the_threshold_nothing_is_recovered():
     with pytest.warns(LofiWarning, match="Not recovered: n/d is 1.5, .* more than 2.47"):
         facts = amp(synthetic("parity", 200, 300), max_passes=30).facts
