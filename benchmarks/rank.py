@@ -117,6 +117,7 @@ def cifar10(options, rows, ranks):
     """The result, and the processor time that it took."""
     data = {f"data.{role}": str(options.data / f"{role}.zarr") for role in ("train", "test")}
     settings = {**data, "data.rows": rows, **{f"layers.{i}.rank": k for i, k in enumerate(ranks)}}
+    settings["seed"] = options.first
     with tempfile.TemporaryDirectory() as out:
         started = time.process_time()
         result = lofistream.run(ROOT / "pipelines/cifar10.toml", out, set=settings).result
