@@ -162,6 +162,8 @@ def test_the_best_prediction_is_the_mean_label(device):
     assert to_host(best_prediction("monomial", omega, covariance)) == pytest.approx([0.1 - 0.06])
     found = to_host(best_prediction("perceptron", omega[:, :1], 0.09))
     assert found == pytest.approx([0.68269], abs=0.01)
+    with pytest.raises(InputError, match="shapes"):
+        best_prediction("monomial", omega[:, :1], covariance)
 
 
 def test_the_users_own_denoiser_is_used_and_checked():

@@ -150,6 +150,7 @@ def test_a_committee_of_two_specialises_where_it_is_known_to():
 def test_the_bayes_error():
     assert bayes_error(Link("monomial", noise=0.5), 0.6) == pytest.approx(1.25 - 0.36, abs=2e-3)
     assert bayes_error("perceptron", 0.5) == pytest.approx(2 / 3, abs=2e-3)
+    assert bayes_error("hermite-12", 0.9) == pytest.approx(1 - 0.9**12, abs=5e-3)
 
 
 def test_the_optimal_weights(device):

@@ -74,7 +74,8 @@ def denoiser_cost(link: Link | str, device: Device = "cpu") -> Cost:
 def best_prediction(link: Link | str, omega: Array, covariance: Array) -> Array:
     """The mean label of z ~ N(ω, V), for each row of `omega`, to about 1% of its deviation."""
     link, xp = as_link(link), namespace(omega)
-    values, axes = np.linalg.eigh(np.atleast_2d(to_host(covariance)))
+    omega, covariance = _prior(link, xp.asarray(omega), covariance)
+    values, axes = np.linalg.eigh(covariance)
     points = normal_points(_PREDICTION_POINTS // 2, link.rank + 1)
     points = np.concatenate([points, -points])
     # With their second moments made exact, the points get every cubic link right.
@@ -88,18 +89,24 @@ def best_prediction(link: Link | str, omega: Array, covariance: Array) -> Array:
     return means
 
 
-def _checked(link: Link, y: Array, omega: Array, covariance: Array) -> tuple[Array, Array, Array]:
-    xp, rank = namespace(y), link.rank
-    y, omega = (xp.asarray(a).astype(np.float64, copy=False) for a in (y, omega))
-    covariance = np.atleast_2d(np.asarray(to_host(covariance), np.float64))
-    if y.ndim != 1 or omega.shape != (len(y), rank) or covariance.shape != (rank, rank):
+def _prior(link: Link, omega: Array, covariance: Array) -> tuple[Array, np.ndarray]:
+    rank, covariance = link.rank, np.atleast_2d(np.asarray(to_host(covariance), np.float64))
+    if omega.shape[1:] != (rank,) or covariance.shape != (rank, rank):
         raise InputError(
-            f"The denoiser of {link.name!r} takes y [row], omega [row, {rank}] and a {rank}×{rank} "
-            f"covariance, but got the shapes {y.shape}, {omega.shape} and {covariance.shape}."
+            f"The link {link.name!r} takes omega [row, {rank}] and a {rank}×{rank} covariance, "
+            f"but got the shapes {omega.shape} and {covariance.shape}."
         )
-    if not (xp.isfinite(y).all() and xp.isfinite(omega).all() and np.isfinite(covariance).all()):
-        raise InputError("The denoiser got NaN or infinity. Give it finite labels and means.")
-    covariance = (covariance + covariance.T) / 2
+    if not (namespace(omega).isfinite(omega).all() and np.isfinite(covariance).all()):
+        raise InputError("omega or the covariance has NaN or infinity. Give finite ones.")
+    return omega.astype(np.float64, copy=False), (covariance + covariance.T) / 2
+
+
+def _checked(link: Link, y: Array, omega: Array, covariance: Array) -> tuple[Array, Array, Array]:
+    xp = namespace(y)
+    y = xp.asarray(y).astype(np.float64, copy=False)
+    omega, covariance = _prior(link, xp.asarray(omega), covariance)
+    if y.shape != omega.shape[:1] or not xp.isfinite(y).all():
+        raise InputError("The denoiser needs one label for each row of omega, and no NaN.")
     if np.linalg.eigvalsh(covariance)[0] <= 0:
         raise InputError(
             "The denoiser needs a positive definite covariance. Floor its eigenvalues."

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice, pairwise
 from numbers import Integral, Real
@@ -12,7 +13,7 @@ import numpy as np
 from lofistream.data.generators.link import Link, as_link
 from lofistream.errors import InputError, suggest
 from lofistream.multiindex.theory.channel import Denoising, Slicing, channel_for, of_eigenvalues
-from lofistream.multiindex.theory.nodes import check_alpha, check_rank, wide_points
+from lofistream.multiindex.theory.nodes import WIDENING, check_alpha, check_rank, wide_points
 from lofistream.multiindex.theory.spectrum import spectral_limit
 
 MOST_ITERATIONS = 500
@@ -101,14 +102,14 @@ def bayes_error(link: Link | str, overlap: Any) -> float:
     link = as_link(link)
     check_rank(link)
     overlap, rank = _as_matrix(overlap, link.rank), link.rank
-    root = of_eigenvalues(overlap, lambda m: np.sqrt(m.clip(0, 1)))
-    spread = of_eigenvalues(overlap, lambda m: np.sqrt((1 - m).clip(0, 1)))
-    points, weights = wide_points(2**17, 3 * rank + 2 * bool(link.sampler))
-    shared = points[:, :rank] @ root
-    labels = []
-    for k in (1, 2):
-        z = shared + points[:, k * rank : (k + 1) * rank] @ spread
-        labels.append(link.labels(z, points[:, -k]) if link.sampler else link(z))
+    spread = of_eigenvalues(overlap, lambda m: np.sqrt((1 - m * m).clip(0, 1)))
+    # Each of the two z must reach as far into the tails as one alone does.
+    points, weights = wide_points(2**17, 2 * (rank + bool(link.sampler)), widening=2 * WIDENING)
+    first = points[:, :rank]
+    labels = [
+        link.labels(z, points[:, -k]) if link.sampler else link(z)
+        for k, z in enumerate((first, first @ overlap + points[:, rank : 2 * rank] @ spread), 1)
+    ]
     return float(weights @ (labels[0] - labels[1]) ** 2 / 2 + link.noise**2)
 
 
@@ -140,12 +141,13 @@ def _start(link: Link, alpha: float, start: Any) -> np.ndarray:
 
 
 def _as_matrix(overlap: Any, rank: int) -> np.ndarray:
-    matrix = np.asarray(overlap, float)
-    matrix = matrix * np.eye(rank) if not matrix.ndim else matrix
-    if matrix.shape == (rank, rank) and np.allclose(matrix, matrix.T, atol=1e-6):
-        values = np.linalg.eigvalsh(matrix)
-        if -1e-6 <= values[0] <= values[-1] <= 1 + 1e-6:
-            return matrix
+    with suppress(TypeError, ValueError):  # from what is not numbers
+        matrix = np.asarray(overlap, float)
+        matrix = matrix * np.eye(rank) if not matrix.ndim else matrix
+        if matrix.shape == (rank, rank) and np.allclose(matrix, matrix.T, atol=1e-6):
+            values = np.linalg.eigvalsh(matrix)
+            if -1e-6 <= values[0] <= values[-1] <= 1 + 1e-6:
+                return matrix
     raise InputError(
         f"An overlap is a number from 0 to 1, or a symmetric {rank}×{rank} matrix with such "
         f"eigenvalues, not {overlap!r}."

@@ -12,6 +12,7 @@ from lofistream.data.generators.link import Link
 from lofistream.errors import InputError
 
 MOST_RANK = 8
+WIDENING = 1.2  # of the points' deviation, shared between their coordinates
 _BITS = 30
 
 
@@ -55,11 +56,11 @@ def normal_points(count: int, width: int, seed: int = 0, skip: int = 0) -> np.nd
 
 
 def wide_points(
-    count: int, width: int, seed: int = 0, skip: int = 0
+    count: int, width: int, seed: int = 0, skip: int = 0, widening: float = WIDENING
 ) -> tuple[np.ndarray, np.ndarray]:
     """Points and weights for N(0, I). They are drawn wider, since polynomials live in the tails."""
     z = normal_points(count, width, seed, skip)
-    scale = 1 + 1.2 / width
+    scale = 1 + widening / width
     weights = np.exp(np.einsum("ij,ij->i", z, z) * ((1 - scale**2) / 2))
     z *= scale
     return z, weights / weights.sum()
