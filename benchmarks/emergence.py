@@ -11,6 +11,7 @@ from scipy.special import eval_hermitenorm
 
 import lofistream
 from lofistream import diagnostics
+from lofistream.diagnostics.spiked import FEWEST_ROWS
 
 # Four classes against six. Fashion-MNIST's are its tops, by name or by number.
 POSITIVE = {
@@ -72,10 +73,13 @@ def emergence_errors(options, data_set, name, earlier="fixed"):
 def score(work, rows, started):
     for kind, each in zip(("published", "ours", "measured"), rows, strict=True):
         print(f"{kind:>10}", *(f"{n:6.0f}" for n in each), file=sys.stderr)
+    # Both sides stop at the fewest rows, so agreeing there shows nothing.
+    rows = rows[:, (rows[1] != FEWEST_ROWS) | (rows[2] != FEWEST_ROWS)]
     theirs, (median, worst) = (errors(each, rows[2]) for each in rows[:2])
     report(
         f"Emergence, {work}",
-        f"median {median:.2f}x, worst {worst:.2f}x; published {theirs[0]:.2f}x, {theirs[1]:.1f}x; "
+        f"{rows.shape[1]} directions, median {median:.2f}x, worst {worst:.2f}x; "
+        f"published {theirs[0]:.2f}x, {theirs[1]:.1f}x; "
         f"{time.process_time() - started:.0f} s of CPU",
         "1.5x, 3x",
         median <= 1.5 and worst <= 3,
