@@ -143,6 +143,8 @@ class Prediction:
             self.operator.task.settings.order,
             self._denoised(sketch, head) if contrasts else None,
             contrasts.rank if contrasts else 1,
+            self.sketching.shares,
+            self.sketching.seed,
         )
 
     def _head_matrix(self, sketch: Sketch) -> np.ndarray:

@@ -16,6 +16,7 @@ from lofistream.features.fluctuations import RandomSigns, RowMoments, UnitWeight
 from lofistream.linalg.operator import project_away
 from lofistream.linalg.orthogonal import gaussian_like
 from lofistream.naming import split_seed
+from lofistream.sums.contrasts import ClassContrasts
 from lofistream.sums.crosses import Cross
 from lofistream.sums.moments import MeanSquare, Product
 from lofistream.sums.operators import StreamedMoment
@@ -81,6 +82,14 @@ class Sketching:
         finding = self._finding_plan().estimate.seconds if self._counts[1] else 0
         return finding + self._summing(basis)[2].estimate.seconds
 
+    @property
+    def shares(self) -> np.ndarray | None:
+        """Of the classes, if each is a contrast."""
+        contrasts = self.sample.contrasts
+        if not isinstance(contrasts, ClassContrasts):
+            return None
+        return contrasts.shares / contrasts.shares.sum()
+
     def run(self) -> Sketch:
         basis, (varied, probes) = self._basis(), self._counts
         head, tail = self.leading.shape[1] + varied, self._free - varied
@@ -93,8 +102,11 @@ class Sketching:
         signed = sums[:-1].reshape(-1, contrasts, *plain.shape)
         weighted, noise = signed[0], signed[1:]
         noise = noise - signs.mean[1:, None, None, None] * weighted
+        of_mean = noise[..., -1:, -1:].copy()
         if self.sample.task.settings.center:  # each set of rows subtracts its own mean weight
-            noise -= noise[..., -1:, -1:] * plain
+            noise -= of_mean * plain
+        if (shares := self.shares) is not None:  # and has its own shares, which are drawn apart
+            noise -= of_mean * weighted / np.sqrt(np.where(shares, shares, 1))[:, None, None]
         noise *= math.sqrt(features.rows)
         inner = (..., slice(-1), slice(-1))
         moments = (plain[-1, :-1], plain[inner], weighted[inner], noise[inner])

@@ -37,8 +37,10 @@ class Spiked:
     order: str = "magnitude"
     moments: np.ndarray | None = None  # each C_a in the head, for vector labels
     freedom: int = 1  # how many contrasts are independent
+    shares: np.ndarray | None = None  # if contrasts are classes; W is then the noise within each
+    seed: int = 0
 
-    def agreement(self, rows: float, count: int) -> np.ndarray:
+    def agreement(self, rows: int, count: int) -> np.ndarray:
         """Of the first `count` directions on `rows` rows with their limits, as [measure, direction]
         for each of MEASURES."""
         values, vectors = self._head(rows)
@@ -58,12 +60,20 @@ class Spiked:
         correlation = (share * spread[:, own, own] ** 2 / scale).clip(0, 1)
         return np.mean([overlaps[:, own, own], correlation, overlaps.sum(axis=2)], axis=1)
 
-    def _head(self, rows: float) -> tuple[np.ndarray, np.ndarray]:
+    def _head(self, rows: int) -> tuple[np.ndarray, np.ndarray]:
         """Eigenpairs for each draw and its negative, which halves the work for one accuracy."""
         noise = self.noise / np.sqrt(rows)
         if self.moments is None:
             return np.linalg.eigh(self.matrix + np.concatenate([noise[:, 0], -noise[:, 0]]))
-        cross, even = (self.moments @ noise).sum(axis=1), self.matrix + (noise @ noise).sum(axis=1)
+        matrix, moments = self.matrix, self.moments
+        if self.shares is not None:
+            # A class counts by its share of the rows at hand, and adds no noise if it has none.
+            counts = np.random.default_rng(self.seed).multinomial(rows, self.shares, len(noise))
+            gains = counts / (rows * np.where(self.shares, self.shares, 1))
+            matrix = matrix + np.tensordot(gains - 1, moments @ moments, 1)
+            moments = np.sqrt(gains)[..., None, None] * moments
+            noise *= (counts > 0)[..., None, None]
+        cross, even = (moments @ noise).sum(axis=1), matrix + (noise @ noise).sum(axis=1)
         odd = cross + cross.transpose(0, 2, 1)
         values, vectors = np.linalg.eigh(np.concatenate([even + odd, even - odd]))
         return np.sqrt(values.clip(0)), vectors
