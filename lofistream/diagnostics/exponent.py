@@ -12,6 +12,7 @@ from lofistream.arrays.hermite import monomial_count
 from lofistream.data.labels import Labels
 from lofistream.diagnostics.findings import Findings, along
 from lofistream.diagnostics.ridges import whitened_labels
+from lofistream.diagnostics.subject import Subject
 from lofistream.engine.passes import Features, Pass
 from lofistream.engine.planner import Client, plan_passes
 from lofistream.engine.runner import Runner
@@ -30,6 +31,17 @@ from lofistream.sums.spread import Spread
 MOST_WIDTH, LEAST_ROWS = 4096, 128
 MOST_UNFORMED, MOST_FORMED = 2**20, 2**16  # products: up to degree 3, and beyond
 _GROUPS, _FLIPS = 32, 9999
+
+
+def layer_exponent(subject: Subject, layer: int, stage: str, degree: int, level: float) -> Findings:
+    model = subject.model
+    features = Features(subject.source, model.feature_maps(layer, stage))
+    if subject.was_fitted(layer % len(model.layers)):
+        raise InputError(
+            "These are the rows that the layer was fitted on, where even noise would pass the "
+            "test. Give other rows as data."
+        )
+    return find_exponent(features, model.intake.labels, subject.runner, degree, level, subject.seed)
 
 
 def find_exponent(

@@ -1,7 +1,7 @@
 """A layer's operator on some rows: C = Ê[w z zᵀ], or M = Σ_a C_a² for vector labels."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -124,10 +124,7 @@ class LayerOperator:
         rank, found = min(rank, self.z.width), self.own_filter
         if found and rank <= (found.pairs.resolved if tolerance else len(found.pairs.values)):
             return found
-        route, settings = self.route(rank, tolerance), self._settings(rank)
-        with self.stream(route.plan, formed=route.name == "dense") as stream:
-            subject = f"layer {self.task.index}, {self.features.rows:,} rows"
-            return find_filter(stream, route, settings, self.runner.progress, subject)
+        return self._solved(rank, tolerance)
 
     def route(self, rank: int, tolerance: float | None = None) -> Route:
         task, (features, positions) = self.task, self._streamed
@@ -152,6 +149,24 @@ class LayerOperator:
             errors = (block * products).sum(axis=0) - to_device(values, stream.device)
         rounding = 1e-3 if found.tensor_cores else 100 * np.finfo(self.z.dtype).eps
         return found if float(abs(errors).max()) < rounding * abs(values).max() else None
+
+    def was_fitted(self) -> bool:
+        """On these very rows. A filter of rank 0 is known by its linear directions."""
+        if not (found := self.fitted) or len(found.pairs.values):
+            return self.own_filter is not None
+        again = replace(self, task=self.task.changed(deflate=True))._solved(0, None).linear
+        apart = again - found.linear @ (found.linear.T @ again)
+        return bool(abs(apart).max(initial=0) < 100 * np.finfo(self.z.dtype).eps)
+
+    def _solved(self, rank: int, tolerance: float | None) -> Filter:
+        route, settings, runner = self.route(rank, tolerance), self._settings(rank), self.runner
+        index, rows = self.task.index, self.features.rows
+        with (
+            runner.checkpoints.within(f"layer{index}-rows{rows}-rank{rank}-{tolerance}"),
+            self.stream(route.plan, formed=route.name == "dense") as stream,
+        ):
+            subject = f"layer {index}, {rows:,} rows"
+            return find_filter(stream, route, settings, runner.progress, subject)
 
     def _settings(self, rank: int) -> LayerSettings:
         settings = self.task.settings

@@ -44,7 +44,21 @@ class _Refits:
     copies: int
     runner: Runner
 
-    def agreement(self, size: int, seed: int) -> np.ndarray:
+    def agreements(self, sizes: list[int], seeds: list[int], *, until_settled: bool) -> np.ndarray:
+        """As [size, draw, measure, direction]. Checkpoints hold those that are done."""
+        checkpoints, draws = self.runner.checkpoints, len(seeds)
+        with checkpoints.within("refits"):
+            done = list((checkpoints.recall() or ([], 0))[0])
+            while (count := len(done)) < len(sizes) * draws:
+                may_end = until_settled and count and not count % draws
+                if may_end and np.nanmin(np.mean(done[-draws:], axis=0)) > _SETTLED:
+                    break
+                with checkpoints.within(f"subset{count}"):
+                    done.append(self._agreement(sizes[count // draws], seeds[count % draws]))
+                checkpoints.keep(np.array(done), 0)
+        return np.reshape(done, (-1, draws, *done[0].shape))
+
+    def _agreement(self, size: int, seed: int) -> np.ndarray:
         """Of one subset's directions with the reference's, as [measure, direction]."""
         source, count = self.rows.source, self.vectors.shape[1]
         features = Features(some_rows(source, size, seed, self.copies), self.rows.maps)
@@ -52,7 +66,8 @@ class _Refits:
         for task in self.earlier:
             entering = features.then(*maps)
             terms = LayerOperator(task, entering, self.runner).terms
-            maps += _within(task, terms).fit(entering, self.runner).maps
+            with self.runner.checkpoints.within(f"layer{task.index}"):
+                maps += _within(task, terms).fit(entering, self.runner).maps
         operator = LayerOperator(self.task, features.then(*maps), self.runner)
         vectors = operator.leading(count, _TOLERANCE).pairs.vectors[:, :count]
         # A kernel has as many features as its subset gave it landmarks.
@@ -106,7 +121,6 @@ def measure_emergence(
     pairs = operator.leading(directions, _TOLERANCE).pairs
     # Draws that hardly overlap need no more rows than this, however many there are.
     pool = subject.sample(draws * (chosen[-1] + held), "pool")
-    points = []
     with _cached(Features(pool, model.maps_before(first)), subject.runner) as rows:
         refits = _Refits(
             rows,
@@ -120,12 +134,9 @@ def measure_emergence(
             subject.runner,
         )
         seeds = [split_seed(subject.seed, "subset", draw) for draw in range(draws)]
-        for size in chosen:
-            points.append([refits.agreement(size, seed) for seed in seeds])
-            if sizes is None and np.nanmin(np.mean(points[-1], axis=0)) > _SETTLED:
-                break
+        points = refits.agreements(chosen, seeds, until_settled=sizes is None)
     facts = {"layer": index, "rows": total, "draws": draws, "earlier": earlier}
-    return Findings(_summary(np.array(points), np.array(chosen[: len(points)]), total), facts)
+    return Findings(_summary(points, np.array(chosen[: len(points)]), total), facts)
 
 
 def _summary(

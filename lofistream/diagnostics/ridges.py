@@ -48,7 +48,8 @@ class Ridges:
             total += plan.estimate.seconds
         return total
 
-    def run(self, source: Source) -> Findings:
+    def run(self, source: Source, fitted: bool) -> Findings:
+        """`fitted` says whether the filters have seen these rows."""
         subject, names = self.subject, self._representations()
         weighing, freedom = whitened_labels(subject.model.intake.labels, source, subject.runner)
         sums = [self._sums(name, maps, source, weighing) for name, maps in names.items()]
@@ -59,6 +60,7 @@ class Ridges:
         excess, floor = squares - floors, floors.mean(axis=1)
         # With few effective dimensions all draws share one noise, which is χ² as each one's is.
         typical, rare = chdtri(freedom, [0.5, 0.05]) / freedom
+        chance = rare * subject.copies * floor + fitted * self._optimism()[:, None]
         variables = along(
             "representation",
             "degree",
@@ -66,12 +68,19 @@ class Ridges:
             median=np.median(squares, axis=1) - typical * np.median(floors, axis=1),
             error=excess.std(axis=1, ddof=1) / np.sqrt(self._draws()),
             floor=floor,
-            resolved=squares.mean(axis=1) > rare * subject.copies * floor,
+            resolved=squares.mean(axis=1) > chance,
         )
         variables |= along("representation", representation=list(names))
         variables |= along("degree", degree=1 + np.arange(self.degree))
-        facts = {"rows": source.rows, "draws": self._draws(), "training_rows": int(subject.trained)}
+        facts = {"rows": source.rows, "draws": self._draws(), "training_rows": int(fitted)}
         return Findings(variables, facts)
+
+    def _optimism(self) -> np.ndarray:
+        """For each representation, about the most that fitting noise adds to a ρ²: the strongest
+        of p quadratic directions reaches 2p/n, and so may each one that a filter keeps."""
+        subject = self.subject
+        sizes = [0 if layer.basis is None else layer.basis.size for layer in subject.model.layers]
+        return 2 * np.cumsum([0, *sizes]) * subject.copies / subject.source.rows
 
     def _representations(self) -> dict[str, tuple[FeatureMap, ...]]:
         """A feature map is averaged over its positions, which share their directions."""
@@ -110,7 +119,8 @@ class Ridges:
 def measure_decay(
     subject: Subject, *, rows: int | None = None, degree: int = 4, draws: int = 256
 ) -> Findings:
-    return Ridges(subject, degree, draws).run(subject.sample(rows, "rows"))
+    fitted = subject.was_fitted(len(subject.model.layers) - 1)
+    return Ridges(subject, degree, draws).run(subject.sample(rows, "rows"), fitted)
 
 
 def whitened_labels(

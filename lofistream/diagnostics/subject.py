@@ -75,6 +75,12 @@ class Subject:
         train = settings_of(self.model)["data"]["train"]
         return self.trained and isinstance(train, dict) and "generator" in train
 
+    def was_fitted(self, last: int) -> bool:
+        """Whether the filters up to the layer `last` were fitted on these very rows."""
+        layers = self.model.layers[: last + 1]
+        first = next((index for index, each in enumerate(layers) if each.filter), None)
+        return first is not None and (self.trained or self.operator(first).was_fitted())
+
     def layer_index(self, layer: int | None) -> int:
         """By default, the first that filters."""
         layers = self.model.layers

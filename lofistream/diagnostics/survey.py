@@ -81,7 +81,7 @@ def _decay(subject: Subject, seconds: float) -> Findings:
         source = subject.sample(rows, "rows")
         return ridges.seconds(source), source
 
-    return ridges.run(_afforded(planned, subject.source.rows, seconds))
+    return ridges.run(_afforded(planned, subject.source.rows, seconds), subject.trained)
 
 
 def _afforded(

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from lofistream.errors import InputError
+from lofistream.errors import InputError, suggest
 from lofistream.features.affine import Standardize
 from lofistream.features.base import FeatureMap
 from lofistream.features.convolution import ConvLift
@@ -40,12 +40,17 @@ def layer_numbers(network: Network) -> list[int]:
 
 def with_named_weights(network: Network, named: Mapping[str, Any]) -> Network:
     """With any of its weights and biases that are `named`."""
-    steps, layers, found = list(_described(network)), [], False
-    for number, layer in zip(layer_numbers(network), network.layers, strict=True):
+    steps, numbers, layers = list(_described(network)), layer_numbers(network), []
+    known = [f"{number}.{part}" for number in numbers for part in ("weight", "bias")]
+    if not (keys := [key for key in named if str(key).endswith((".weight", ".bias"))]):
+        raise InputError('No array is named like "0.weight". Use the names that `weights` gives.')
+    for key in (key for key in keys if key not in known):
+        raise InputError(f"This model has no {key!r}. {suggest(key, known)}")
+    for number, layer in zip(numbers, network.layers, strict=True):
         given = {}
         for part in (part for part in ("weight", "bias") if f"{number}.{part}" in named):
             key, expected = f"{number}.{part}", steps[number][1][part]
-            given[part], found = np.asarray(named[key], expected.dtype), True
+            given[part] = np.asarray(named[key], expected.dtype)
             if given[part].shape != expected.shape:
                 raise InputError(
                     f"{key} has shape {given[part].shape}, but this model's has {expected.shape}. "
@@ -61,8 +66,6 @@ def with_named_weights(network: Network, named: Mapping[str, Any]) -> Network:
         if "bias" in given and (layer.bias is not None or given["bias"].any()):
             layer = replace(layer, bias=given["bias"].copy())
         layers.append(layer)
-    if not found:
-        raise InputError('No array is named like "0.weight". Use the names that `weights` gives.')
     return network.with_layers(layers)
 
 

@@ -5,10 +5,10 @@ Dataset, or a pair (x, y); a folder needs none, and then gives the run's own row
 are `allow_code`, and those of `Execution` (`client=`, `cluster=`, `memory=`).
 """
 
-import os
-from collections.abc import Mapping
-from contextlib import ExitStack, nullcontext
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from dataclasses import fields
+from functools import partial
 from numbers import Integral
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -18,24 +18,18 @@ import xarray
 from pydantic import Field
 
 from lofistream.data.labels import Encoded
-from lofistream.data.places import reaching_stores, remove, remove_if_empty
-from lofistream.data.source import Source
+from lofistream.data.places import is_url, reaching_stores
 from lofistream.data.writing import output_path
 from lofistream.diagnostics.aligning import Aligner, twin_alignment
-from lofistream.diagnostics.subject import Subject
 from lofistream.engine.execution import Execution
 from lofistream.engine.inputs import open_data
-from lofistream.engine.runner import Runner
 from lofistream.errors import InputError, suggest
-from lofistream.lofi.labelling import check_test_labels
 from lofistream.lofi.model import Model
 from lofistream.lofi.trained import Start, TrainedModel, TrainingTask
 from lofistream.lofi.training_settings import TrainingSettings
 from lofistream.pipeline.comparing import METHODS, TWINS, Comparison
-from lofistream.pipeline.examining import examined, labelled_rows, parse_options
-from lofistream.pipeline.folder import CHECKPOINTS, existing_folder
+from lofistream.pipeline.examining import opened, parse_options
 from lofistream.pipeline.given_job import given_job
-from lofistream.pipeline.reopening import reopen_job
 from lofistream.settings import Count, Settings
 
 _TRAINING_KEYS = (*Start.model_fields, *TrainingSettings.model_fields)
@@ -64,28 +58,20 @@ def train(
     steps, batch, rate, schedule, frozen, snapshots, ...: see the docs. Without a rate, one is
         chosen by short trials on the training rows.
     test: rows to score, into `result["test"]`.
-    checkpoints: a folder, through which the same call resumes after an interruption.
+    checkpoints: a folder, through which the same call resumes; by default a run's own.
     """
     asked, where = _apart(options)
-    saved = checkpoints and output_path(checkpoints) / CHECKPOINTS / "training"
-    with examined(model, data, where) as subject:
-        source, scored = (
-            subject.source,
-            _test_rows(subject, model if data is None else None, test, where),
-        )
-        task = TrainingTask.of(subject.model, source.rows, asked, "train")
-
-        def fit(runner: Runner) -> TrainedModel:
-            with runner.checkpoints.stage(saved) if saved else nullcontext():
-                return task.fit(source, runner)
-
-        with subject.runner.leasing(saved.parent) if saved else nullcontext():
-            trained = subject.runner.drive(fit)
+    with opened(model, data, where) as given:
+        source, scored = given.subject().source, None
+        if test is not None:
+            scored = Encoded(given.rows(test), given.model.intake.labels)
+        elif data is None:
+            scored = given.job.test()
+        task = TrainingTask.of(given.model, source.rows, asked, "train")
+        home = output_path(checkpoints) if checkpoints else None
+        trained = given.resumed(partial(task.fit, source), source, "train", asked, home=home)
         if scored:
-            trained.result["test"] = trained.evaluate(scored, subject.runner)
-        if saved:
-            remove(saved)
-            remove_if_empty(saved.parent)
+            trained.result["test"] = trained.evaluate(scored, given.runner)
     return trained
 
 
@@ -105,14 +91,17 @@ def alignment(
     stage, (asked, where) = _Asked.parse({"stage": stage}, "alignment").stage, _apart(options)
     starts = {name.lower(): start for name, start in TWINS.items()}
     twin = starts.get(other.lower()) if isinstance(other, str) else None
+    if isinstance(other, str) and not (twin or is_url(other) or Path(other).expanduser().exists()):
+        raise InputError(f"There is no twin or store {other!r}. {suggest(other, TWINS)}")
     if asked and not twin:
         raise InputError(f'{next(iter(asked))} is for training a twin: "layer-wise GD" or "SGD".')
-    with examined(model, data, where) as subject:
-        fitted, source = subject.model, subject.source
+    with opened(model, data, where) as given:
+        fitted, source = given.model, given.subject().source
         if twin:
             task = TrainingTask.of(fitted, source.rows, {"start": twin} | asked, "alignment")
-            return subject.runner.drive(lambda r: twin_alignment(task, source, r, stage)).dataset()
-        aligner, steps = Aligner(fitted, source, subject.runner, stage), _by_step(other)
+            follow = partial(twin_alignment, task, source, stage=stage)
+            return given.resumed(follow, source, twin, stage, asked).dataset()
+        aligner, steps = Aligner(fitted, source, given.runner, stage), _by_step(other)
         seen = {
             step: aligner.with_model(each)
             if isinstance(each, Model)
@@ -148,16 +137,11 @@ def baselines(
     out: a folder that keeps finished entries, and resumes the others.
     """
     (common, execution), names = parse_options(options), {m.lower(): m for m in METHODS}
-    given = {
-        "rows": [rows] if isinstance(rows, Integral) else rows,
-        "sgd": sgd,
-        "layerwise": layerwise,
-    }
-    asked, methods = (
-        _Asked.parse(given, "baselines"),
-        [methods] if isinstance(methods, str) else methods,
-    )
-    for method in methods or [None]:
+    sizes = [rows] if isinstance(rows, Integral) else rows
+    asked = _Asked.parse({"rows": sizes, "sgd": sgd, "layerwise": layerwise}, "baselines")
+    several = isinstance(methods, Iterable) and not isinstance(methods, str)
+    methods = (list(methods) or [None]) if several else [methods]
+    for method in methods:
         if str(method).lower() not in names:
             raise InputError(f"There is no method {method!r}. {suggest(method, METHODS)}")
     with ExitStack() as stack:
@@ -186,19 +170,6 @@ def _apart(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     return asked, {key: value for key, value in options.items() if key not in asked}
 
 
-def _test_rows(subject: Subject, folder: Any, test: Any, where: dict[str, Any]) -> Source | None:
-    (common, execution), labels = parse_options(where), subject.model.intake.labels
-    if test is not None:
-        source = labelled_rows(subject.model, test, execution)
-        check_test_labels(source, labels, subject.runner)
-        return Encoded(source, labels)
-    if not isinstance(folder, str | os.PathLike):
-        return None
-    return reopen_job(
-        existing_folder(str(folder)), subject.runner, allow_code=common.allow_code
-    ).test()
-
-
 def _by_step(other: Any) -> dict[int, Any]:
     if isinstance(other, TrainedModel):
         return other.snapshots or {0: other}
@@ -206,7 +177,7 @@ def _by_step(other: Any) -> dict[int, Any]:
         return {0: getattr(other, "model_", other)}
     if not (other and all(isinstance(step, Integral) for step in other)):
         raise InputError("A dict of features or models needs step numbers as its keys.")
-    return {int(step): each for step, each in other.items()}
+    return {int(step): getattr(each, "model_", each) for step, each in other.items()}
 
 
 def _scratch_folder(execution: Execution) -> TemporaryDirectory[str]:

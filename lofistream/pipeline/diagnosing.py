@@ -7,7 +7,7 @@ are `seed`, `allow_code`, and those of `Execution` (`client=`, `cluster=`, `memo
 
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Annotated, Any, Literal
 
 import xarray
@@ -17,7 +17,7 @@ from lofistream.data.labels import Encoded
 from lofistream.data.places import reaching_stores
 from lofistream.data.writing import output_path
 from lofistream.diagnostics.emerging import MOST_DIRECTIONS, predict_emergence
-from lofistream.diagnostics.exponent import find_exponent
+from lofistream.diagnostics.exponent import find_exponent, layer_exponent
 from lofistream.diagnostics.findings import Findings
 from lofistream.diagnostics.refits import measure_emergence
 from lofistream.diagnostics.ridges import MOST_DEGREE, measure_decay
@@ -28,7 +28,7 @@ from lofistream.errors import InputError, LofiWarning
 from lofistream.features.affine import Cast, working_dtype
 from lofistream.lofi.labelling import read_labels
 from lofistream.lofi.model import Model
-from lofistream.pipeline.examining import examined, parse_options
+from lofistream.pipeline.examining import opened, parse_options
 from lofistream.pipeline.folder import is_run_folder
 from lofistream.settings import Count, Settings
 
@@ -73,9 +73,7 @@ def spectrum(
     method: "exact", or "quadrature" with `steps` products of `probes` random vectors.
     """
     asked = _checked("spectrum", layer=layer, rows=rows, method=method, steps=steps, probes=probes)
-    with examined(model, data, options) as subject:
-        _check_rows(asked["rows"], subject.source.rows)
-        return layer_spectrum(subject, **asked).dataset()
+    return _examined(layer_spectrum, model, data, options, asked).dataset()
 
 
 def emergence(
@@ -93,8 +91,7 @@ def emergence(
     published_rows is the paper's estimate, from the effective_dimension.
     """
     asked = _checked("emergence", layer=layer, directions=directions, draws=draws)
-    with examined(model, data, options) as subject:
-        return predict_emergence(subject, **asked).dataset()
+    return _examined(predict_emergence, model, data, options, asked).dataset()
 
 
 def measured_emergence(
@@ -116,8 +113,7 @@ def measured_emergence(
     sizes = list(sizes) if isinstance(sizes, Iterable) else sizes
     given = {"directions": directions, "sizes": sizes, "draws": draws, "earlier": earlier}
     asked = _checked("measured_emergence", layer=layer, **given)
-    with examined(model, data, options) as subject:
-        return measure_emergence(subject, **asked).dataset()
+    return _examined(measure_emergence, model, data, options, asked).dataset()
 
 
 def decay(
@@ -134,9 +130,7 @@ def decay(
     asked = _checked("decay", rows=rows, degree=degree, draws=draws)
     if asked["degree"] > MOST_DEGREE:
         raise InputError(f"decay: degree is {degree}; the limit is {MOST_DEGREE}. Lower it.")
-    with examined(model, data, options, "test") as subject:
-        _check_rows(asked["rows"], subject.source.rows)
-        return measure_decay(subject, **asked).dataset()
+    return _examined(measure_decay, model, data, options, asked, "test").dataset()
 
 
 def information_exponent(
@@ -156,36 +150,43 @@ def information_exponent(
     `level` bounds the chance of an answer that is too low.
     """
     asked = _checked("information_exponent", layer=layer, degree=degree, level=level)
-    test = asked["degree"], asked["level"]
     if not _is_model(representation):
         if data is not None:
             raise InputError("Give a representation and its labels together, as a pair (h, y).")
-        return _concluded(_exponent_of_data(representation, options, *test), test[0])
-    with examined(representation, data, options, "test") as subject:
-        model = subject.model
-        features = Features(subject.source, model.feature_maps(asked["layer"], stage))
-        fitted = [index for index in subject.filtering if index <= layer % len(model.layers)]
-        if fitted and (subject.trained or subject.operator(fitted[0]).own_filter):
-            raise InputError(
-                "These are the rows that the layer was fitted on, where even noise would pass the "
-                "test. Give other rows as data."
-            )
-        found = find_exponent(features, model.intake.labels, subject.runner, *test, subject.seed)
-    return _concluded(found, test[0])
+        return _concluded(_exponent_of_data(representation, options, asked), asked)
+    asked["stage"] = stage
+    return _concluded(
+        _examined(layer_exponent, representation, data, options, asked, "test"), asked
+    )
+
+
+def _examined(
+    find: Callable[..., Findings],
+    model: Any,
+    data: Any,
+    options: dict[str, Any],
+    asked: dict[str, Any],
+    own: Literal["train", "test"] = "train",
+) -> Findings:
+    with opened(model, data, options) as given:
+        subject = given.subject(own)
+        if (rows := asked.get("rows") or 0) > (total := subject.source.rows):
+            raise InputError(f"rows is {rows:,}, but there are only {total:,}. Lower it.")
+        return given.examine(find, subject, **asked)
 
 
 @reaching_stores()
-def _exponent_of_data(data: Any, options: dict[str, Any], degree: int, level: float) -> Findings:
+def _exponent_of_data(data: Any, options: dict[str, Any], asked: dict[str, Any]) -> Findings:
     (common, execution), source = parse_options(options), open_data(data)
     with execution.runner(source.device) as runner:
         labels = read_labels(source, "auto", (), runner)
         cast = Cast(working_dtype(source.fields["x"].dtype).name)
         features = Features(Encoded(source, labels), (cast,))
-        return find_exponent(features, labels, runner, degree, level, common.seed)
+        return find_exponent(features, labels, runner, asked["degree"], asked["level"], common.seed)
 
 
-def _concluded(found: Findings, degree: int) -> xarray.Dataset:
-    if not found.attrs["exponent"] and (tested := len(found["degree"])) < degree:
+def _concluded(found: Findings, asked: dict[str, Any]) -> xarray.Dataset:
+    if not found.attrs["exponent"] and (tested := len(found["degree"])) < asked["degree"]:
         text = (
             f"No degree up to {tested} clears its noise, and degree {tested + 1} has too many "
             "products to test. Give a narrower representation, or more rows."
@@ -199,8 +200,3 @@ def _is_model(given: Any) -> bool:
     if isinstance(given, str | os.PathLike):
         return is_run_folder(output_path(os.fspath(given)))
     return isinstance(getattr(given, "model_", given), Model)
-
-
-def _check_rows(asked: int | None, rows: int) -> None:
-    if asked and asked > rows:
-        raise InputError(f"rows is {asked:,}, but there are only {rows:,}. Lower it.")

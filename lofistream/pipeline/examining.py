@@ -1,25 +1,31 @@
-"""From a user's model or run folder, data and keywords to what a diagnostic examines."""
+"""The one way from a user's model or run folder, data and keywords to rows and a runner."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import fields
+from dataclasses import dataclass, fields, replace
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from lofistream.data.labels import Encoded
-from lofistream.data.places import reaching_stores
+from lofistream.data.places import is_url, reaching_stores, remove, remove_if_empty
 from lofistream.data.source import Source
-from lofistream.diagnostics.subject import Subject, settings_of
+from lofistream.data.trees import content_digest
+from lofistream.diagnostics.subject import Subject
 from lofistream.engine.execution import Execution
-from lofistream.engine.inputs import check_like, open_data, open_path
+from lofistream.engine.runner import Runner
 from lofistream.errors import InputError, suggest
 from lofistream.lofi.labelling import check_test_labels
 from lofistream.lofi.model import Model
-from lofistream.pipeline.folder import existing_folder, load
+from lofistream.naming import digest
+from lofistream.pipeline.folder import CHECKPOINTS, RunFolder, existing_folder, load
+from lofistream.pipeline.given_job import labelled_rows, model_job
+from lofistream.pipeline.job import Job
 from lofistream.pipeline.reopening import code_folder, reopen_job
-from lofistream.pipeline.settings import DataSettings
 from lofistream.settings import Natural, Settings
+
+Result = TypeVar("Result")
 
 _WHERE = [field.name for field in fields(Execution)]
 
@@ -40,45 +46,99 @@ def parse_options(options: dict[str, Any]) -> tuple[Common, Execution]:
     return Common.parse(own, ""), Execution(**where)
 
 
+@dataclass(frozen=True)
+class Opened:
+    model: Model
+    folder: RunFolder | None  # if that is what was given
+    data: Source | None  # any rows that were given, with their labels as stored
+    common: Common
+    execution: Execution
+    runner: Runner
+
+    @cached_property
+    def job(self) -> Job:
+        """The run's own; or the one that the model would have had on the given rows."""
+        allowed = self.common.allow_code
+        if self.data:
+            sources, home = {"train": self.data}, self._code_folder or Path()
+            return model_job(self.model, sources, self.runner, home=home, allow_code=allowed)
+        assert self.folder
+        return reopen_job(self.folder, self.runner, allow_code=allowed)
+
+    def subject(self, own: Literal["train", "test"] = "train") -> Subject:
+        """Without given rows, the run's `own`; its training rows if it has no others."""
+        unseen = None
+        if self.data:
+            unseen = Encoded(self._checked(self.data), self.model.intake.labels)
+        elif own == "test":
+            unseen = self.job.unseen()
+        source = unseen or self.job.train()
+        how = (self._code_folder, self.common.seed)
+        return Subject(self.model, source, self.runner, not unseen, *how)
+
+    def rows(self, data: Any) -> Source:
+        """Further rows that a call was given, with their labels as stored."""
+        return self._checked(labelled_rows(self.model, data, self.execution))
+
+    def resumed(
+        self,
+        work: Callable[[Runner], Result],
+        source: Source,
+        *asked: Any,
+        home: Path | None = None,
+    ) -> Result:
+        """`work` on the rows of `source`, with checkpoints in `home`, or else in a run's folder
+        that can be written to. `asked` is all else that its result depends on."""
+        if not home and self.folder and not is_url(path := self.folder.path):
+            home = path if os.access(path, os.W_OK) else None
+        if not home:
+            return self.runner.drive(work)
+        maps = content_digest(self.model.maps_before(len(self.model.layers)))
+        name = digest(maps, source.fingerprint(), repr((self.common.seed, asked)))
+        saved = home / CHECKPOINTS / f"call-{name}"
+        result = self.runner.drive(partial(_staged, work, saved))
+        remove(saved)
+        remove_if_empty(saved.parent)
+        return result
+
+    def examine(self, find: Callable[..., Result], subject: Subject, **asked: Any) -> Result:
+        """find(subject, **asked), resumed."""
+        sent = replace(subject, runner=None)  # type: ignore[arg-type]  # a driver has its own
+
+        def work(runner: Runner) -> Result:
+            return find(replace(sent, runner=runner), **asked)
+
+        return self.resumed(work, subject.source, find.__name__, asked)
+
+    @property
+    def _code_folder(self) -> Path | None:
+        if not self.common.allow_code:
+            return None
+        return code_folder(self.folder) if self.folder else Path()
+
+    def _checked(self, source: Source) -> Source:
+        check_test_labels(source, self.model.intake.labels, self.runner)
+        return source
+
+
 @contextmanager
-def examined(
-    model: Any, data: Any, options: dict[str, Any], own: Literal["train", "test"] = "train"
-) -> Iterator[Subject]:
-    """Without `data`, a run folder gives its `own` rows; its training rows if it has no others."""
-    (asked, execution), folder = parse_options(options), None
+def opened(model: Any, data: Any, options: dict[str, Any]) -> Iterator[Opened]:
+    (common, execution), folder = parse_options(options), None
     with reaching_stores():
         if isinstance(model, str | os.PathLike):
             folder = existing_folder(os.fspath(model))
-            model = load(folder.path, allow_code=asked.allow_code)
+            model = load(folder.path, allow_code=common.allow_code)
         elif not isinstance(model := getattr(model, "model_", model), Model):
             raise InputError(
                 f"Give a fitted model or a run's folder first, not {type(model).__name__}."
             )
         if data is None and not folder:
             raise InputError("Give the labelled rows too, or a run's folder in place of its model.")
-        code = (code_folder(folder) if folder else Path()) if asked.allow_code else None
-        source = None if data is None else labelled_rows(model, data, execution)
-        with execution.runner(source.device if source else "cpu") as runner:
-            labels, trained = model.intake.labels, False
-            if source:
-                check_test_labels(source, labels, runner)
-                source = Encoded(source, labels)
-            else:
-                assert folder
-                job = reopen_job(folder, runner, allow_code=asked.allow_code)
-                trained = own == "train" or "test" not in job.sources
-                source = job.train() if trained else Encoded(job.sources["test"], labels)
-            yield Subject(model, source, runner, trained, code, asked.seed)
+        given = None if data is None else labelled_rows(model, data, execution)
+        with execution.runner(given.device if given else "cpu") as runner:
+            yield Opened(model, folder, given, common, execution, runner)
 
 
-def labelled_rows(model: Model, data: Any, execution: Execution) -> Source:
-    """Read as the model's test rows would be, with their labels as stored."""
-    intake, stored = model.intake, settings_of(model)["data"]
-    if isinstance(data, str | os.PathLike) or (isinstance(data, dict) and "source" in data):
-        reading = DataSettings.parse({**stored, "train": data, "test": None}, "data")
-        like: dict[str, Any] = {"like": intake.schema, "shape": intake.shape}
-        source = open_path(reading.files(reading.train), execution, role="test", **like)
-    else:
-        source = open_data(data, stored["x"], stored["y"])
-    check_like(source, intake.schema, intake.shape, "The data")
-    return source
+def _staged(work: Callable[[Runner], Result], saved: Path, runner: Runner) -> Result:
+    with runner.checkpoints.stage(saved):
+        return work(runner)

@@ -1,29 +1,20 @@
 """Which directions of a fitted model are real."""
 
-import os
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lofistream.diagnostics.findings import Findings, along
-from lofistream.diagnostics.subject import Subject, layer_task, settings_of
-from lofistream.engine.execution import Execution
 from lofistream.engine.passes import Features
 from lofistream.engine.runner import Runner
 from lofistream.errors import InputError
-from lofistream.lofi.labelling import check_test_labels
 from lofistream.lofi.model import Model
 from lofistream.lofi.noise import DRAWS
 from lofistream.lofi.rehearsal import HELD_SHARE, LEAST_EXAMPLES
 from lofistream.lofi.replication import replication
 from lofistream.lofi.significance import Significance
 from lofistream.lofi.vetting import REFITTED, beyond_noise
-from lofistream.pipeline.examining import examined, labelled_rows, parse_options
-from lofistream.pipeline.folder import existing_folder
-from lofistream.pipeline.job import Job, make_job
-from lofistream.pipeline.reopening import reopen_job
-from lofistream.pipeline.running import checked_job
-from lofistream.pipeline.settings import Pipeline
+from lofistream.pipeline.examining import opened
+from lofistream.pipeline.job import Job
 from lofistream.pipeline.vetting import job_vetting
 
 if TYPE_CHECKING:
@@ -52,18 +43,17 @@ def significance(
         Without any, the network is fitted again on some of the rows.
     quick: put only a sample of the rows under the null labels.
     """
-    with examined(model, data, options) as subject:
-        index, fitted, runner = subject.layer_index(layer), subject.model, subject.runner
-        if data is None:
-            allowed = subject.code_folder is not None
-            job = reopen_job(existing_folder(os.fspath(model)), runner, allow_code=allowed)
-        else:
-            job = _job_of(subject, index, data)
+    with opened(model, data, options) as given:
+        subject = given.subject()
+        index, job = subject.layer_index(layer), given.job
+        if given.data and not replace(subject, source=job.train()).operator(index).own_filter:
+            raise InputError(
+                f"Layer {index} was not fitted on these rows. Give the training data, and any "
+                "other rows as unseen."
+            )
         if unseen is not None:
-            rows = labelled_rows(fitted, unseen, parse_options(options)[1])
-            check_test_labels(rows, job.labels, runner)
-            job = replace(job, sources={**job.sources, "test": rows})
-        found = layer_significance(job, fitted, runner, quick=quick, only=index)[index]
+            job = replace(job, sources={**job.sources, "test": given.rows(unseen)})
+        found = layer_significance(job, given.model, given.runner, quick=quick, only=index)[index]
     if not found:
         raise InputError(
             f"Layer {index} cannot be tested: it has no eigenvector, a correction has changed its "
@@ -73,22 +63,6 @@ def significance(
     facts = {"layer": index, "significant": found.count, "noise_edge": found.edge}
     facts |= {key: getattr(found, key) for key in ("level", "rows", "note")}
     return Findings(along("direction", **arrays), facts).dataset()
-
-
-def _job_of(subject: Subject, index: int, data: Any) -> Job:
-    """The job that the model would have had, once its layer is seen to belong to these rows."""
-    model, runner = subject.model, subject.runner
-    for earlier in range(len(model.layers)):
-        layer_task(model, earlier, subject.code_folder)  # refuses code that is not allowed
-    pipeline = Pipeline.parse(settings_of(model), "the model's settings")
-    sources = {"train": labelled_rows(model, data, Execution())}
-    job = checked_job(make_job(pipeline, subject.code_folder or Path(), sources, runner), runner)
-    if not replace(subject, source=job.train()).operator(index).own_filter:
-        raise InputError(
-            f"Layer {index} was not fitted on these rows. Give the training data, and any other "
-            "rows as unseen."
-        )
-    return job
 
 
 def layer_significance(

@@ -104,6 +104,19 @@ def test_a_layer_is_tested_only_on_rows_that_it_has_not_seen(tmp_path):
     assert diagnostics.information_exponent(tmp_path / "test.zarr").exponent == 2
     with pytest.raises(InputError, match="was fitted on"):
         diagnostics.information_exponent(model, train)
+    linear = fitted(*train, {"rank": 0})
+    assert diagnostics.information_exponent(linear, test).rows == 1000
+    with pytest.raises(InputError, match="was fitted on"):
+        diagnostics.information_exponent(linear, train)
+
+
+def test_noise_that_a_layer_has_fitted_is_not_resolved():
+    x = np.random.default_rng(0).standard_normal((400, 41))
+    rows = x[:, 1:], np.sign(x[:, 0])
+    found = diagnostics.decay(fitted(*rows, {"rank": 1}), rows, draws=8)
+    assert found["mean"][1, 1] > 5 * found.floor[1, 1]
+    assert found.training_rows
+    assert not found.resolved[1].any()
 
 
 def test_sizes_beyond_the_test_are_named():

@@ -7,13 +7,16 @@ from samples import fit
 from lofistream import Execution, InputError, diagnostics
 from lofistream.data.labels import Encoded
 from lofistream.data.selection import Subset
+from lofistream.diagnostics.refits import _Refits
 from lofistream.diagnostics.single_rows import SingleRows
 from lofistream.diagnostics.spiked import Spiked, half_point
 from lofistream.diagnostics.subject import Subject
 from lofistream.diagnostics.survey import survey
+from lofistream.engine.checkpoints import Checkpoints
 from lofistream.engine.inputs import open_data
 from lofistream.naming import split_seed
-from lofistream.pipeline.examining import examined
+from lofistream.pipeline.examining import opened
+from lofistream.pipeline.folder import CHECKPOINTS
 
 PLAIN = {"rank": 4, "linear": False}
 
@@ -126,6 +129,15 @@ def test_the_predicted_curve_is_what_resampling_gives(kind):
         np.testing.assert_allclose(found.overlap.interp(n=rows), expected, atol=0.15)
 
 
+def test_few_rows_lack_most_of_many_classes():
+    x = np.random.default_rng(0).standard_normal((1500, 4))
+    y = np.round(4 * x[:, 0]).astype(int)
+    z = np.hstack([x, abs(x[:, :1] - [-1, 0, 1])])
+    found = diagnostics.emergence(fitted(z, y.astype(str), PLAIN), (z, y.astype(str)), draws=16)
+    expected = resampled_overlap(z, (y[:, None] == np.unique(y)) * 1.0, 16, 3, draws=30)
+    np.testing.assert_allclose(found.overlap.sel(n=16)[:3], expected, atol=0.2)
+
+
 @pytest.mark.parametrize("earlier", ["fixed", "refit"])
 def test_measured_agreement_is_that_of_plain_refits(earlier):
     x, y = uneven_rows(400, 8)
@@ -178,13 +190,43 @@ def test_a_convolutional_network_is_refitted_and_predicted(device):
 
 
 def test_workers_give_what_threads_give(client):
-    x, y = uneven_rows(600, 50)
+    x, y = uneven_rows(300, 45)
     model = fitted(x, y, PLAIN)
-    here, there = (
-        diagnostics.emergence(model, (x, y), directions=1, draws=4, **where)
-        for where in ({}, {"client": client})
-    )
-    np.testing.assert_allclose(there.overlap, here.overlap, atol=1e-8)
+    for call, name, how in [
+        (diagnostics.emergence, "overlap", {"directions": 1, "draws": 4}),
+        (diagnostics.measured_emergence, "correlation", {"sizes": [99], "draws": 2}),
+        (diagnostics.spectrum, "eigenvalue", {"method": "quadrature", "steps": 2}),
+        (diagnostics.decay, "mean", {"draws": 2}),
+    ]:
+        here, there = (call(model, (x, y), **how, **where) for where in ({}, {"client": client}))
+        np.testing.assert_allclose(there[name], here[name], atol=1e-8)
+
+
+def test_an_interrupted_call_on_a_run_resumes(tmp_path, monkeypatch):
+    layers = [{"rank": 2, "width": 12}, {"rank": 2, "width": 12}, {"rank": 1}]
+    fit(tmp_path, uneven_rows(200, 8), layers=layers, readout={"kind": "none"})
+    how = {"layer": 2, "directions": 2, "sizes": [50], "draws": 2, "earlier": "refit"}
+    calls, correlate, keep = [], _Refits._values, Checkpoints.keep
+
+    def saving(self, value, passes, **more):
+        keep(self, value, passes, **more)
+        if self.scope.name in ("filter-cpu", "refits"):
+            self.save()
+
+    def failing(*given):
+        calls.append(given)
+        if len(calls) == 3:  # in the second subset
+            raise KeyboardInterrupt
+        return correlate(*given)
+
+    straight = diagnostics.measured_emergence(tmp_path / "out", **how)
+    monkeypatch.setattr(Checkpoints, "keep", saving)
+    monkeypatch.setattr(_Refits, "_values", failing)
+    with pytest.raises(KeyboardInterrupt):
+        diagnostics.measured_emergence(tmp_path / "out", **how)
+    assert diagnostics.measured_emergence(tmp_path / "out", **how).identical(straight)
+    assert len(calls) == 5
+    assert not (tmp_path / "out" / CHECKPOINTS).exists()
 
 
 def test_a_survey_takes_fewer_rows_to_keep_its_budget():
@@ -206,7 +248,7 @@ def test_a_survey_of_a_run_draws_its_samples_from_one_reading(generated, tmp_pat
     recipe = {"train": {"generator": "planted", "dimension": 10, "rows": 4000, "strengths": [1]}}
     rows, data = (None, recipe) if generated else (uneven_rows(4000, 10), {})
     model = fit(tmp_path, rows, layers=[{"rank": 1}], data=data, readout={"kind": "none"})
-    with examined(tmp_path / "out", None, {}) as subject, subject.pooled() as pooled:
+    with opened(tmp_path / "out", None, {}) as given, given.subject().pooled() as pooled:
         assert pooled.sample(2000, "rows").locations() == []
         assert [pooled.sample(n, "rows").rows for n in (2000, 3999)] == [2000, 3999]
         found = survey(pooled)
