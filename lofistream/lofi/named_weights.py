@@ -44,8 +44,6 @@ def with_named_weights(network: Network, named: Mapping[str, Any]) -> Network:
     known = [f"{number}.{part}" for number in numbers for part in ("weight", "bias")]
     if not (keys := [key for key in named if str(key).endswith((".weight", ".bias"))]):
         raise InputError('No array is named like "0.weight". Use the names that `weights` gives.')
-    for key in (key for key in keys if key not in known):
-        raise InputError(f"This model has no {key!r}. {suggest(key, known)}")
     for number, layer in zip(numbers, network.layers, strict=True):
         given = {}
         for part in (part for part in ("weight", "bias") if f"{number}.{part}" in named):
@@ -66,6 +64,8 @@ def with_named_weights(network: Network, named: Mapping[str, Any]) -> Network:
         if "bias" in given and (layer.bias is not None or given["bias"].any()):
             layer = replace(layer, bias=given["bias"].copy())
         layers.append(layer)
+    for key in (key for key in keys if key not in known):
+        raise InputError(f"This model has no {key!r}. {suggest(key, known)}")
     return network.with_layers(layers)
 
 
