@@ -11,7 +11,7 @@ from lofistream.data.renaming import Renamed
 from lofistream.data.source import Source, Zip
 from lofistream.diagnostics.findings import Findings, along
 from lofistream.diagnostics.pairing import Agreement, Pairing
-from lofistream.diagnostics.subject import some_rows
+from lofistream.diagnostics.samples import some_rows
 from lofistream.engine.passes import Features
 from lofistream.engine.resources import client_threads
 from lofistream.engine.runner import Runner
@@ -117,7 +117,8 @@ class Aligner:
             asked = {"rank": rank, "linear": bool(found.linear.size), "flatten": not spatial}
             settings = LayerSettings.parse(asked, "")
             task = LayerTask(own.index or 1, settings, SolverSettings(), "raw", "relu", 0, 0)
-            bases[own.index] = replace(task, labels=labels).fit(features, self._runner).basis
+            with self._runner.checkpoints.within(f"filter{own.index}"):
+                bases[own.index] = replace(task, labels=labels).fit(features, self._runner).basis
         return bases  # type: ignore[return-value]
 
     def findings(self, steps: Mapping[int, Seen], filters: Mapping[int, np.ndarray]) -> Findings:
