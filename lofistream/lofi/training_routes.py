@@ -77,8 +77,8 @@ class Training:
                 failure = error
         if not plans:
             held = isinstance(self._order, Epochs) and self._order.buffer_rows
-            beside = f", with a buffer of {held:,} rows (shuffle_rows)," if held else ""
-            raise failure.about(f"Gradient descent{beside}")
+            fix = f" Or set shuffle_rows, to hold fewer than {held:,} rows." if held else ""
+            raise BudgetError("Gradient descent", failure.args[1] + fix, failure.needed)
         return min(plans.items(), key=lambda item: item[1].estimate.seconds)
 
     def passes(

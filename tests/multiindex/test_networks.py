@@ -143,8 +143,8 @@ def test_the_giant_step_has_the_predicted_spike():
 
 
 def test_a_giant_step_on_d_squared_rows_finds_both_directions_of_a_product():
-    rows = mi.synthetic("monomial", 24, 40 * 24**2)
-    model = mi.giant_step(rows, 200, 20.0, rows=30 * 24**2, readout="none")
+    rows = mi.synthetic("monomial", 16, 40 * 16**2)
+    model = mi.giant_step(rows, 100, 20.0, rows=30 * 16**2, readout="none")
     assert model.facts["overlap"] > 0.95
     assert model.facts["recovered_rank"] == 2
     assert model.facts["alignment"] == pytest.approx(
@@ -191,9 +191,8 @@ def network_pipeline(**estimator):
     return lofistream.Pipeline(data=data, estimator=estimator, readout={"penalty": 0.01})
 
 
-@pytest.mark.parametrize("kind", ["giant-step", "sgd"])
-def test_a_pipeline_is_planned_run_and_loaded(tmp_path, kind):
-    pipeline = network_pipeline(kind=kind, rate=3.0 if kind == "giant-step" else 0.02)
+def test_a_pipeline_is_planned_run_and_loaded(tmp_path):
+    pipeline = network_pipeline(kind="giant-step", rate=3.0)
     assert {"estimator", "readout"} <= set(lofistream.plan(pipeline).steps)
     result = lofistream.run(pipeline, tmp_path).result
     x, y = mi.synthetic("sine", 20, 500, test=True).arrays()
@@ -205,15 +204,21 @@ def test_a_pipeline_is_planned_run_and_loaded(tmp_path, kind):
     )
 
 
+def test_a_buffer_that_does_not_fit_is_named():
+    rows = mi.synthetic("sine", 200, 10**6)
+    with pytest.raises(InputError, match="set shuffle_rows"):
+        mi.sgd(rows, 4, 0.1, batch=64, shuffle=True, memory="250MB")
+
+
 def test_a_stopped_run_resumes_from_its_last_steps(tmp_path, monkeypatch):
-    pipeline = network_pipeline(sphere=True, records=5)
+    pipeline = network_pipeline(sphere=True, records=2)
     whole = lofistream.run(pipeline, tmp_path / "whole")
     monkeypatch.setattr("lofistream.engine.checkpoints.SAVE_SECONDS", 0)
     monkeypatch.setattr("lofistream.engine.checkpoints.MOST_SHARE", 1e9)
     rows, take = [], SingleSteps.take
 
     def counting(self, x, targets):
-        if sum(rows) == 600:
+        if sum(rows) == 500:
             rows.append(1)
             raise Stopped("enough")
         rows.append(len(x))

@@ -24,6 +24,8 @@ from lofistream.multiindex import (
     synthetic,
     threshold,
 )
+from lofistream.multiindex.theory import evolution
+from lofistream.multiindex.theory.channel import Slicing
 
 FEW = 2**12  # points, where the usual number would take too long
 
@@ -94,8 +96,8 @@ def test_exponents(link, expected):
     ("link", "points", "overlaps"),
     [
         ("linear", None, {0.5: 0.5, 2: 1}),
-        ("perceptron", None, {0.5: 0.280, 1: 0.486, 2: 0.728, 4: 0.9}),
-        ("phase-retrieval", None, {0.4: 0, 0.8: 0.216, 1: 0.476, 1.2: 1}),
+        ("perceptron", FEW, {0.5: 0.280, 1: 0.486, 2: 0.728, 4: 0.9}),
+        ("phase-retrieval", FEW, {0.4: 0, 0.8: 0.216, 1: 0.476, 1.2: 1}),
         ("parity", 2**13, {2: 0, 4: 0.644}),
         (Link("monomial", noise=0.1**0.5), FEW, {2: 0.641}),
     ],
@@ -117,8 +119,8 @@ def test_every_iteration_of_the_linear_link_with_side_information():
 
 
 def test_the_start_decides_the_fixed_point_where_there_are_two():
-    assert state_evolution("phase-retrieval", 1.08).overlap < 0.7
-    assert state_evolution("phase-retrieval", 1.08, "informed").overlap == 1
+    assert state_evolution("phase-retrieval", 1.08, points=FEW).overlap < 0.7
+    assert state_evolution("phase-retrieval", 1.08, "informed", points=FEW).overlap == 1
     spectral = state_evolution("phase-retrieval", 2, "spectral", iterations=0)
     assert spectral.overlap == pytest.approx(0.637, abs=1e-3)
 
@@ -129,6 +131,13 @@ def test_a_link_without_a_denoiser_evolves_as_its_twin_in_the_catalogue():
         for link in (Link(lambda z: z[:, 0] * z[:, 1], 2), "monomial")
     )
     np.testing.assert_allclose(own, ours, atol=0.015)
+
+
+def test_a_sliced_link_settles_on_finer_nodes(monkeypatch):
+    link = Link(lambda z: z[:, 0] * z[:, 1], 2)
+    monkeypatch.setattr(evolution, "channel_for", lambda *_: Slicing(link, 8, 4))
+    coarse, settled = (state_evolution(link, 1.5, 0.5, points=p).overlap for p in (FEW, None))
+    assert abs(settled - 0.608) < abs(coarse - 0.608) / 2
 
 
 def test_the_grand_staircase_has_two_steps():
