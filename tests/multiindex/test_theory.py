@@ -135,7 +135,7 @@ def test_a_link_without_a_denoiser_evolves_as_its_twin_in_the_catalogue():
 
 def test_a_sliced_link_settles_on_finer_nodes(monkeypatch):
     link = Link(lambda z: z[:, 0] * z[:, 1], 2)
-    monkeypatch.setattr(evolution, "channel_for", lambda *_: Slicing(link, 8, 4))
+    monkeypatch.setattr(evolution, "channel_for", lambda *_: Slicing(link, 16, 8))
     coarse, settled = (state_evolution(link, 1.5, 0.5, points=p).overlap for p in (FEW, None))
     assert abs(settled - 0.608) < abs(coarse - 0.608) / 2
 
