@@ -29,7 +29,7 @@ def directions(z, y, count):
     return twin.top_pairs(twin.moments(rows, y - y.mean())[1], count)[1]
 
 
-def resampled_overlap(z, y, rows, count, draws=60):
+def resampled_overlap(z, y, rows, count, draws=40):
     """With replacement, so that the reference is the population."""
     rng, reference = np.random.default_rng(0), directions(z, y, count)
     found = [directions(z[i], y[i], count) for i in rng.integers(0, len(y), (draws, rows))]

@@ -1,5 +1,6 @@
 """The gradient trainer, against plain loops and finite differences."""
 
+import tracemalloc
 from dataclasses import astuple, replace
 
 import numpy as np
@@ -13,6 +14,7 @@ from lofistream import Execution, InputError
 from lofistream.arrays.tile import Tile
 from lofistream.data.epochs import Epochs, Window
 from lofistream.engine import planner
+from lofistream.engine.footprint import PROCESS_BYTES
 from lofistream.engine.inputs import open_data
 from lofistream.engine.passes import Features
 from lofistream.features.activations import ACTIVATIONS
@@ -206,6 +208,24 @@ def test_training_resumes_bit_for_bit(route, tmp_path, monkeypatch):
         assert (
             resumed.snapshots[step].layers[0].matrix == straight.snapshots[step].layers[0].matrix
         ).all()
+
+
+@pytest.mark.parametrize(("route", "batch"), [("loop", 1), ("loop", 64), ("passes", 64)])
+def test_training_stays_within_its_planned_memory(route, batch):
+    wide = Network((layer(700, 700, "relu"), layer(700, 1, "identity")))
+    features = Features(open_data((RNG.standard_normal((200, 700)), Y[:200])))
+    asked = TrainingSettings(
+        steps=2, rate=0.01, batch=batch, route=route, momentum=0.5 * (batch > 1)
+    )
+    with Execution().runner() as runner:
+        planned = plan_training(wide, features, asked, runner.resources)[1].estimate.memory
+        tracemalloc.start()
+        try:
+            train_network(wide, features, asked, runner)
+            peak = tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+    assert peak <= planned - PROCESS_BYTES
 
 
 def test_small_batches_loop_and_large_ones_are_passes():
