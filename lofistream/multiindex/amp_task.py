@@ -23,9 +23,11 @@ from lofistream.features.base import FeatureMap
 from lofistream.multiindex.amp_iteration import Iterate, Update
 from lofistream.multiindex.amp_pass import CavityScores, Denoise, Mean
 from lofistream.multiindex.amp_start import Start, Starting
+from lofistream.multiindex.confirming import Confirming
 from lofistream.multiindex.estimator import EstimatorTask, Recovery, Setup, Steps, overlap
 from lofistream.multiindex.frame import Frame, check_sizes, fit_frame, plan_frame, planned_output
 from lofistream.multiindex.linked import (
+    NOT_RECOVERED,
     LinkedSettings,
     decoding,
     is_true_link,
@@ -68,6 +70,19 @@ class AmpTask(EstimatorTask):
         return planned_output(x, self.link.rank, centred=self.settings.whiten)
 
     def plan(self, features: Features, resources: Resources) -> Steps:
+        steps = self._plan_fit(features, resources)
+        again = partial(self._without_readout._plan_fit, resources=resources)
+        return steps | self._confirming.plan(features, resources, again)
+
+    def fit(self, features: Features, runner: Runner, scratch: Path | None) -> Recovery:
+        if scratch is None:
+            with temporary_folder() as folder:
+                return self.fit(features, runner, folder)
+        found = self._fit(features, runner, scratch / "first")
+        again = partial(self._without_readout._fit, runner=runner, scratch=scratch / "second")
+        return self._confirming.confirmed(found, features, runner, again)
+
+    def _plan_fit(self, features: Features, resources: Resources) -> Steps:
         check_sizes(features, self.setup, self.link.rank, whiten=self.settings.whiten)
         steps, white = plan_frame(features, resources, whiten=self.settings.whiten)
         steps |= self._starting.plan(white, resources)
@@ -80,10 +95,7 @@ class AmpTask(EstimatorTask):
             steps["estimator readout"] = route.name, route.plan
         return steps
 
-    def fit(self, features: Features, runner: Runner, scratch: Path | None) -> Recovery:
-        if scratch is None:
-            with temporary_folder() as folder:
-                return self.fit(features, runner, folder)
+    def _fit(self, features: Features, runner: Runner, scratch: Path) -> Recovery:
         dtype, rank = features.fields["x"].dtype, self.link.rank
         frame = fit_frame(features, runner, rank, whiten=self.settings.whiten)
         white = features.then(*frame.maps(dtype))
@@ -120,6 +132,14 @@ class AmpTask(EstimatorTask):
 
     def functions(self) -> list[UserFunction]:
         return link_functions(self.link)
+
+    @property
+    def _confirming(self) -> Confirming:
+        return Confirming(self.link, self.setup, self.settings.whiten, uses_likelihood=True)
+
+    @property
+    def _without_readout(self) -> "AmpTask":
+        return replace(self, setup=replace(self.setup, readout=None))
 
     @property
     def _starting(self) -> Starting:
@@ -202,7 +222,7 @@ class AmpTask(EstimatorTask):
         found *= predicts and not below
         change = max(state.changes[:found], default=0)
         converged = update.settled(state) or change < settings.tolerance
-        doubts = [] if found else [f"Not recovered: {reason}. AMP's directions may be noise."]
+        doubts = [] if found else [f"{NOT_RECOVERED}: {reason}. AMP's directions may be noise."]
         if not converged:
             doubts.append(
                 f"AMP did not settle in {state.passes} passes: its last step was "

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -11,8 +11,8 @@ import numpy as np
 
 from lofistream.data.generators.base import Generated
 from lofistream.data.generators.link import Link, as_link
-from lofistream.data.generators.multi_index import MultiIndexRows
 from lofistream.data.labels import Encoded, Labels
+from lofistream.data.places import absolute
 from lofistream.data.source import Source
 from lofistream.engine.execution import Execution
 from lofistream.engine.inputs import open_data
@@ -34,6 +34,7 @@ from lofistream.multiindex.estimator import (
 )
 from lofistream.multiindex.kinds import settings_type
 from lofistream.multiindex.model import RecoveredModel, describe_recovery
+from lofistream.multiindex.provenance import known_basis, known_link
 from lofistream.multiindex.row_state import temporary_folder
 from lofistream.naming import split_seed
 from lofistream.settings import Natural, Settings
@@ -64,20 +65,24 @@ def estimate(
 ) -> RecoveredModel:
     """`settings` is an [estimator] table, which `options` may add to.
 
-    `truth` is U [feature, direction]. Generated rows bring their own, and their link. `adapt`
-    gives the task what a table cannot hold, such as an array.
+    `truth` is U [feature, direction]. Generated rows and stores bring their own, and their link.
+    `adapt` gives the task what a table cannot hold, such as an array.
     """
     where = Execution(**_taken(options, [field.name for field in fields(Execution)]))
     if isinstance(options.get("readout"), str):
         options["readout"] = {"kind": options["readout"]}
     asked = _Options.parse(_taken(options, _Options.model_fields), caller)
-    chosen = settings_type(settings["kind"]).parse({**settings, **options}, caller)
+    kind = settings_type(settings["kind"])
+    if isinstance(link, str) and "link" in kind.model_fields:  # so that rank= and the like apply
+        options["link"], link = link, None
+    chosen = kind.parse({**settings, **options}, caller)
     opened = isinstance(data, Source)
     source = data if opened else open_data(data, asked.x, asked.y, absent=asked.absent)
     x, seed = source.fields["x"], partial(split_seed, asked.seed)
-    teacher = _teacher(source, truth)
-    if link is None and isinstance(source, MultiIndexRows):
-        link = source.link
+    stored = isinstance(data, str | Path) and (asked.x, asked.y) == ("x", "y")
+    location = absolute(data) if stored else None
+    teacher = known_basis(source, location) if truth is None else _given_basis(truth, x.width)
+    made, assumed = known_link(source, location), None if link is None else as_link(link)
     first = Cast(working_dtype(x.dtype, asked.precision).name)
 
     with where.runner(source.device) as runner:
@@ -92,9 +97,9 @@ def estimate(
         own, after = (readout, None) if chosen.own_readout else (None, readout)
         if reading.kind == "none":
             own = after = None
-        known = (None if link is None else as_link(link), lambda: teacher)
-        generated = isinstance(source, Generated)
-        setup = Setup(labels, seed, asked.solver, own, Path(), *known, generated=generated)
+        setup = Setup(labels, seed, asked.solver, own, Path(), made or assumed, lambda: teacher)
+        generated = bool(made) or isinstance(source, Generated)
+        setup = replace(setup, generated=generated, gaussian=bool(made), assumed=assumed)
         task = adapt(chosen.task(setup))
         features = Features(Encoded(source, labels), (first,))
         steps = task.plan(features, runner.resources).values()
@@ -140,9 +145,6 @@ def _labels(source: Source, task: str, runner: Runner) -> Labels:
     return read_labels(source, task, (), runner)
 
 
-def _teacher(source: Source, truth: Any) -> np.ndarray | None:
-    if truth is None:
-        return hidden_basis(source.truth()) if isinstance(source, Generated) else None
-    if (basis := hidden_basis(truth)) is not None:
-        return basis
-    return nearest_basis(as_columns(truth, source.fields["x"].width, "truth"))
+def _given_basis(truth: Any, width: int) -> np.ndarray:
+    basis = hidden_basis(truth)
+    return nearest_basis(as_columns(truth, width, "truth")) if basis is None else basis

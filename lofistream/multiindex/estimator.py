@@ -53,6 +53,8 @@ class Setup:
     teacher: Callable[[], np.ndarray | None] = lambda: None  # U [feature, direction], likewise
     copies: int = 1  # consecutive rows that are one example
     generated: bool = False  # whether the rows are known to be in random order
+    gaussian: bool = False  # whether `link` is known to have made them, from standard normal x
+    assumed: Link | None = None  # the link that a Python call was given
 
 
 class EstimatorTask(ABC):

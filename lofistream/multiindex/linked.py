@@ -19,6 +19,8 @@ from lofistream.features.base import FeatureMap
 from lofistream.multiindex.estimator import EstimatorSettings, Setup
 from lofistream.user_code import UserFunction
 
+NOT_RECOVERED = "Not recovered"
+
 
 class LinkedSettings(EstimatorSettings, LinkSettings):
     """Without a link of its own, it takes the one that generated the data."""
@@ -35,12 +37,12 @@ class LinkedSettings(EstimatorSettings, LinkSettings):
     def assumed_link(self, setup: Setup) -> Link:
         if self.link or self.sampler:
             return self.build(setup.folder)
-        if setup.link is None:
+        if not (link := setup.assumed or setup.link):
             raise InputError(
                 f'The estimator "{self.kind}" needs the link, and the data does not name one of '
                 'ours. Give it as link, or use "learned", which needs none.'
             )
-        return replace(setup.link, noise=self.noise) if self.noise else setup.link
+        return replace(link, noise=self.noise) if self.noise else link
 
 
 def is_true_link(link: Link, setup: Setup) -> bool:

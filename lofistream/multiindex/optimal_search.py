@@ -19,9 +19,7 @@ from lofistream.features.base import FeatureMap, apply_maps
 from lofistream.linalg.lanczos import Eigenpairs
 from lofistream.multiindex.cavity import Bulk, Pulls, least_separation
 from lofistream.multiindex.estimator import Setup
-from lofistream.multiindex.linked import (
-    decoding,
-)
+from lofistream.multiindex.linked import decoding
 from lofistream.multiindex.search import (
     SCALAR,
     Problem,
@@ -70,7 +68,6 @@ class Outliers:
     separations: np.ndarray
     count: int
     overlaps: np.ndarray  # that each beyond it is estimated to have with U
-    variances: np.ndarray  # of x along each, for a row that it has not seen
     reaction: np.ndarray  # Q at the first
     rank: int
     route: str
@@ -150,13 +147,13 @@ class OptimalSearch:
         count = int((separations > least_separation(search.width)).sum())
         count *= alpha > threshold(self.link)
         reactions = np.array([each.reaction for each in cavities])
-        overlaps = variances = np.zeros(0)
+        overlaps = np.zeros(0)
         if count:
             (sizes,) = stream.run(
                 self._pulling(search, pairs.vectors[:, : len(cavities)], reactions)
             )
-            overlaps, variances = (1 - alpha * sizes[0] / sizes[1]).clip(0), sizes[1]
-        facts = (overlaps, variances, reactions[:1].sum(axis=0), self.link.rank, search.name)
+            overlaps = (1 - alpha * sizes[0] / sizes[1]).clip(0)
+        facts = (overlaps, reactions[:1].sum(axis=0), self.link.rank, search.name)
         return Outliers(problem, pairs, separations, count, *facts, stream.passes)
 
     def _pulling(self, search: Search, vectors: np.ndarray, reactions: np.ndarray) -> Pass:

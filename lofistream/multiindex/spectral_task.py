@@ -1,7 +1,7 @@
 """The optimal spectral estimator: eigenvectors of Ê[T(y) ⊗ x xᵀ], T = I − E[z zᵀ | y]⁻¹."""
 
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,24 +15,22 @@ from lofistream.engine.resources import Resources
 from lofistream.engine.runner import Runner
 from lofistream.features.base import FeatureMap
 from lofistream.multiindex.cavity import leading_span
+from lofistream.multiindex.confirming import Confirming
 from lofistream.multiindex.estimator import EstimatorTask, Recovery, Setup, Steps
 from lofistream.multiindex.frame import check_sizes, fit_frame, plan_frame, planned_output
 from lofistream.multiindex.linked import (
+    NOT_RECOVERED,
     LinkedSettings,
     is_true_link,
     link_functions,
     too_few_rows,
 )
 from lofistream.multiindex.optimal_search import OptimalSearch
-from lofistream.multiindex.search import (
-    unconverged,
-)
+from lofistream.multiindex.search import unconverged
 from lofistream.multiindex.theory.preprocessing import CLIP, optimal_weights
 from lofistream.multiindex.theory.recovery import threshold
 from lofistream.multiindex.theory.spectrum import spectral_limit
 from lofistream.user_code import UserFunction
-
-_FAR_FROM_WHITE = 2.0  # a factor in the variance of x along an eigenvector
 
 
 class SpectralSettings(LinkedSettings):
@@ -52,13 +50,26 @@ class SpectralTask(EstimatorTask):
         return planned_output(x, self.search.link.rank, centred=self.search.whitened)
 
     def plan(self, features: Features, resources: Resources) -> Steps:
+        plan_fit = partial(self._plan_fit, resources=resources)
+        return plan_fit(features) | self._confirming.plan(features, resources, plan_fit)
+
+    def fit(self, features: Features, runner: Runner, scratch: Path | None) -> Recovery:
+        fit = partial(self._fit, runner=runner)
+        return self._confirming.confirmed(fit(features), features, runner, fit)
+
+    @property
+    def _confirming(self) -> Confirming:
+        search = self.search
+        return Confirming(search.link, search.setup, search.whitened, uses_likelihood=False)
+
+    def _plan_fit(self, features: Features, resources: Resources) -> Steps:
         search = self.search
         check_sizes(features, search.setup, search.link.rank, whiten=search.whitened)
         steps, white = plan_frame(features, resources, whiten=search.whitened)
         chosen, plan = search.choose(white, resources)
         return steps | {"estimator": (chosen.name, plan)}
 
-    def fit(self, features: Features, runner: Runner, scratch: Path | None) -> Recovery:
+    def _fit(self, features: Features, runner: Runner) -> Recovery:
         search, dtype, rank = self.search, features.fields["x"].dtype, self.search.link.rank
         frame = fit_frame(features, runner, rank, whiten=search.whitened)
         white = features.then(*frame.maps(dtype))
@@ -71,14 +82,8 @@ class SpectralTask(EstimatorTask):
         reason = "the leading eigenvalue is not clear of the noise bulk. More rows may reveal some"
         if alpha <= least:
             reason = too_few_rows(alpha, least)
-        elif found.count and abs(np.log(found.variances[0])) > np.log(_FAR_FROM_WHITE):
-            count = 0
-            reason = (
-                f"x has variance {found.variances[0]:.3g} along the leading eigenvector, so it is "
-                "not white. Set whiten = true"
-            )
         if not count:
-            doubts += (f"Not recovered: {reason}. The spectral directions may be noise.",)
+            doubts += (f"{NOT_RECOVERED}: {reason}. The spectral directions may be noise.",)
         facts = {
             "route": found.route,
             "passes": found.passes,

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from lofistream.data.generators.base import Draw, Generated, Recipe
+from lofistream.data.generators.base import TRUTH, Draw, Generated, Recipe
 from lofistream.data.generators.gaussian import GaussianRows
 from lofistream.data.places import absolute
 from lofistream.data.stores import origin_of
@@ -16,8 +16,6 @@ from lofistream.errors import InputError
 from lofistream.pipeline.files import load_recipe
 from lofistream.pipeline.records import load_record, save_record
 from lofistream.pipeline.settings import Pipeline
-
-_TRUTH = "truth"
 
 
 def generate(
@@ -46,7 +44,7 @@ def generate(
             "data",
             "generating",
             compress=not isinstance(source, GaussianRows),  # Gaussian values do not shrink
-            finish=lambda draft: save_record(draft / _TRUTH, source.truth()),
+            finish=lambda draft: save_record(draft / TRUTH, source.truth()),
             origin=source.origin(),
         )
     return source
@@ -58,7 +56,7 @@ def truth(data: str | Path | Mapping[str, Any], *, seed: int = 0) -> Any:
         return _recipe_rows(data, {}, seed, None).truth()
     if not origin_of(location := absolute(data)):
         raise InputError(f"{data} was not written by `lofistream generate`, so it has no truth.")
-    return load_record(f"{location}/{_TRUTH}", allow_code=False)
+    return load_record(f"{location}/{TRUTH}", allow_code=False)
 
 
 def recipe_source(

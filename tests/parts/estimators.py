@@ -5,6 +5,7 @@ import numpy as np
 from lofistream.data.generators.link import Link
 from lofistream.multiindex.amp_pass import CavityScores, Denoise, Mean
 from lofistream.multiindex.cavity import Pulls
+from lofistream.multiindex.confirming import Squares
 from lofistream.multiindex.held_out import Fold, HeldProfile
 from lofistream.multiindex.inverse_moments import Affine, Gram, RandomSigns
 from lofistream.multiindex.linked import Decoded
@@ -30,6 +31,7 @@ MAPS = [
     CavityScores(normal(6, 2), units=UNITS),
     Denoise(Link("monomial", noise=0.5), np.eye(2) / 2, baseline=True),
     Decoded(doubles(7)),
+    Squares(normal(6, 2)),
     OptimalWeigh(WEIGHTS, "scalar", 1),
     OptimalWeigh(WEIGHTS, "axes", 2),
     OptimalWeigh(WEIGHTS, "entries", 3),

@@ -15,6 +15,8 @@ from lofistream.data.source import Reader, Source
 from lofistream.naming import digest
 from lofistream.settings import Count, Settings
 
+TRUTH = "truth"  # the name of its record in a generated store
+
 MOST_ROWS = 2**42
 ROW_KEYS = ("rows", "rows_ratio", "rows_exponent")  # the ways to give n
 
