@@ -207,6 +207,7 @@ class AmpTask(EstimatorTask):
         found = int((strengths > min(max(4 / math.sqrt(len(state.estimate)), 0.02), 0.5)).sum())
         # The user's own denoiser gives no likelihood.
         predicts = bool(self.link.denoiser) or gained * rows >= _LEAST_EVIDENCE
+        misled = not predicts and gained * rows < -_LEAST_EVIDENCE
         helped = settings.side_information or settings.start == "informed"
         least = 0.0
         with suppress(InputError):  # of a rank too high for the theory
@@ -214,10 +215,15 @@ class AmpTask(EstimatorTask):
         reason = "no direction stands out from chance. More rows, or passes, may reveal some"
         if below := update.alpha <= least:
             reason = too_few_rows(update.alpha, least)
-        elif (found or gained < -0.1) and not predicts:
+        elif misled:
             reason = (
                 "its scores do not predict the labels. Check the link and its noise, and set "
                 "whiten = true unless x is white"
+            )
+        elif found and not predicts:
+            reason = (
+                f"the evidence for its scores is {gained * rows:.1f}, and {_LEAST_EVIDENCE:g} "
+                "would rule out chance. They can still be real, and more rows would tell"
             )
         found *= predicts and not below
         change = max(state.changes[:found], default=0)
@@ -228,13 +234,9 @@ class AmpTask(EstimatorTask):
                 f"AMP did not settle in {state.passes} passes: its last step was "
                 f"{change:.2g} of the estimate. Raise max_passes, or lower damping."
             )
-        return {
-            "converged": converged,
-            "recovered": found > 0,
-            "recovered_rank": found,
-            "estimated_overlap": float(state.history[0][-1]),
-            "evidence": gained,
-        }, tuple(doubts)
+        facts = {"converged": converged, "recovered": found > 0, "recovered_rank": found}
+        claim = {} if misled else {"estimated_overlap": float(state.history[0][-1])}
+        return facts | claim | {"evidence": gained}, tuple(doubts)
 
 
 def _summing(*maps: FeatureMap) -> Pass:

@@ -28,7 +28,9 @@ from lofistream.sums.rows import Collect
 _SURE = 4.0  # standard errors
 _LEAST_HELD = 16  # rows
 _SHARED = 0.25  # the squared cosine from which a direction of the second fit is one of the first
-_NOT_WHITE = "x is not white with mean 0, as the estimator assumes"
+_GROSS = 1.5  # a factor on a variance
+_NOT_WHITE = "x is not quite white with mean 0"
+_FAR_FROM_WHITE = "x is far from white with mean 0"
 
 
 @dataclass(frozen=True)
@@ -85,7 +87,9 @@ class Confirming:
         if self._trusted or not (fault := self._fault(found.basis, features, runner)):
             return found
         count, reason = 0, "there are too few rows to hold some out and test on them"
-        if parts := self._split(features):
+        if fault == _FAR_FROM_WHITE:  # where a direction can predict y and yet be far from U
+            reason = "that bends the directions"
+        elif parts := self._split(features):
             runner.progress.step("estimator: fitting again, to test on held-out rows")
             with runner.checkpoints.within("second"):
                 basis = fit(parts[1]).basis
@@ -95,7 +99,8 @@ class Confirming:
             count = int((np.linalg.svd(found.basis.T @ passed)[1] ** 2 > _SHARED).sum())
             reason = f"no direction held on {parts[0].rows:,} rows that a second fit had not seen"
         doubts = tuple(each for each in found.doubts if not each.startswith(NOT_RECOVERED))
-        fix = "Set whiten = true" if fault == _NOT_WHITE else "Check the link and its noise"
+        whitening = fault in (_NOT_WHITE, _FAR_FROM_WHITE)
+        fix = "Set whiten = true" if whitening else "Check the link and its noise"
         if not count:
             doubts += (
                 f"{NOT_RECOVERED}: {fault}, and {reason}. The directions may be noise. {fix}, or "
@@ -104,7 +109,7 @@ class Confirming:
         elif fault == _NOT_WHITE:
             doubts += (f"{fault}, so its directions can be tilted from the true ones. {fix}.",)
         facts = {key: value for key, value in found.facts.items() if key != "estimated_overlap"}
-        facts |= {"recovered": count > 0, "recovered_rank": count, "held_out": True}
+        facts |= {"recovered": count > 0, "recovered_rank": count, "broken_assumption": fault}
         return replace(found, facts=facts, doubts=doubts)
 
     @property
@@ -134,8 +139,8 @@ class Confirming:
             return "whitened rows need not be Gaussian"
         x, sample = features.fields["x"], self._picking.sample(features, MOST_ROWS)
         squares, y = run_once(sample, self._sampling(basis.astype(x.dtype, "C")), runner)
-        if not _is_white(squares.astype(np.float64), x.width, features.rows):
-            return _NOT_WHITE
+        if fault := _colour(squares.astype(np.float64), x.width, features.rows):
+            return fault
         if self.uses_likelihood and self.link.denoiser:
             return "your denoiser gives no likelihood to judge by"
         if self.uses_likelihood and not _follows(self.link, y.ravel()):
@@ -143,16 +148,19 @@ class Confirming:
         return ""
 
 
-def _is_white(squares: np.ndarray, width: int, rows: int) -> bool:
-    """From `Squares` of a sample of the rows. Correlated columns and heavy tails both spread the
-    rows' norms. A direction that has seen the rows has a variance within Marchenko and Pastur's."""
-    norms, error = squares[:, 0], _SURE * math.sqrt(2 / len(squares))
-    deviations = np.sqrt(squares[:, 1:].mean(axis=0))
-    return bool(
-        abs(norms.mean() - 1) <= error / math.sqrt(width)
-        and norms.var() * width / 2 <= 1 + error * math.sqrt(1 + 6 / width)
-        and abs(deviations - 1).max() <= math.sqrt(width / rows) + error / 2
+def _colour(squares: np.ndarray, width: int, rows: int) -> str:
+    """How x is not white, from `Squares` of a sample. Correlated columns and heavy tails spread the
+    rows' norms. Along any direction, white rows have a deviation within 1 ± √(d/n)."""
+    size, error = max(squares[:, 0].mean(), 1e-30), _SURE * math.sqrt(2 / len(squares))
+    spread = squares[:, 0].var() / size**2 * width / 2 / (1 + error * math.sqrt(1 + 6 / width))
+    variances, reach = squares[:, 1:].mean(axis=0) / size, math.sqrt(width / rows) + error / 2
+    beyond = (
+        variances.max() / (1 + reach) ** 2,
+        max(1 - reach, 0) ** 2 / (variances.min() + 1e-30),
     )
+    if (worst := max(spread, *beyond)) > _GROSS:
+        return _FAR_FROM_WHITE
+    return _NOT_WHITE if worst > 1 or abs(size - 1) > error / math.sqrt(width) else ""
 
 
 def _follows(link: Link, y: np.ndarray) -> bool:

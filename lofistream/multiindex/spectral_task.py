@@ -79,9 +79,14 @@ class SpectralTask(EstimatorTask):
         count = found.directions
         doubts = unconverged(found.pairs)
         alpha, least = features.rows / width, threshold(search.link)
-        reason = "the leading eigenvalue is not clear of the noise bulk. More rows may reveal some"
+        reason = "the leading eigenvalue is inside the noise bulk. More rows may reveal some"
         if alpha <= least:
             reason = too_few_rows(alpha, least)
+        elif found.separations[0]:
+            reason = (
+                "the leading eigenvalue is beyond the bulk, but no further than noise can reach "
+                f"in {width:,} dimensions. It can still be real, and more rows would tell"
+            )
         if not count:
             doubts += (f"{NOT_RECOVERED}: {reason}. The spectral directions may be noise.",)
         facts = {
@@ -90,10 +95,9 @@ class SpectralTask(EstimatorTask):
             "converged": found.pairs.converged,
             "recovered": count > 0,
             "recovered_rank": count,
-            "estimated_overlap": float((sizes**2).clip(0, 1).mean()) if count else 0.0,
             "eigenvalues": found.pairs.values,
             "separations": found.separations,
-        }
+        } | ({"estimated_overlap": float((sizes**2).clip(0, 1).mean())} if count else {})
         maps = frame.maps(dtype, directions)
         return Recovery("spectral", maps, frame.basis(directions), facts, doubts=doubts)
 

@@ -63,15 +63,16 @@ def test_a_generated_store_brings_its_link_and_its_truth(tmp_path):
     lofistream.generate(RECIPE, store := str(tmp_path / "rows.zarr"))
     tables = {"readout": {"kind": "none"}}
     stored = lofistream.run(pipeline("amp", store, tables), tmp_path / "out")
-    direct = lofistream.multiindex.amp(synthetic("perceptron", 100, 300))
-    assert stored.facts["overlap"] == pytest.approx(direct.facts["overlap"], abs=1e-5)
-    other = pipeline("amp", store, tables, link="perceptron", noise=0.3)
-    assert "theory" not in lofistream.run(other, tmp_path / "out").result
+    for data in (synthetic("perceptron", 100, 300), store):
+        called = lofistream.multiindex.amp(data)
+        assert called.facts["overlap"] == pytest.approx(stored.facts["overlap"], abs=1e-5)
+        assert called.result["theory"] == stored.result["theory"]
+    assert "theory" not in lofistream.multiindex.amp(store, "perceptron", noise=0.01).result
 
 
 def test_stopped_amp_goes_on_from_its_stores_to_the_same_bits(tmp_path, monkeypatch):
     monkeypatch.setattr("lofistream.multiindex.row_state.MOST_HELD_BYTES", 0)
-    asked, written, write = pipeline("amp", tolerance=0.02), [], Stream.write
+    asked, written, write = pipeline("amp", tolerance=0.05), [], Stream.write
     unbroken = lofistream.run(asked, tmp_path / "unbroken").result
 
     def counted(stream, work, path, kind):
@@ -134,7 +135,7 @@ def test_a_sweep_puts_the_theory_beside_each_point(tmp_path, monkeypatch):
         ({"kind": "ampp"}, "Did you mean 'amp'"),
         ({"rank": 2}, "needs a table with a kind"),
         ({"kind": "sir", "damping": 1}, "no setting 'damping'"),
-        ({"kind": "amp", "noise": 0.1}, "needs a link"),
+        ({"kind": "amp", "rank": 2}, "needs a link"),
         ({"kind": "amp", "side_information": 1}, "estimator.side_information"),
     ],
 )

@@ -54,10 +54,18 @@ def test_no_direction_is_claimed_below_the_threshold_or_from_unrelated_labels():
         assert not spectral(synthetic("phase-retrieval", 200, 80)).facts["recovered"]
     for seed in range(2):
         x, y = synthetic("phase-retrieval", 30, 300, seed=seed).arrays()
-        with pytest.warns(LofiWarning, match="not clear of the noise bulk"):
+        with pytest.warns(LofiWarning, match="Not recovered: .* bulk"):
             assert not spectral((x, y[::-1]), "phase-retrieval").facts["recovered"]
         with pytest.warns(LofiWarning, match="no direction held"):
             assert not learned((x, y[::-1]), 1 + seed).facts["recovered"]
+
+
+def test_an_eigenvalue_that_noise_could_reach_is_returned_with_a_doubt():
+    with pytest.warns(LofiWarning, match="can still be real"):
+        facts = spectral(synthetic("parity", 300, 1200, seed=2)).facts
+    assert facts["overlap"] > 0.4
+    assert not facts["recovered"]
+    assert "estimated_overlap" not in facts
 
 
 def test_rows_that_are_not_white_are_refused_until_they_are_whitened():
@@ -74,7 +82,7 @@ def test_rows_that_are_not_white_are_refused_until_they_are_whitened():
 
 @pytest.mark.parametrize(("link", "alpha"), [("phase-retrieval", 4), ("monomial", 8)])
 def test_learned_weights_come_close_to_the_optimal_ones(link, alpha):
-    data, basis = twin.rows_of(link, 100, alpha)
+    data, basis = twin.rows_of(link, 400 // alpha, alpha)
     model = learned(data, basis.shape[1], truth=basis)
     assert model.facts["overlap"] > 0.9 * spectral(data, link, truth=basis).facts["overlap"]
     assert model.facts["recovered_rank"] == basis.shape[1]
