@@ -97,7 +97,7 @@ def alignment_plot(found: Findings, method: str, measure: str) -> Plot:
     plot, steps, values = Plot(), found["step"], found[measure]
     ax = plot.chart(f"step of {method}", ALIGNMENTS[measure])
     if not (known := np.isfinite(values).any(axis=1)).any():
-        raise InputError(f"No layer of this twin has a {measure} measure.")
+        raise InputError(f"The measure {measure!r} needs a layer that both filters and lifts.")
     for index in np.flatnonzero(known):
         layer = found["layer"][index]
         colour = COLOURS[index % len(COLOURS)]

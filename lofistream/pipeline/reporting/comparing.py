@@ -100,11 +100,13 @@ def race(run: Examined) -> Plot:
 def alignment(run: Examined, method: str, measure: str | None = None) -> Plot:
     if method not in TWIN_TABLES:
         raise InputError(f"There is no twin {method!r}. {suggest(method, TWIN_TABLES)}")
-    if (measure := measure or _MEASURES[method]) not in training.ALIGNMENTS:
+    if measure not in (None, *training.ALIGNMENTS):
         raise InputError(
             f"There is no measure {measure!r}. {suggest(measure, training.ALIGNMENTS)}"
         )
-    return training.alignment_plot(run.alignment(method), method, measure)
+    found = run.alignment(method)
+    usual = _MEASURES[method] if np.isfinite(found[_MEASURES[method]]).any() else "gain"
+    return training.alignment_plot(found, method, measure or usual)
 
 
 def _fit_seconds(run: Examined) -> float:
