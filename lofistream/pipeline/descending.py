@@ -19,6 +19,7 @@ from pydantic import Field
 
 from lofistream.data.labels import Encoded
 from lofistream.data.places import is_url, reaching_stores
+from lofistream.data.source import Source
 from lofistream.data.writing import output_path
 from lofistream.diagnostics.aligning import Aligner, twin_alignment
 from lofistream.engine.execution import Execution
@@ -62,7 +63,8 @@ def train(
     """
     asked, where = _apart(options)
     with opened(model, data, where) as given:
-        source, scored = given.subject().source, None
+        source = given.subject().source
+        scored: Source | None = None
         if test is not None:
             scored = Encoded(given.rows(test), given.model.intake.labels)
         elif data is None:

@@ -67,7 +67,7 @@ class Opened:
 
     def subject(self, own: Literal["train", "test"] = "train") -> Subject:
         """Without given rows, the run's `own`; its training rows if it has no others."""
-        unseen = None
+        unseen: Source | None = None
         if self.data:
             unseen = Encoded(self._checked(self.data), self.model.intake.labels)
         elif own == "test":
