@@ -4,12 +4,15 @@ Nothing in the weights can tell: the noise of a batch is shared by all neurons, 
 of its own.
 """
 
+import math
+from collections import Counter
 from itertools import combinations_with_replacement
 
 import numpy as np
+from numpy.polynomial.legendre import legvander
+from scipy.special import ndtri
 
 from lofistream.arrays.tile import placeholder
-from lofistream.data.generators.catalogue import hermite
 from lofistream.engine.passes import Features, Pass
 from lofistream.engine.plan import Plan
 from lofistream.engine.planner import Client, plan_passes
@@ -20,8 +23,9 @@ from lofistream.features.affine import Project
 from lofistream.sums.rows import Collect
 
 LEAST_ROWS, MOST_ROWS = 200, 2**14
-_NULL_DIRECTIONS = 24
-_MARGIN = 3  # over the largest score of a random direction
+_NULL_DIRECTIONS, _LABEL_DEGREE = 24, 2
+_LEVEL = 1e-3  # how often labels that are unrelated to x pass
+_MARGIN = 3  # over the largest squared score of a random direction
 _PLENTY = 0.25  # of the label's variance: a direction that explains this much needs no margin
 
 
@@ -40,32 +44,52 @@ def relevant_directions(
     nulls = [np.linalg.qr(rng.standard_normal(basis.shape))[0] for _ in range(_null_bases(rank))]
     columns = np.hstack([basis, *nulls]).astype(fresh.fields["x"].dtype)
     z, y = run_once(fresh, _projecting(columns), runner, "testing the directions")
-    # A bounded function of the label keeps a few large ones from deciding.
-    y = y.ravel().astype(np.float64)
-    weights = np.tanh((y - y.mean()) / (y.std() or 1))
-    weights -= weights.mean()
+    weights = _label_functions(y.ravel())
     found, *chance = (_scores(part, weights) for part in np.split(z, 1 + len(nulls), axis=1))
-    noise = [_scores(z[:, :rank], rng.permutation(weights)) for _ in nulls]
+    tests = len(_terms(rank)) * _LABEL_DEGREE
+    sure, best = -ndtri(_LEVEL / (2 * tests)), np.max(chance)
+    # What random directions show beyond sampling: the label can depend on the rows' norms.
+    common = max(best + ndtri(0.5 / (tests * len(nulls))), 0)
     # In few dimensions, the best of the random directions is itself close to the true ones.
-    margin = min(_MARGIN, width / (10 * rank))
+    margin = math.sqrt(min(_MARGIN, width / (10 * rank)))
     # Where the columns are correlated, as pixels are, so are random directions with the label.
-    plenty = max(np.max(chance), _PLENTY * weights.var())
-    return found > max(min(margin * np.max(chance), plenty), _MARGIN * np.max(noise))
+    plenty = max(best, sure, math.sqrt(_PLENTY * len(y)))
+    return found > min(margin * common + sure, plenty)
 
 
 def _scores(z: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """For each column of z, Σ Ê[weights·h_J(z)]² over the low Hermite terms that have it."""
-    rank = z.shape[1]
-    degree, z = 4 if rank <= 4 else 2, z.T.astype(np.float64)
-    z = (z - z.mean(axis=1, keepdims=True)) / z.std(axis=1, keepdims=True).clip(1e-30)
-    table, scores = [hermite(k, z) for k in range(degree + 1)], np.zeros(rank)
-    # The index `rank` stands for no factor, so the terms have every degree from 1 up.
-    for factors in list(combinations_with_replacement(range(rank + 1), degree))[:-1]:
-        own, term = sorted(set(factors) - {rank}), weights
-        for column in own:
-            term = term * table[factors.count(column)][column]
-        scores[own] += term.mean() ** 2
+    """For each column of z, the most standard errors by which a low Legendre term that has it goes
+    with a column of `weights`. The terms are of ranks, so that no few rows can decide."""
+    table = [legvander(_places(column), _degree(z.shape[1])).T.copy() for column in z.T]
+    scores, squares = np.zeros(len(table)), weights**2
+    for powers in _terms(len(table)):
+        term = math.prod(table[column][power] for column, power in powers.items())
+        term = term - term.mean()
+        score = (abs(term @ weights) / np.sqrt(term**2 @ squares).clip(1e-9)).max()
+        scores[[*powers]] = scores[[*powers]].clip(score)
     return scores
+
+
+def _label_functions(y: np.ndarray) -> np.ndarray:
+    """Orthonormal and centred; those that few classes leave no room for are zero."""
+    functions, triangle = np.linalg.qr(legvander(_places(y), _LABEL_DEGREE))
+    return (functions * (abs(triangle.diagonal()) > 1e-6))[:, 1:]
+
+
+def _places(values: np.ndarray) -> np.ndarray:
+    """Ranks, between −1 and 1. Equal values share one."""
+    _, numbers, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return ((2 * counts.cumsum() - counts) / len(values) - 1)[numbers]
+
+
+def _degree(rank: int) -> int:
+    return 4 if rank <= 4 else 2
+
+
+def _terms(rank: int) -> list[Counter[int]]:
+    """The power of each column that is in a term."""
+    degrees = range(1, _degree(rank) + 1)
+    return [Counter(c) for k in degrees for c in combinations_with_replacement(range(rank), k)]
 
 
 def _null_bases(rank: int) -> int:
