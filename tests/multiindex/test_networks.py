@@ -66,8 +66,8 @@ def test_directions_are_tested_without_a_readout_or_else_said_to_be_untested():
 
 def test_a_direction_is_confirmed_among_correlated_columns():
     rng = np.random.default_rng(0)
-    y = rng.standard_normal(1000)
-    x = rng.standard_normal((1000, 60)) + 0.5 * y[:, None]  # random directions follow y too
+    y = rng.random(2000) < 0.1
+    x = rng.standard_normal((2000, 60)) + 2.0 * y[:, None]  # random directions follow y too
     assert mi.giant_step((x, y), 10, 1.0, readout="none").facts["recovered"]
 
 

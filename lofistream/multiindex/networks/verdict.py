@@ -45,29 +45,32 @@ def relevant_directions(
     columns = np.hstack([basis, *nulls]).astype(fresh.fields["x"].dtype)
     z, y = run_once(fresh, _projecting(columns), runner, "testing the directions")
     weights = _label_functions(y.ravel())
-    found, *chance = (_scores(part, weights) for part in np.split(z, 1 + len(nulls), axis=1))
+    parts = np.split(z, 1 + len(nulls), axis=1)
+    scores, shares = np.stack([_scores(part, weights) for part in parts], axis=1)
     tests = len(_terms(rank)) * _LABEL_DEGREE
-    sure, best = -ndtri(_LEVEL / (2 * tests)), np.max(chance)
+    sure, best = -ndtri(_LEVEL / (2 * tests)), scores[1:].max()
     # What random directions show beyond sampling: the label can depend on the rows' norms.
     common = max(best + ndtri(0.5 / (tests * len(nulls))), 0)
     # In few dimensions, the best of the random directions is itself close to the true ones.
     margin = math.sqrt(min(_MARGIN, width / (10 * rank)))
     # Where the columns are correlated, as pixels are, so are random directions with the label.
-    plenty = max(best, sure, math.sqrt(_PLENTY * len(y)))
-    return found > min(margin * common + sure, plenty)
+    plenty = shares[0] > max(shares[1:].max(), _PLENTY)
+    return scores[0] > sure + np.where(plenty, 0, margin * common)
 
 
 def _scores(z: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """For each column of z, the most standard errors by which a low Legendre term that has it goes
-    with a column of `weights`. The terms are of ranks, so that no few rows can decide."""
+    with a column of `weights`; and the share of the first of those that all such terms explain.
+    The terms are of ranks, so that no few rows can decide."""
     table = [legvander(_places(column), _degree(z.shape[1])).T.copy() for column in z.T]
-    scores, squares = np.zeros(len(table)), weights**2
+    (scores, shares), squares = np.zeros((2, len(table))), weights**2
     for powers in _terms(len(table)):
         term = math.prod(table[column][power] for column, power in powers.items())
         term = term - term.mean()
         score = (abs(term @ weights) / np.sqrt(term**2 @ squares).clip(1e-9)).max()
         scores[[*powers]] = scores[[*powers]].clip(score)
-    return scores
+        shares[[*powers]] += (term @ weights[:, 0]) ** 2 / max(term @ term, 1e-9)
+    return np.stack([scores, shares])
 
 
 def _label_functions(y: np.ndarray) -> np.ndarray:
