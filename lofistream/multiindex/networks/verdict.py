@@ -66,7 +66,7 @@ def _scores(z: np.ndarray, weights: np.ndarray) -> np.ndarray:
     (scores, shares), squares = np.zeros((2, len(table))), weights**2
     for powers in _terms(len(table)):
         term = math.prod(table[column][power] for column, power in powers.items())
-        term = term - term.mean()
+        term = term - np.mean(term)
         score = (abs(term @ weights) / np.sqrt(term**2 @ squares).clip(1e-9)).max()
         scores[[*powers]] = scores[[*powers]].clip(score)
         shares[[*powers]] += (term @ weights[:, 0]) ** 2 / max(term @ term, 1e-9)
