@@ -1,0 +1,20 @@
+"""The command that makes a folder to start from."""
+
+import shlex
+from pathlib import Path
+
+import click
+
+
+@click.command()
+@click.argument("folder", metavar="[DIR]", default=".")
+def init(folder: str) -> None:
+    """Write a commented pipeline, and the example pipelines, recipes and site files."""
+    from lofistream.pipeline import starting
+
+    written = starting.init(folder)
+    new = sum(written.values())
+    kept = f", and left {len(written) - new} that were there" if new < len(written) else ""
+    click.echo(f"Wrote {new} files to {Path(folder).resolve()}{kept}. Next:")
+    pipeline, out = (shlex.quote(str(Path(folder, name))) for name in ("pipeline.toml", "runs/a"))
+    click.echo(f"  lofistream run {pipeline} --out {out}")
