@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import click
 
-from lofistream.cli import batch, folders, reports
+from lofistream.cli import batch, folders, reports, starting
 from lofistream.cli.files import ingest, predict
 from lofistream.cli.theory import theory
 from lofistream.data.places import reaching_stores
@@ -87,6 +87,7 @@ main.add_command(folders.status)
 main.add_command(folders.verify)
 main.add_command(batch.submit)
 main.add_command(theory)
+main.add_command(starting.init)
 
 
 @main.command()

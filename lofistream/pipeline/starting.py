@@ -11,7 +11,7 @@ _SHIPPED = Path(__file__).parents[1] / "shipped"
 def init(folder: str | Path) -> dict[Path, bool]:
     """Each file, and whether it was written. One that is there already is left alone."""
     written = {}
-    for source in [_SHIPPED / "pipeline.toml", *sorted(_SHIPPED.glob("*/*"))]:
+    for source in [_SHIPPED / "pipeline.toml", *sorted(_SHIPPED.glob("*/**/*"))]:
         if not source.is_file():
             continue
         target = Path(folder) / source.relative_to(_SHIPPED)

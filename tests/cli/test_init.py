@@ -16,8 +16,8 @@ def test_init_writes_every_example_and_replaces_nothing(tmp_path):
     assert [path.name for path, new in written.items() if not new] == ["pipeline.toml"]
     assert (tmp_path / "pipeline.toml").read_text() == "mine"
     for folder in ("pipelines", "datasets", "deploy"):
-        for example in filter(Path.is_file, (ROOT / folder).iterdir()):
-            assert (tmp_path / folder / example.name).read_bytes() == example.read_bytes()
+        for example in filter(Path.is_file, (ROOT / folder).rglob("*")):
+            assert (tmp_path / example.relative_to(ROOT)).read_bytes() == example.read_bytes()
 
 
 def test_the_starting_point_is_valid_with_and_without_its_suggestions(tmp_path):
