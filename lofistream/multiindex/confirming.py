@@ -29,8 +29,10 @@ _SURE = 4.0  # standard errors
 _LEAST_HELD = 16  # rows
 _SHARED = 0.25  # the squared cosine from which a direction of the second fit is one of the first
 _GROSS = 1.5  # a factor on a variance
+_WHITENED = "whitened rows need not be Gaussian"
 _NOT_WHITE = "x is not quite white with mean 0"
 _FAR_FROM_WHITE = "x is far from white with mean 0"
+_FIXES = dict.fromkeys([_NOT_WHITE, _FAR_FROM_WHITE], "Set whiten = true") | {_WHITENED: "Add rows"}
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,7 @@ class Confirming:
             return found
         count, reason = 0, "there are too few rows to hold some out and test on them"
         if fault == _FAR_FROM_WHITE:  # where a direction can predict y and yet be far from U
-            reason = "that bends the directions"
+            reason = "no test holds on such rows"
         elif parts := self._split(features):
             runner.progress.step("estimator: fitting again, to test on held-out rows")
             with runner.checkpoints.within("second"):
@@ -99,8 +101,7 @@ class Confirming:
             count = int((np.linalg.svd(found.basis.T @ passed)[1] ** 2 > _SHARED).sum())
             reason = f"no direction held on {parts[0].rows:,} rows that a second fit had not seen"
         doubts = tuple(each for each in found.doubts if not each.startswith(NOT_RECOVERED))
-        whitening = fault in (_NOT_WHITE, _FAR_FROM_WHITE)
-        fix = "Set whiten = true" if whitening else "Check the link and its noise"
+        fix = _FIXES.get(fault, "Check the link and its noise")
         if not count:
             doubts += (
                 f"{NOT_RECOVERED}: {fault}, and {reason}. The directions may be noise. {fix}, or "
@@ -136,7 +137,7 @@ class Confirming:
     def _fault(self, basis: np.ndarray, features: Features, runner: Runner) -> str:
         """Why the estimator's own verdict does not hold, if it does not."""
         if self.whitened:
-            return "whitened rows need not be Gaussian"
+            return _WHITENED
         x, sample = features.fields["x"], self._picking.sample(features, MOST_ROWS)
         squares, y = run_once(sample, self._sampling(basis.astype(x.dtype, "C")), runner)
         if fault := _colour(squares.astype(np.float64), x.width, features.rows):

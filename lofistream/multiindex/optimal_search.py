@@ -152,7 +152,7 @@ class OptimalSearch:
             (sizes,) = stream.run(
                 self._pulling(search, pairs.vectors[:, : len(cavities)], reactions)
             )
-            overlaps = (1 - alpha * sizes[0] / sizes[1]).clip(0)
+            overlaps = (1 - alpha * sizes[0] / sizes[1].clip(np.finfo(float).tiny)).clip(0)
         facts = (overlaps, reactions[:1].sum(axis=0), self.link.rank, search.name)
         return Outliers(problem, pairs, separations, count, *facts, stream.passes)
 
