@@ -1,6 +1,6 @@
 """The figures of docs/rank.md.
 
-On one core `noise` takes 2 minutes, `planted` 1, `estimators` a half, and `auto` 20 (2 with
+On one core `noise` takes 2 minutes, `tails` and `planted` 1 each, `estimators` a half, and `auto` 20 (2 with
 --rows 1000).
 """
 
@@ -8,6 +8,7 @@ import tempfile
 import time
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 from measure import ROOT, choose, report
@@ -15,6 +16,7 @@ from sklearn import datasets
 from sklearn.model_selection import KFold, cross_val_score
 
 import lofistream
+from lofistream.lofi import vetting
 from lofistream.pipeline.sizing import suited_width
 
 GRID = (16, 32, 64, 128, 256, 512, 1024)
@@ -63,6 +65,19 @@ def noise(options):
         for index, share in enumerate(called / options.trials):
             alone = f" ({leaked / options.trials:.1%} by the edge alone)" * index
             report(f"Noise, {name}, layer {index + 1}", f"{share:.1%}{alone}", "8%", share <= 0.08)
+
+
+def tails(options):
+    """The same under a quick test, whose sample misses most of the huge rows."""
+    called = 0
+    for seed in range(options.first, options.first + options.trials):
+        rng = np.random.default_rng(seed)
+        rows = rng.standard_t(3, (4000, 30)).astype(np.float32), rng.standard_normal(4000)
+        fitted = lofistream.LoFiTransformer(layers=[{"rank": 6}], random_state=seed).fit(*rows)
+        with mock.patch.object(vetting, "_QUICK_SECONDS", 0):  # or so small a job takes every row
+            called += lofistream.diagnostics.significance(fitted, rows, quick=True).significant > 0
+    share = called / options.trials
+    report("Noise, heavy-tailed rows, a quick test", f"{share:.1%}", "8%", share <= 0.08)
 
 
 def spikes(rng):
@@ -144,7 +159,10 @@ def auto(options):
 if __name__ == "__main__":
     defaults = {"trials": 200, "first": 0, "rows": "1000,10000,50000"}
     chosen, options = choose(
-        __doc__, [noise, planted, estimators, auto], data=Path(ROOT / "data/cifar10"), **defaults
+        __doc__,
+        [noise, tails, planted, estimators, auto],
+        data=Path(ROOT / "data/cifar10"),
+        **defaults,
     )
     warnings.simplefilter("ignore", lofistream.LofiWarning)
     for benchmark in chosen:

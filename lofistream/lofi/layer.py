@@ -40,10 +40,13 @@ class Layer:
         """The refinement, if its directions replaced the spectral ones."""
         return self.refinement if self.refinement and self.refinement.kept else None
 
-    def doubt(self, subject: str) -> str | None:
+    def doubt(self, subject: str, null_draws: int) -> str | None:
+        """A count of 0 is a doubt only if a full test was asked for, with `null_draws`."""
         found, refined = self.filter, self.refined
-        if found and refined and refined.refined_mse < 0.75 * refined.spectral_mse:
-            found = replace(found, significant=None)  # refinement found what C's noise hides
+        # Refinement can find what C's noise hides.
+        rescued = refined and refined.refined_mse < 0.75 * refined.spectral_mse
+        if found and (rescued or not null_draws):
+            found = replace(found, significant=None)
         return found.doubt(subject, "solver.max_passes") if found else None
 
     @property

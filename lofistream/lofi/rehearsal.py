@@ -43,8 +43,10 @@ def top_rank(task: LayerTask, features: Features) -> int:
     """The highest rank that "auto" tries on these features."""
     settings = task.settings
     top = _MOST_HERMITE_RANK[settings.degree] if settings.lift == "hermite" else _MOST_RANK
-    fourth = 2 ** (features.rows // task.copies).bit_length() // 8  # rounded down to a power of two
-    return min(settings.solve_rank or min(top, max(fourth, _LEAST_TOP)), task.most_rank(features))
+    examples = features.rows // task.copies
+    fourth = 2 ** examples.bit_length() // 8  # rounded down to a power of two
+    top = min(top, max(fourth, min(_LEAST_TOP, examples // 2), 1))
+    return min(settings.solve_rank or top, task.most_rank(features))
 
 
 def chosen_rank(ranks: Sequence[int], losses: np.ndarray) -> int:
@@ -65,6 +67,10 @@ class Rehearsal:
     share: float = HELD_SHARE
     keep: Keep = lambda _, fit: fit()
     _done: list[Rehearsed] = field(default_factory=list)
+
+    @property
+    def possible(self) -> bool:
+        return self._examples >= LEAST_EXAMPLES
 
     def rehearsed(self, index: int, runner: Runner) -> Rehearsed:
         """Layers are fitted when first needed."""
@@ -113,7 +119,8 @@ class Rehearsal:
         p_values = _replication(task, held, widest, runner)
         real = int((np.maximum.accumulate(p_values) <= LEVEL).sum())
         top = solving.settings.given_rank
-        ranks = _ranks(top, min(real, top))
+        most = max(min(top, found.pairs.numerical_rank), 1)
+        ranks = _ranks(most, min(real, most))
         runner.progress.enter(f"layer {task.index} ranks")
         runner.progress.step(f"layer {task.index}: trying {len(ranks)} ranks")
         trials = _trials(task, ranks, max(basis.shape[1] - top, 0), basis.shape[1])
@@ -144,18 +151,21 @@ class Rehearsal:
             rows = Subset(rows, most, seed, copies=first.copies)
         return Features(rows, (*features.maps, *_projection(layer)))
 
+    @property
+    def _examples(self) -> int:
+        return self.train.rows // self.tasks[0].copies
+
     @cached_property
     def _first_maps(self) -> tuple[FeatureMap, ...]:
         return self.begin(self._split[0])
 
     @cached_property
     def _split(self) -> tuple[Source, Source]:
-        first = self.tasks[0]
-        if (examples := self.train.rows // first.copies) < LEAST_EXAMPLES:
+        first, examples = self.tasks[0], self._examples
+        if not self.possible:
             raise InputError(
-                f'Holding rows out, for rank = "auto" or to test a deeper layer, needs at least '
-                f"{LEAST_EXAMPLES} training rows, but there are {examples}. Give each rank as a "
-                "number, and null_draws only in the first filter."
+                f"Testing a deeper layer holds rows out, so it needs at least {LEAST_EXAMPLES} "
+                f"training rows, but there are {examples}. Keep null_draws to the first filter."
             )
         held = int(self.share * examples)
         if self.share <= HELD_SHARE:  # a larger share is asked for to make the fit cheaper

@@ -22,6 +22,7 @@ from lofistream.features.weights import Weigh
 from lofistream.lofi.labelling import fit_contrasts
 from lofistream.lofi.layer_task import LayerTask
 from lofistream.naming import split_seed
+from lofistream.sums.contrasts import Contrasts
 from lofistream.sums.rows import Collect
 
 MOST_HELD = 10_000  # examples
@@ -38,8 +39,7 @@ def most_held(labels: int) -> int:
 def plan_replication(task: LayerTask, unseen: Features, rank: int, resources: Resources) -> Plan:
     x = unseen.fields["x"]
     vectors = placeholder(x.shape[-1] if task.geometry(x) else x.width, rank, dtype=x.dtype)
-    squares = _squares(task, unseen, vectors)
-    return _plan(squares.then(Weigh(), *(task.contrasts.maps if task.contrasts else ())), resources)
+    return _plan(weighted_squares(task, unseen, vectors, Weigh(), task.contrasts), resources)
 
 
 def replication(
@@ -49,9 +49,8 @@ def replication(
     examples, seed = unseen.rows // copies, split_seed(task.solver_seed, "replication")
     if examples > (most := most_held(task.labels.outputs)):
         unseen = Features(Subset(unseen.source, most * copies, seed, copies=copies), unseen.maps)
-    weigh, contrasts = fit_contrasts(unseen.source, task.labels, task.weights, True, runner)
-    squares = _squares(task, unseen, vectors.astype(unseen.fields["x"].dtype))
-    squares = squares.then(weigh, *(contrasts.maps if contrasts else ()))
+    weighing = fit_contrasts(unseen.source, task.labels, task.weights, True, runner)
+    squares = weighted_squares(task, unseen, vectors, *weighing)
     with Stream(squares, _plan(squares, runner.resources), runner) as stream:
         gathered = stream.run(_GATHERING)
     q, w = (a.reshape(len(a) // copies, copies, -1).mean(1, np.float64) for a in gathered)
@@ -77,11 +76,19 @@ def permutation_test(values: np.ndarray, weights: np.ndarray, seed: int) -> np.n
     return (1 + reached) / (1 + count)
 
 
-def _squares(task: LayerTask, features: Features, vectors: np.ndarray) -> Features:
-    projection: FeatureMap = Project(vectors)
-    if task.geometry(features.fields["x"]):
+def weighted_squares(
+    task: LayerTask,
+    features: Features,
+    vectors: np.ndarray,
+    weigh: Weigh,
+    contrasts: Contrasts | None,
+) -> Features:
+    """(vᵀz)² for each direction v, averaged over any positions, beside the weights."""
+    x = features.fields["x"]
+    projection: FeatureMap = Project(vectors.astype(x.dtype, copy=False))
+    if task.geometry(x):
         projection = PerPosition(projection)
-    return features.then(projection, Energy())
+    return features.then(projection, Energy(), weigh, *(contrasts.maps if contrasts else ()))
 
 
 def _plan(squares: Features, resources: Resources) -> Plan:

@@ -23,8 +23,14 @@ class Significance:
 
     @property
     def edge(self) -> float:
-        """The last edge, past which the test did not get."""
-        return float(self.edges[-1])
+        """That of the first direction to fail, or else of the last."""
+        return float(self.edges[min(self.count, len(self.edges) - 1)])
+
+    def raised(self, edges: np.ndarray) -> "Significance":
+        """With higher edges. A direction that passed, and is now inside its own, has p = 1."""
+        lost = (self.p_values <= self.level) & (self.strengths <= edges)
+        p_values = np.maximum.accumulate(np.where(lost, 1.0, self.p_values))
+        return replace(self, edges=edges, p_values=p_values)
 
     def confirmed(self, p_values: np.ndarray, note: str) -> "Significance":
         """With a second test of the leading directions, which each must pass too."""

@@ -144,7 +144,8 @@ class Trials:
         """The scores at every penalty, side by side."""
         width = len(scatter.mean) - self.task.labels.outputs
         gram, cross = scatter.matrix[:width, :width], scatter.matrix[:width, width:]
-        with client_threads(20 * width**3):
+        # At this width threads gain little, and on a busy machine take ten times as long.
+        with client_threads(0):
             values, vectors = eigh(gram)
             unit = float(values.mean()) or 1.0
             rounding = 4 * float(np.finfo(dtype).eps) * float(values[-1])

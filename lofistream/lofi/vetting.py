@@ -3,20 +3,26 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from lofistream.engine.passes import Features
+import numpy as np
+
+from lofistream.engine.passes import Features, Pass
 from lofistream.engine.plan import Plan
 from lofistream.engine.resources import Resources
 from lofistream.engine.runner import Runner
+from lofistream.engine.stream import run_once
 from lofistream.lofi.filter import Filter
 from lofistream.lofi.layer import Layer
 from lofistream.lofi.layer_task import LayerTask
 from lofistream.lofi.noise import DRAWS, NoiseTask
 from lofistream.lofi.rehearsal import Rehearsal, top_rank
+from lofistream.lofi.replication import weighted_squares
 from lofistream.lofi.significance import Significance
 from lofistream.naming import split_seed
+from lofistream.sums.quotients import TermPowers
 
 # What a quick test may take at the planner's rates: a share of the layer's own time.
 _QUICK_SHARE, _QUICK_SECONDS = 0.35, 0.25
+_DEVIATIONS = 1.96  # of a normal variable, at 5%
 _AMPLE_MEMORY = 2**36
 REFITTED = "Each direction also had to hold on rows left out of a refit."
 
@@ -36,7 +42,8 @@ class Vetting:
 
     def rehearses(self, task: LayerTask) -> bool:
         settings = task.settings
-        return settings.rank == "auto" or (bool(settings.null_draws) and self.is_deep(task))
+        chooses = settings.rank == "auto" and self.rehearsal.possible
+        return chooses or (bool(settings.null_draws) and self.is_deep(task))
 
     def rehearsal_plans(self, resources: Resources) -> dict[str, tuple[str, Plan]]:
         needing = [task.index for task in self.rehearsal.tasks if self.rehearses(task)]
@@ -59,10 +66,12 @@ class Vetting:
             if (losses := rehearsed.rank_losses) is not None:
                 rank = task.like(rehearsed).settings.given_rank
                 task = task.at_rank(min(rank, task.most_rank(features)))
-        layer = fit(task)
+        layer = fit(task := widest(task, features))
+        if held is None and self.is_deep(task):  # too few rows to hold any out
+            return layer
         assert layer.filter
         runner.progress.enter(f"layer {task.index} noise")
-        found = beyond_noise(task.like(layer), features, layer.filter, runner)
+        found = beyond_noise(task.like(layer), features, layer.filter, runner, self.is_deep(task))
         if held is not None and self.is_deep(task):
             found = found.confirmed(held, REFITTED)
         return replace(layer, filter=layer.filter.tested(found), rank_losses=losses)
@@ -73,7 +82,7 @@ def is_tested(task: LayerTask) -> bool:
 
 
 def widest(task: LayerTask, features: Features) -> LayerTask:
-    """With "auto" at the highest rank that it can take, for planning."""
+    """With "auto" at the highest rank that it can take."""
     return task.at_rank(top_rank(task, features)) if task.settings.rank == "auto" else task
 
 
@@ -83,10 +92,10 @@ def plan_noise(task: LayerTask, features: Features, resources: Resources) -> Pla
 
 
 def beyond_noise(
-    task: LayerTask, features: Features, found: Filter, runner: Runner
+    task: LayerTask, features: Features, found: Filter, runner: Runner, deep: bool
 ) -> Significance:
     """The filter's eigenvalues against null labels: on all rows if the layer has `null_draws`,
-    and otherwise on a sample."""
+    and otherwise on a sample. A `deep` layer has yet to be confirmed on other rows."""
     settings = task.settings
     runner.progress.step(f"layer {task.index}: finding the noise edge from null labels")
     noise, streamed = _noise(task, features, runner.resources)
@@ -94,8 +103,27 @@ def beyond_noise(
     weigh, contrasts = task.weighing(features, runner)
     deflated = found.linear if settings.deflate else None
     with runner.checkpoints.within("noise"):
-        pairs = found.pairs
-        return noise.test(streamed, weigh, pairs.values, pairs.vectors, runner, contrasts, deflated)
+        values, vectors = found.pairs.values, found.pairs.vectors
+        test = noise.test(streamed, weigh, values, vectors, runner, contrasts, deflated)
+        if deep or not test.count or test.rows == features.rows:
+            return test
+        weighing = task.changed(center=True).weighing(features, runner)
+        squares = weighted_squares(task, features, vectors, *weighing)
+        return _with_unsampled_rows(test, squares, task.copies, runner)
+
+
+def _with_unsampled_rows(
+    test: Significance, squares: Features, copies: int, runner: Runner
+) -> Significance:
+    """A few huge rows make an eigenvalue of their own, which nulls on a sample may never see.
+
+    An eigenvalue is a sum of one term an example. It must clear the edge without its largest terms,
+    which their 4-norm bounds, and stand out from what those terms give under random signs.
+    """
+    (powers,) = run_once(squares, Pass((TermPowers(),)), runner)
+    examples = squares.rows / copies
+    deviation, largest = (powers[0] / examples) ** (1 / 2), (powers[1] / examples**3) ** (1 / 4)
+    return test.raised(np.maximum(test.edges + largest, _DEVIATIONS * deviation))
 
 
 def _noise(task: LayerTask, features: Features, resources: Resources) -> tuple[NoiseTask, Features]:

@@ -41,7 +41,10 @@ def describe_model(job: Job, rows: int, model: Model) -> dict[str, Any]:
             "linear": _top_features(found.linear, names),
             "directions": _top_features(found.pairs.vectors, names),
         }
-    doubts = [layer.doubt(f"Layer {index}") for index, layer in enumerate(model.layers)]
+    doubts = [
+        layer.doubt(f"Layer {task.index}", task.settings.null_draws)
+        for task, layer in zip(job.layers, model.layers, strict=True)
+    ]
     if rows < LEAST_ROWS and any(task.settings.refine for task in job.layers):
         doubts.append(
             f"No filter was refined: holding rows out needs at least {LEAST_ROWS} of them."

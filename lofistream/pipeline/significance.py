@@ -86,7 +86,7 @@ def layer_significance(
             found.append(own.significance)
             continue
         corrected = model.correction and job.correction and task.index > job.correction.first
-        few = deep and not unseen and train.rows // task.copies < LEAST_EXAMPLES
+        few = deep and not unseen and not vetting.rehearsal.possible
         if (
             corrected
             or few
@@ -97,7 +97,7 @@ def layer_significance(
             continue
         draws = 0 if quick else task.settings.null_draws or DRAWS
         task = task.like(layer).changed(null_draws=draws)
-        test = beyond_noise(task, Features(train, maps), own, runner)
+        test = beyond_noise(task, Features(train, maps), own, runner, deep)
         if deep and test.count and unseen:
             vectors = own.pairs.vectors[:, : test.count]
             p_values = replication(task, Features(unseen, maps), vectors, runner, copies=1)

@@ -39,3 +39,17 @@ class Quotients(ArraySum):
         own = Cost(traffic=x.nbytes / 2 + 32 * columns, scratch=24 * columns + 8 * labels)
         weighing = product_cost(2 * labels * columns, np.dtype(np.float64))
         return self.view.product_cost(x, columns) + weighing + own + sum_cost(labels * columns)
+
+
+@dataclass(frozen=True)
+class TermPowers(ArraySum):
+    """Ê t² and Ê t⁴, as [power, column], for the terms t = ‖w‖ x."""
+
+    def term(self, tile: Tile) -> Array:
+        squares = (tile["w"] ** 2).sum(axis=1)[:, None] * tile["x"].astype(np.float64) ** 2
+        return namespace(squares).stack([squares.sum(axis=0), (squares**2).sum(axis=0)])
+
+    def cost(self, fields: Fields) -> Cost:
+        columns, weights = fields["x"].width, fields["w"].nbytes
+        own = Cost(traffic=64 * columns + 2 * weights, scratch=24 * columns + weights)
+        return own + sum_cost(2 * columns)

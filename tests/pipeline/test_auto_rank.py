@@ -1,5 +1,6 @@
 """rank = "auto", and the significance of a finished model."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -14,6 +15,7 @@ from lofistream.engine.passes import Features
 from lofistream.engine.stopping import WARNED
 from lofistream.errors import Stopped
 from lofistream.lofi.layer_task import LayerTask
+from lofistream.lofi.noise import NoiseTask
 from lofistream.lofi.rehearsal import chosen_rank
 from lofistream.lofi.settings import LayerSettings, SolverSettings
 from lofistream.lofi.trials import PENALTIES, Trials
@@ -58,7 +60,6 @@ def test_it_finds_a_planted_rank_and_fits_that_rank_on_all_rows(tmp_path):
     assert "2 significant" in repr(lofistream.load(tmp_path / "out"))
 
 
-@pytest.mark.filterwarnings("ignore:Layer 0 found nothing")
 def test_it_goes_past_the_significant_count_where_prediction_gains():
     # Each feature's square says too little for its eigenvalue to stand out.
     rng = np.random.default_rng(0)
@@ -67,6 +68,29 @@ def test_it_goes_past_the_significant_count_where_prediction_gains():
     layers = [{"rank": "auto", "width": 150}]
     fitted = LoFiRegressor(layers=layers).fit(x, y).model_.result["layers"][0]
     assert fitted["significant"] < 4 < fitted["rank"]
+
+
+def test_it_keeps_no_direction_that_the_data_lacks():
+    x, y = quadratic_rows(200, 3)
+    fitted = LoFiTransformer(layers=[{"rank": "auto"}]).fit(np.tile(x, 3), y)
+    assert fitted.model_.result["layers"][0]["rank_losses"]["ranks"][-1] == 3
+
+
+def test_with_too_few_rows_to_hold_out_it_takes_half_as_many_directions():
+    first, second = LoFiTransformer(layers=[AUTO] * 2).fit(*quadratic_rows(30, 4)).model_.layers
+    assert (len(first.eigenvalues), len(second.eigenvalues)) == (4, 15)
+    assert second.filter.significant is None
+
+
+def test_a_huge_row_that_the_sample_misses_is_no_direction(monkeypatch):
+    monkeypatch.setattr(NoiseTask, "within", lambda task, *_: replace(task, rows=100))
+    x, y = quadratic_rows(2000, 6)
+    x[7, 5], y[7] = 20, 3
+    fitted = LoFiTransformer(layers=[{"rank": 4}], standardize=False).fit(x, y)
+    found = lofistream.diagnostics.significance(fitted, (x, y), quick=True)
+    assert found.strengths[2] > 2 * found.edges[3]
+    assert (found.rows, found.significant) == (100, 2)
+    assert found.noise_edge > found.strengths[2]
 
 
 def test_workers_choose_as_threads_do(client):
