@@ -1,7 +1,7 @@
 """The figures of docs/rank.md.
 
-On one core `noise` takes 2 minutes, `tails` and `planted` 1 each, `estimators` a half, and `auto` 20 (2 with
---rows 1000).
+On one core `noise` takes 2 minutes, `tails` and `planted` 1 each, `estimators` a half,
+and `auto` 20 (2 with --rows 1000).
 """
 
 import tempfile

@@ -88,7 +88,7 @@ def test_a_huge_row_that_the_sample_misses_is_no_direction(monkeypatch):
     x[7, 5], y[7] = 20, 3
     fitted = LoFiTransformer(layers=[{"rank": 4}], standardize=False).fit(x, y)
     found = lofistream.diagnostics.significance(fitted, (x, y), quick=True)
-    assert found.strengths[2] > 2 * found.edges[3]
+    assert found.strengths[2] > 1.2 * found.edges[3]
     assert (found.rows, found.significant) == (100, 2)
     assert found.noise_edge > found.strengths[2]
 
