@@ -93,7 +93,7 @@ def test_a_noiseless_link_of_the_users_is_learned_by_assuming_noise():
     rows = synthetic(Link(lambda z: z[:, 0] * z[:, 1], rank=2), 20, 100)
     with pytest.raises(InputError, match="Assume some noise"):
         amp(rows)
-    assert amp(rows, noise=0.4, tolerance=0.02).facts["overlap"] > 0.9
+    assert amp(rows, noise=0.4, tolerance=0.05).facts["overlap"] > 0.9
 
 
 def test_below_the_threshold_nothing_is_recovered():

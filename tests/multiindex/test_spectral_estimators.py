@@ -20,7 +20,7 @@ def _no_limits(monkeypatch):
     "link", ["phase-retrieval", "monomial", UNSHARED], ids=["z²", "axes", "any"]
 )
 def test_it_matches_its_dense_twin(link, route):
-    (x, y), _ = twin.rows_of(link, 16, 60)
+    (x, y), _ = twin.rows_of(link, 10, 60)
     model = spectral((x, y), link, solver={"route": route, "tolerance": 1e-7})
     values, vectors = twin.spectral(x, optimal_weights(link).matrices(y))
     found = model.facts["eigenvalues"]
@@ -69,9 +69,9 @@ def test_an_eigenvalue_that_noise_could_reach_is_returned_with_a_doubt():
 
 
 def test_rows_that_are_not_white_are_refused_until_they_are_whitened():
-    (x, y), basis = twin.rows_of("phase-retrieval", 30, 100)
-    scales = np.geomspace(0.1, 3, 30)
-    with pytest.warns(LofiWarning, match="Set whiten = true"):
+    (x, y), basis = twin.rows_of("phase-retrieval", 12, 100)
+    scales = np.geomspace(0.1, 3, 12)
+    with pytest.warns(LofiWarning, match="far from white.*Set whiten = true"):
         assert not spectral((x * scales, y), "phase-retrieval").facts["recovered"]
     for model in (
         spectral((x * scales, y), "phase-retrieval", whiten=True),
