@@ -28,7 +28,8 @@ from lofistream.naming import split_seed
 
 LEAST_EXAMPLES = 40
 HELD_SHARE = 0.25
-_SHARE_OF_LOSS, _SHARE_OF_RANGE = 0.02, 0.1
+_SHARE_OF_LOSS, _SHARE_OF_RANGE, _STANDARD_ERRORS = 0.02, 0.1, 2
+_EXAMPLES_A_RANK = 16  # with fewer, a rank is chosen only if it is clearly better
 _LEAST_TOP, _MOST_RANK, _TRIAL_ROWS = 32, 256, 20_000
 _MOST_HERMITE_RANK = {2: 128, 3: 32}  # so that the lift has under 10,000 features
 
@@ -49,14 +50,20 @@ def top_rank(task: LayerTask, features: Features) -> int:
     return min(settings.solve_rank or top, task.most_rank(features))
 
 
-def chosen_rank(ranks: Sequence[int], losses: np.ndarray) -> int:
-    """The highest rank whose loss is nearly the least.
+def chosen_rank(ranks: Sequence[int], losses: np.ndarray, examples: int) -> int:
+    """Of the ranks that so many `examples` afford, the highest whose loss is nearly the least.
 
-    A trial has fewer rows and a narrower lift than the layer will, and both favour low ranks. The
-    draw of its lift alone moves a loss by a percent or two, however many rows are held out.
+    `losses` is [rank, held-out example]. A trial has fewer rows and a narrower lift than the layer
+    will, and both favour low ranks. The draw of its lift alone moves a loss by a percent or two.
     """
-    allowed = min(_SHARE_OF_LOSS * losses.min(), _SHARE_OF_RANGE * np.ptp(losses))
-    return ranks[np.flatnonzero(losses <= losses.min() + allowed)[-1]]
+    means, tried = losses.mean(axis=1), np.array(ranks)
+    excess = losses - losses[means.argmin()]
+    by_draw = min(_SHARE_OF_LOSS * means.min(), _SHARE_OF_RANGE * np.ptp(means))
+    by_chance = _STANDARD_ERRORS * excess.std(axis=1) / math.sqrt(losses.shape[1])
+    by_chance[tried > max(math.sqrt(examples), _LEAST_TOP)] = 0  # noise alone lifts no rank far
+    near = tried[excess.mean(axis=1) <= np.maximum(by_draw, by_chance)]
+    afforded = near[near <= max(examples // _EXAMPLES_A_RANK, _LEAST_TOP)]
+    return int(afforded[-1]) if afforded.size else ranks[means.argmin()]
 
 
 @dataclass(frozen=True)
@@ -118,20 +125,20 @@ class Rehearsal:
         assert basis is not None
         p_values = _replication(task, held, widest, runner)
         real = int((np.maximum.accumulate(p_values) <= LEVEL).sum())
-        top = solving.settings.given_rank
-        most = max(min(top, found.pairs.numerical_rank), 1)
-        ranks = _ranks(most, min(real, most))
+        top = max(min(solving.settings.given_rank, found.pairs.numerical_rank), 1)
+        ranks = _ranks(top, min(real, top))
         runner.progress.enter(f"layer {task.index} ranks")
         runner.progress.step(f"layer {task.index}: trying {len(ranks)} ranks")
-        trials = _trials(task, ranks, max(basis.shape[1] - top, 0), basis.shape[1])
+        linear = max(found.linear.shape[1], task.settings.linear)  # or an eigenvector in its place
+        trials = _trials(task, ranks, linear, basis.shape[1])
         scored = trials.most_scored(held.rows)
         projected = self._sample(fitted, widest, _TRIAL_ROWS), self._sample(held, widest, scored)
         losses = trials.losses(*projected, runner)
-        chosen = task.like(widest).at_rank(chosen_rank(ranks, losses))
+        chosen = task.like(widest).at_rank(chosen_rank(ranks, losses, fitted.rows // task.copies))
         runner.progress.enter(f"layer {task.index} rehearsal")
         with runner.checkpoints.within("chosen"):
             layer = chosen.fit(fitted, runner, remember=lambda _: found)
-        table = np.stack([ranks, losses])
+        table = np.stack([ranks, losses.mean(axis=1)])
         return replace(layer, rank_losses=table), p_values
 
     @staticmethod

@@ -75,7 +75,7 @@ class Trials:
         return plan_passes(projected, [(self._scales(trial, x), 1), (grams, 1)], resources, client)
 
     def losses(self, fitted: Features, held: Features, runner: Runner) -> np.ndarray:
-        """Each candidate's mean loss on `held`, with its readout from `fitted`."""
+        """The losses on `held`, as [candidate, example], with readouts from `fitted`."""
         x, trial, labels = fitted.fields["x"], self._trial(fitted), self.task.labels
         with Stream(fitted, self.plan(fitted, runner.resources), runner) as stream:
             summaries = stream.run(self._scales(trial, x))
@@ -97,7 +97,8 @@ class Trials:
         targets, *scores = run_once(held, work, runner)
         # Each takes its best penalty. GCV is erratic on features that were fitted to the labels.
         paths = (np.split(path, len(PENALTIES), axis=1) for (path,) in scores)
-        return np.array([min(held_losses(s, targets, labels).mean() for s in p) for p in paths])
+        best = [min((held_losses(s, targets, labels) for s in p), key=np.sum) for p in paths]
+        return np.reshape(best, (len(best), -1, self.task.copies)).mean(axis=2)
 
     def _trial(self, projected: Features) -> LayerTask:
         """The layer with a narrow lift. One that has no random lift is given ReLU features."""

@@ -30,7 +30,7 @@ def test_trials_match_ridge_on_each_leading_set_of_columns():
     task = LayerTask(0, settings, SolverSettings(), "raw", "relu", lift_seed=7, solver_seed=0)
     with Execution().runner() as runner:
         rows = (Features(open_data(pair)) for pair in (TRAIN, TEST))
-        losses = Trials(task, (2, 5)).losses(*rows, runner)
+        losses = Trials(task, (2, 5)).losses(*rows, runner).mean(axis=1)
     for count, found in zip((2, 5), losses, strict=True):
         lift = np.random.default_rng(7).standard_normal((count, 30), np.float32)
         z, held = (np.maximum(x[:, :count] @ lift, 0) for x in (TRAIN[0], TEST[0]))
@@ -43,9 +43,23 @@ def test_trials_match_ridge_on_each_leading_set_of_columns():
 
 
 def test_the_highest_rank_that_is_nearly_best_is_chosen():
-    assert chosen_rank([1, 2, 4, 8], np.array([2, 1, 1.01, 1.04])) == 4
+    def chosen(means, scatter=0.0, examples=10_000):
+        losses = np.array(means)[:, None] + scatter * np.random.default_rng(0).normal(size=(4, 100))
+        losses += (means - losses.mean(axis=1))[:, None]
+        return chosen_rank([8, 16, 32, 64], losses, examples)
+
+    assert chosen([2, 1, 1.01, 1.04]) == 32
     # Where the label is mostly noise, a percent of the loss is much of what there is to gain.
-    assert chosen_rank([1, 2, 4, 8], np.array([1.03, 1, 1.01, 1.02])) == 2
+    assert chosen([1.03, 1, 1.01, 1.02]) == 16
+    assert chosen([2, 1, 1.01, 1.04], scatter=1) == 64
+    assert chosen([2, 1.1, 1.05, 1], scatter=1, examples=500) == 32
+    assert chosen([2, 1.8, 1.5, 1], scatter=1, examples=500) == 64
+
+
+def test_a_trial_has_the_linear_direction_even_where_the_top_rank_is_the_width():
+    x, _ = quadratic_rows(600, 4)
+    fitted = LoFiTransformer(layers=[AUTO]).fit(x, x[:, 0] + x[:, 1] ** 2)
+    assert fitted.model_.result["layers"][0]["rank_losses"]["losses"][0] < 0.5
 
 
 @pytest.mark.usefixtures("device")
