@@ -1,5 +1,6 @@
 """Choosing a layer's rank before it is fitted, and testing its directions afterwards."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -18,11 +19,10 @@ from lofistream.lofi.rehearsal import Rehearsal, top_rank
 from lofistream.lofi.replication import weighted_squares
 from lofistream.lofi.significance import Significance
 from lofistream.naming import split_seed
-from lofistream.sums.quotients import TermPowers
+from lofistream.sums.quotients import Powers
 
 # What a quick test may take at the planner's rates: a share of the layer's own time.
 _QUICK_SHARE, _QUICK_SECONDS = 0.35, 0.25
-_DEVIATIONS = 1.96  # of a normal variable, at 5%
 _AMPLE_MEMORY = 2**36
 REFITTED = "Each direction also had to hold on rows left out of a refit."
 
@@ -120,10 +120,20 @@ def _with_unsampled_rows(
     An eigenvalue is a sum of one term an example. It must clear the edge without its largest terms,
     which their 4-norm bounds, and stand out from what those terms give under random signs.
     """
-    (powers,) = run_once(squares, Pass((TermPowers(),)), runner)
-    examples = squares.rows / copies
-    deviation, largest = (powers[0] / examples) ** (1 / 2), (powers[1] / examples**3) ** (1 / 4)
-    return test.raised(np.maximum(test.edges + largest, _DEVIATIONS * deviation))
+    (powers,) = run_once(squares, Pass((Powers(),)), runner)
+    examples, mean = squares.rows / copies, powers[1, 0]
+
+    def norm(order: int) -> np.ndarray:
+        """Of the terms ‖w‖ (q − Ê q) / n: centred weights cancel the mean of the square q."""
+        parts = (
+            math.comb(order, j) * powers[j, order // 2] * (-mean) ** (order - j)
+            for j in range(order + 1)
+        )
+        return (examples * np.maximum(sum(parts), 0)) ** (1 / order) / examples
+
+    # Nearly the length that a normal vector passes at 5%, over its usual one.
+    deviations = 1 + 0.96 / math.sqrt(squares.fields["w"].width)
+    return test.raised(np.maximum(test.edges + norm(4), deviations * norm(2)))
 
 
 def _noise(task: LayerTask, features: Features, resources: Resources) -> tuple[NoiseTask, Features]:

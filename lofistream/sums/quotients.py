@@ -42,14 +42,16 @@ class Quotients(ArraySum):
 
 
 @dataclass(frozen=True)
-class TermPowers(ArraySum):
-    """Ê t² and Ê t⁴, as [power, column], for the terms t = ‖w‖ x."""
+class Powers(ArraySum):
+    """Ê[‖w‖²ⁱ xʲ] for i up to 2 and j up to 4, as [j, i, column]."""
 
     def term(self, tile: Tile) -> Array:
-        squares = (tile["w"] ** 2).sum(axis=1)[:, None] * tile["x"].astype(np.float64) ** 2
-        return namespace(squares).stack([squares.sum(axis=0), (squares**2).sum(axis=0)])
+        x, sizes = tile["x"].astype(np.float64), (tile["w"] ** 2).sum(axis=1)
+        stack = namespace(x).stack
+        weights = stack([sizes**i for i in range(3)])
+        return stack([weights @ x**j for j in range(5)])
 
     def cost(self, fields: Fields) -> Cost:
         columns, weights = fields["x"].width, fields["w"].nbytes
-        own = Cost(traffic=64 * columns + 2 * weights, scratch=24 * columns + weights)
-        return own + sum_cost(2 * columns)
+        own = Cost(traffic=400 * columns + 2 * weights, scratch=24 * columns + weights + 64)
+        return own + sum_cost(15 * columns)

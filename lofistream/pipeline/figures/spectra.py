@@ -55,9 +55,9 @@ def spectrum_plot(
     for edge in edges:
         ax.axvline(edge, label="noise edge", **_EDGE)
     plot.key()
-    reading = f"The strongest eigenvalue is {leading[0]:+.3g}"
+    reading = f"The strongest is {leading[0]:{'+' * signed}.3g}"
     if tested:
-        reading += f", and the noise ends at {tested.edge:.3g}"
+        reading += f", and the noise edge is at {tested.edge:.3g}"
     if signed and len(first := leading[:_MARKED]) > 1:
         reading += (
             f"; the signs of the first {len(first)} are {' '.join(np.where(first < 0, '−', '+'))}"
@@ -103,6 +103,8 @@ def eigenvalue_plot(
         found = significant_text(tested).capitalize() if tested and count else f"{count or 'No'}"
         verb = "directions are" if count > 1 else "direction is"
         reading = f"{found} {verb} significant, and the rank used is {len(values):,}. {reading}"
+    if tested and count < len(values) and tested.strengths[count] > tested.edges[count]:
+        reading += f" Direction {count + 1} clears the edge, but did not hold on other rows."
     return plot.done(f"{subject}: leading eigenvalues", reading)
 
 
@@ -115,7 +117,8 @@ def rank_plot(facts: dict[str, Any], subject: str) -> Plot:
     ax.axvline(facts["rank"], color=GREY, linestyle=":", label="rank used")
     reading = f"Rank {facts['rank']:,} was chosen, of {len(ranks)} tried up to {ranks.max():,}"
     if (count := facts.get("significant")) is not None:
-        ax.axvline(count, color=ORANGE, linestyle="--", label="significant directions")
+        if count:
+            ax.axvline(count, color=ORANGE, linestyle="--", label="significant directions")
         reading += f"; {counted(count, 'direction')} passed the noise test"
     if ranks.max() >= 16 * ranks.min() > 0:
         log_scale(ax, "x")

@@ -153,7 +153,7 @@ def _emergence(run: Examined, layers: list[int]) -> Section:
     section = Section(
         "Emergence",
         "A direction has emerged once a fit's squared overlap with its limit reaches ½. The "
-        "published rule is an order of magnitude, and comes early.",
+        "published rule gives only an order of magnitude, and for weak directions comes early.",
     )
     for index in layers:
         section.draw(run_plots.needed_rows, run, index)
