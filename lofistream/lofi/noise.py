@@ -130,7 +130,7 @@ class NoiseTask:
                 summed = stream.once("quotients", partial(stream.sum, quotients))
             moves = _moves(summed, len(basis))
             moment = StreamedMoment(stream, route.view, tensor_cores=self.tensor_cores)
-            batches = [route.nulls.multiplier(moment, each) for each in weights]
+            batches = [route.nulls.multiplier(moment, each, len(basis)) for each in weights]
             removed = to_device(basis.astype(np.float64), stream.device)
 
             edges, p_values, passed = np.zeros(len(values)), np.ones(len(values)), 0

@@ -20,13 +20,14 @@ from lofistream.linalg.quadrature import tridiagonalize
 from lofistream.naming import split_seed
 from lofistream.sums.moments import Product, Quadratic
 from lofistream.sums.operators import StreamedMoment
+from lofistream.sums.quotients import Quadratics
 from lofistream.sums.rows import Collect
 from lofistream.sums.spread import Spread
 
 KINDS = 2  # redrawn and flipped
 _POOL_ROWS, _POOL_VALUES = 2**16, 2**21
 _MOST_COLUMNS = 512  # of null weights in one pass
-_WIDEST_FORMED, _FORMED_VALUES = 192, 2**21
+_WIDEST_JOINED, _WIDEST_FORMED, _FORMED_VALUES = 64, 192, 2**21
 # Lanczos steps. A product with M is two with C, and gains as much.
 _STEPS, _SQUARED_STEPS, _FORMED_STEPS = 12, 9, 30
 
@@ -74,7 +75,7 @@ class Nulls:
         pool, shifts = placeholder(self._pool_rows, self.labels), placeholder(self.columns)
         nulls = NullWeights(0, pool, placeholder(self.labels), shifts)
         if self.formed:
-            return self._forming(nulls), self.batches
+            return self._forming(nulls, x.width), self.batches
         block = placeholder(view.feature_count(x), self.columns, dtype=x.dtype)
         products = edges * self.batches * self.steps * (1 + self.squared)
         return Pass((Product(block, view),), (nulls,)), products
@@ -98,11 +99,11 @@ class Nulls:
             batches.append(replace(nulls, shifts=np.tile(mean, KINDS * self.batch) - drawn.mean))
         return batches
 
-    def multiplier(self, moment: StreamedMoment, nulls: NullWeights) -> Multiply:
+    def multiplier(self, moment: StreamedMoment, nulls: NullWeights, width: int) -> Multiply:
         if not self.formed:
             return replace(moment, maps=(nulls,)).__matmul__
-        summed = moment.stream.run_on_device(self._forming(nulls))
-        matrices = namespace(summed[0]).stack(summed)
+        summed = moment.stream.run_on_device(self._forming(nulls, width))
+        matrices = namespace(summed[0]).stack(summed).reshape(self.columns, width, width)
         return lambda block: (matrices @ block.T[:, :, None])[:, :, 0].T
 
     def reaches(
@@ -148,7 +149,9 @@ class Nulls:
         values = np.linalg.eigvalsh(tridiagonal, UPLO="L")
         return (np.abs(values) if self.order == "magnitude" else values).max(axis=1)
 
-    def _forming(self, nulls: NullWeights) -> Pass:
+    def _forming(self, nulls: NullWeights, width: int) -> Pass:
+        if width <= _WIDEST_JOINED:  # a Gram product for each would be mostly overhead
+            return Pass((Quadratics(),), (nulls,))
         return Pass(tuple(map(Quadratic, range(self.columns))), (nulls,))
 
     @property

@@ -1,4 +1,4 @@
-"""The label-weighted second moment along given directions."""
+"""The sums by which a filter's directions are tested."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -55,3 +55,19 @@ class Powers(ArraySum):
         columns, weights = fields["x"].width, fields["w"].nbytes
         own = Cost(traffic=400 * columns + 2 * weights, scratch=24 * columns + weights + 64)
         return own + sum_cost(15 * columns)
+
+
+@dataclass(frozen=True)
+class Quadratics(ArraySum):
+    """C = Ê[w z zᵀ] for every column of w, in one product. It suits narrow z and many columns."""
+
+    def term(self, tile: Tile) -> Array:
+        x = tile.flat()
+        outer = (x[:, :, None] * x[:, None]).reshape(len(x), -1)
+        return (tile["w"].astype(x.dtype).T @ outer).reshape(-1, x.shape[1], x.shape[1])
+
+    def cost(self, fields: Fields) -> Cost:
+        x, labels = fields["x"], fields["w"].width
+        made = x.nbytes * x.width + fields["w"].nbytes
+        summing = product_cost(2 * labels * x.width**2, x.dtype) + sum_cost(labels * x.width**2)
+        return summing + Cost(traffic=3 * made, scratch=made)

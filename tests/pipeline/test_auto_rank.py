@@ -106,6 +106,11 @@ def test_a_huge_row_that_the_sample_misses_is_no_direction(monkeypatch):
     assert (found.rows, found.significant) == (100, 2)
     assert found.noise_edge > found.strengths[2]
 
+    # A square that is large in every row is no outlier, however little it varies.
+    x, y = 5 + x[8:, :1] / 100, x[8:, 0]
+    fitted = LoFiTransformer(layers=[{"rank": 1}], standardize=False).fit(x, y)
+    assert lofistream.diagnostics.significance(fitted, (x, y), quick=True).significant == 1
+
 
 def test_workers_choose_as_threads_do(client):
     fitted = LoFiTransformer(layers=[AUTO | {"solve_rank": 2}], client=client).fit(*TRAIN)

@@ -64,9 +64,9 @@ def time_plot(steps: list[Step]) -> Plot:
         reading = f"No time was recorded. The plan is {seconds_text(np.nansum(planned))}, "
         return plot.done("Time", f"{reading}and its longest step is {slowest}.")
     reading = (
-        f"The steps took {seconds_text(total)}, against {seconds_text(planned[both].sum())} "
-        f"planned; {steps[np.nanargmax(measured)].name} took the most, "
-        f"{np.nanmax(measured) / (total or 1):.0%}."
+        f"The planned steps took {seconds_text(measured[both].sum())}, against "
+        f"{seconds_text(planned[both].sum())}; {steps[np.nanargmax(measured)].name} took the most, "
+        f"{np.nanmax(measured) / (total or 1):.0%} of all {seconds_text(total)}."
     )
     return plot.done("Time", reading)
 

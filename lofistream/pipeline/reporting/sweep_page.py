@@ -22,7 +22,7 @@ def sweep_page(sweep: Swept) -> Page:
     done = sum(map(bool, results.values()))
     figures, detail = {"Points": f"{done:,} of {total:,}"}, []
     warnings = _warnings(sweep, done)
-    curves = Section("Results", "Means over the seeds, with their standard errors.")
+    curves = Section("Results", "Where seeds repeat a point: their mean, and its standard error.")
     if curves.attempt(lambda: sweep.results is not None):
         _draw_results(curves, sweep)
         if name := sweep.score:

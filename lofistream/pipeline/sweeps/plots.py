@@ -223,7 +223,7 @@ def _reading(results: xarray.Dataset, name: str, roles: Roles) -> str:
     means = _series(results[name])[0].mean(roles.repeats)
     best = best_of(means)
     where = _describe({str(key): best[key].item() for key in means.dims if key != "iteration"})
-    text = extremes_text(means, where)
+    text = "Of the first only. " * name.endswith("eigenvalues") + extremes_text(means, where)
     if (twin := f"theory.{name}") in results:
         gaps = abs(means - _series(results[twin])[0].mean(roles.repeats))
         if gaps.notnull().any():
