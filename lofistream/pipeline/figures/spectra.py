@@ -103,8 +103,8 @@ def eigenvalue_plot(
         found = significant_text(tested).capitalize() if tested and count else f"{count or 'No'}"
         verb = "directions are" if count > 1 else "direction is"
         reading = f"{found} {verb} significant, and the rank used is {len(values):,}. {reading}"
-    if tested and count < len(values) and tested.strengths[count] > tested.edges[count]:
-        reading += f" Direction {count + 1} clears the edge, but did not hold on other rows."
+    if tested and (k := tested.count) < len(values) and tested.strengths[k] > tested.edges[k]:
+        reading += f" Direction {k + 1} clears the edge, but did not hold on other rows."
     return plot.done(f"{subject}: leading eigenvalues", reading)
 
 
