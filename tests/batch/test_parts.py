@@ -9,7 +9,7 @@ GRID = {"sweep.seeds": 2, "sweep.grid.layers.0.rank": [1, 2]}
 @pytest.fixture(autouse=True)
 def _no_figure(monkeypatch):
     """Drawing it would take longer than the sweeps do."""
-    monkeypatch.setattr("lofistream.pipeline.sweeps.running.plot_results", lambda *_: None)
+    monkeypatch.setattr("lofistream.pipeline.sweeps.plots.plot_results", lambda *_: None)
 
 
 @pytest.mark.parametrize(("count", "finished"), [(2, [2, 4]), (3, [1, 2, 4])])

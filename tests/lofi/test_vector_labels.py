@@ -95,7 +95,7 @@ def test_every_classes_own_directions_are_found(route, rows, least):
     x += (np.sqrt(3) - 1) * ((x @ planted) * np.repeat(np.eye(6), 2, axis=1)[y]) @ planted.T
     layer = layer_of(x.astype("f4"), y, classes(6), route, tolerance=None, rank=12, linear=False)
     assert twin.overlap(layer.vectors, planted) > least
-    assert layer.doubt("") is None
+    assert layer.doubt("", null_draws=0) is None
 
 
 def test_repeated_and_constant_columns_add_nothing_to_one_label():
@@ -125,7 +125,7 @@ def test_weak_directions_beside_a_large_mean_are_resolved_in_float32(route):
     layer = layer_of(x.astype("f4"), y, classes(3), route, tolerance=None, rank=8)
     np.testing.assert_allclose(layer.eigenvalues, twin.vector_filter(x, np.eye(3)[y], 8)[1], 2e-2)
     assert layer.eigenvalues[-1] < 3e-4 * layer.eigenvalues[0]
-    assert layer.doubt("") is None
+    assert layer.doubt("", null_draws=0) is None
 
 
 def test_directions_takes_vector_labels_as_given_and_counts_both_passes_of_a_product():
