@@ -16,7 +16,7 @@ Work = TypeVar("Work")
 
 _SHARES = {"spectra": 0.55, "emergence": 0.25, "decay": 0.2}  # of the budget
 _FEWEST_ROWS = 256
-_STEPS, _PROBES = 16, 4  # of a quadrature
+_STEPS, _PROBES = 10, 4  # of a quadrature
 _DIRECTIONS, _NOISE_DRAWS = 6, 32
 _DEGREE, _RIDGES = 4, 128
 
