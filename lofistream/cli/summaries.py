@@ -112,7 +112,9 @@ def summarize_sweep(results: Any, out: str) -> str:
         for texts in results["warnings"].values.flat
         for text in texts.splitlines()
     )
-    lines += [f"Warning, at {count} of the points: {kind.rstrip('.')}." for kind, count in kinds.items()]
+    lines += [
+        f"Warning, at {count} of the points: {kind.rstrip('.')}." for kind, count in kinds.items()
+    ]
     return "\n".join([*lines, f"results.zarr, results.csv and plot.png are in {out}"])
 
 
