@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import Any
 
+from lofistream.lazy import imported
 from lofistream.version import VERSION as __version__
 
 # Imported on first use, so that `lofistream --help` does not wait for Dask and Zarr.
@@ -38,9 +39,7 @@ __all__ = ["__version__", *_HOMES, *_MODULES]
 def __getattr__(name: str) -> Any:
     if name in _MODULES:
         return import_module(f"lofistream.{name}")
-    if name not in _HOMES:
-        raise AttributeError(f"module 'lofistream' has no attribute {name!r}")
-    return getattr(import_module(f"lofistream.{_HOMES[name]}"), name)
+    return imported(__name__, _HOMES, name)
 
 
 def __dir__() -> list[str]:

@@ -67,12 +67,14 @@ class _LoFi(BaseEstimator):
         tags.target_tags.required = tags.input_tags.three_d_array = True
         return tags
 
+    def _seed(self) -> int:
+        seed = self.random_state
+        return int(seed if isinstance(seed, Integral) else check_random_state(seed).randint(2**31))
+
     def _fit(self, source: Source, task: str, readout: dict[str, Any]) -> None:
-        seed, name = self.random_state, type(self).__name__
-        if not isinstance(seed, Integral):
-            seed = check_random_state(seed).randint(2**31)
+        seed, name = self._seed(), type(self).__name__
         data = {"train": UNSTORED, "task": task, "standardize": self.standardize}
-        common = {"seed": int(seed), "precision": self.precision, "data": data, "readout": readout}
+        common = {"seed": seed, "precision": self.precision, "data": data, "readout": readout}
         choices = self._choices(source)
         pipelines = [Pipeline.parse({**common, "layers": layers}, name) for layers in choices]
         execution = Execution(**self._where())
@@ -270,7 +272,18 @@ class LoFiRegressor(RegressorMixin, _LoFi):
         return self.model_.predict(rows, **self._where())
 
 
-class LoFiTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _LoFi):
+class _Transformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _LoFi):
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags
+
+    def transform(self, X: Any) -> np.ndarray:
+        rows = self._rows(X)
+        return self.model_.transform(rows, **self._where())
+
+
+class LoFiTransformer(_Transformer):
     """The features of a Neural LoFi layer, learned from the labels.
 
     With width=None they are the filtered ones: a supervised reduction of dimension.
@@ -302,21 +315,12 @@ class LoFiTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _LoFi):
     ) -> None:
         self._remember(locals())
 
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
-        return tags
-
     def fit(self, X: Any, y: Any = None) -> Self:
         source, _ = self._training_rows(X, y, multi_output=True)
         self._fit(source, self.task, {"kind": "none"})
         maps = self.model_.maps_before(len(self.model_.layers))
         self._n_features_out = trace_maps(maps, source.fields)[0]["x"].width
         return self
-
-    def transform(self, X: Any) -> np.ndarray:
-        rows = self._rows(X)
-        return self.model_.transform(rows, **self._where())
 
 
 def _readout(kind: str, penalty: Any) -> dict[str, Any]:

@@ -1,17 +1,12 @@
 """SIR, SAVE and pHd as scikit-learn transformers."""
 
-from numbers import Integral
 from typing import Any, ClassVar, Self
 
-import numpy as np
-from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
-from sklearn.utils import Tags, check_random_state
-
-from lofistream.estimators import _LoFi
+from lofistream.estimators import _Transformer
 from lofistream.multiindex.calling import estimate
 
 
-class _Reducer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _LoFi):
+class _Reducer(_Transformer):
     """A supervised reduction of dimension. docs/multi-index.md explains each parameter.
 
     Once fitted, `transform` is (X − mean_) @ components_.T, which with `whiten` has uncorrelated
@@ -42,19 +37,12 @@ class _Reducer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _LoFi):
     ) -> None:
         self._remember(locals())
 
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
-        return tags
-
     def fit(self, X: Any, y: Any = None) -> Self:
         source, _ = self._training_rows(X, y)
-        seed = self.random_state
-        seed = int(seed if isinstance(seed, Integral) else check_random_state(seed).randint(2**31))
         table = {"kind": self.kind, "rank": self.n_components, "whiten": self.whiten}
         table |= {"slices": self.n_slices} if self.kind != "phd" else {}
         task = "regression" if self.kind == "phd" and self._numbers(source) else self.task
-        how = {"task": task, "precision": self.precision, "seed": seed, **self._where()}
+        how = {"task": task, "precision": self.precision, "seed": self._seed(), **self._where()}
         self.model_ = model = estimate(source, table, type(self).__name__, **how)
         centring, projection = model.recovery.maps
         self.mean_, self.components_ = centring.mean, projection.matrix.T  # type: ignore[attr-defined]
@@ -62,10 +50,6 @@ class _Reducer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _LoFi):
         self.recovered_rank_ = model.facts["recovered_rank"]
         self._n_features_out = len(self.components_)
         return self
-
-    def transform(self, X: Any) -> np.ndarray:
-        rows = self._rows(X)
-        return self.model_.transform(rows, **self._where())
 
     def _numbers(self, source: Any) -> bool:
         return self.task == "auto" and source.fields["y"].dtype.kind in "iuf"

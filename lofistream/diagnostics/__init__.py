@@ -1,7 +1,8 @@
 """Which directions are real, when they emerge, and whether gradient descent finds them."""
 
-from importlib import import_module
 from typing import Any
+
+from lofistream.lazy import imported
 
 # Imported on first use. Calls that take a run folder live with the code that opens one.
 _HOMES = {
@@ -18,9 +19,7 @@ __all__ = [*_HOMES]
 
 
 def __getattr__(name: str) -> Any:
-    if home := _HOMES.get(name):
-        return getattr(import_module(f"lofistream.{home}"), name)
-    raise AttributeError(f"module 'lofistream.diagnostics' has no attribute {name!r}")
+    return imported(__name__, _HOMES, name)
 
 
 def __dir__() -> list[str]:

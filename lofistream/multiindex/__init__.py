@@ -1,7 +1,8 @@
 """Gaussian multi-index models: links, their theory, and the estimators."""
 
-from importlib import import_module
 from typing import Any
+
+from lofistream.lazy import imported
 
 # Imported on first use, so that the theory does not wait for Dask and Zarr.
 _HOMES = {
@@ -41,9 +42,7 @@ __all__ = [*_HOMES]
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'lofistream.multiindex' has no attribute {name!r}")
-    return getattr(import_module(f"lofistream.{_HOMES[name]}"), name)
+    return imported(__name__, _HOMES, name)
 
 
 def __dir__() -> list[str]:

@@ -57,6 +57,11 @@ class Fitting:
         """Of a layer among the stages."""
         return list(self.inputs).index(f"layer{layer}")
 
+    def _stages_at(self, layer: int) -> tuple[str, str]:
+        """The stage before a layer, and its own."""
+        place = self._place(layer)
+        return self.stages[place - 1], self.stages[place]
+
     def model(self) -> Model:
         """Whatever of ours turns out to be damaged is made again."""
         repairs: Counter[Path] = Counter()
@@ -90,7 +95,7 @@ class Fitting:
         vetting = job_vetting(job, train, intake, self.runner, keep=self._keep_rehearsed)
         for task in job.layers:
             inputs.append(features)
-            before, stage = self.stages[self._place(task.index) - 1 :][:2]
+            before, stage = self._stages_at(task.index)
             step = f"layer {task.index}"
             how = (task, features, self.runner, partial(self._fit_layer, features))
             layers.append(self._stage(stage, before, step, vetting.fit, *how))
@@ -167,7 +172,7 @@ class Fitting:
 
     def _fit_layer(self, features: Features, task: LayerTask) -> Layer:
         """`task` is the job's, at the rank that was chosen."""
-        before, stage = self.stages[self._place(task.index) - 1 :][:2]
+        before, stage = self._stages_at(task.index)
         asked = self.job.layers[task.index]
 
         def remember(solve: Callable[[], Filter]) -> Filter:
@@ -186,7 +191,7 @@ class Fitting:
         return self._stage(_interim(stage, "untested", task.settings.rank), before, "", fit)
 
     def _keep_rehearsed(self, index: int, fit: Callable[[], Rehearsed]) -> Rehearsed:
-        before, stage = self.stages[self._place(index) - 1 :][:2]
+        before, stage = self._stages_at(index)
         before = _interim(before, "rehearsed") if index else before
         return self._stage(_interim(stage, "rehearsed"), before, "", fit)
 

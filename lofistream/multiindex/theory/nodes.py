@@ -38,12 +38,6 @@ def check_alpha(alpha: float) -> None:
         raise InputError(f"alpha is n/d, and must be a positive number, not {alpha!r}.")
 
 
-def gauss_hermite(count: int) -> tuple[np.ndarray, np.ndarray]:
-    """Nodes and weights for the mean of a smooth function of one standard normal number."""
-    nodes, weights = np.polynomial.hermite_e.hermegauss(count)
-    return nodes, weights / weights.sum()
-
-
 def normal_points(count: int, width: int, seed: int = 0, skip: int = 0) -> np.ndarray:
     """[count, width] evenly spread N(0, I) points, for a `count` that is a power of two.
     Each seed scrambles the Sobol sequence independently."""
