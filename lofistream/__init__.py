@@ -21,7 +21,7 @@ _HOMES = {
     "truth": "pipeline.generate",
     "load": "pipeline.folder",
     "Pipeline": "pipeline.settings",
-    "Model": "lofi.model",
+    "Model": "lofi.models.model",
     "LoFiClassifier": "estimators",
     "LoFiRegressor": "estimators",
     "LoFiTransformer": "estimators",

@@ -19,11 +19,11 @@ from lofistream.engine.stream import Stream, run_once
 from lofistream.errors import InputError, LofiWarning, suggest
 from lofistream.features.affine import Cast, working_dtype
 from lofistream.features.weights import Table, Weigh
-from lofistream.lofi.filter import Filter, find_filter
 from lofistream.lofi.labelling import fit_weights
-from lofistream.lofi.layer_task import LayerTask
-from lofistream.lofi.noise import NoiseTask
-from lofistream.lofi.routes import check_rank, choose_route
+from lofistream.lofi.layers.filter import Filter, find_filter
+from lofistream.lofi.layers.routes import check_rank, choose_route
+from lofistream.lofi.layers.task import LayerTask
+from lofistream.lofi.rank.noise import NoiseTask
 from lofistream.lofi.settings import LayerSettings, SolverSettings, WeightsName
 from lofistream.lofi.tensor_cores import Precision, tensor_core_rule
 from lofistream.naming import split_seed

@@ -11,8 +11,8 @@ from lofistream.engine.inputs import open_data
 from lofistream.engine.passes import Features
 from lofistream.features.lift import RandomLift
 from lofistream.features.network import Network
-from lofistream.lofi.training import train_network
-from lofistream.lofi.training_settings import TrainingSettings
+from lofistream.lofi.training.descending import train_network
+from lofistream.lofi.training.settings import TrainingSettings
 
 batch, steps, *widths = map(int, sys.argv[1:])
 rng, rate = np.random.default_rng(0), 0.1 * min(batch, 100) / widths[0]

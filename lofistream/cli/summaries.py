@@ -7,7 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 from lofistream.errors import some_of
-from lofistream.lofi.describing import correction_summary
+from lofistream.lofi.models.describing import correction_summary
 from lofistream.multiindex.model import estimator_summary
 from lofistream.pipeline.forecast import Forecast
 

@@ -24,11 +24,11 @@ from lofistream.features.lift import RandomLift
 from lofistream.features.positions import PerPosition
 from lofistream.features.structured import StructuredLift
 from lofistream.features.views import fuse
-from lofistream.lofi.layer import Layer, Lift
-from lofistream.lofi.layer_task import LayerTask
-from lofistream.lofi.model import Model
+from lofistream.lofi.layers.layer import Layer, Lift
+from lofistream.lofi.layers.task import LayerTask
+from lofistream.lofi.models.model import Model
 from lofistream.lofi.settings import LayerSettings, SolverSettings
-from lofistream.lofi.trained import TrainingTask
+from lofistream.lofi.training.task import TrainingTask
 from lofistream.naming import split_seed
 
 MOST_COLUMNS = 8192  # of an outside network's features

@@ -11,7 +11,7 @@ from lofistream.diagnostics.sketching import Sketch, Sketching
 from lofistream.diagnostics.spiked import FEWEST_ROWS, MEASURES, Spiked, half_point
 from lofistream.diagnostics.subject import Subject
 from lofistream.errors import InputError
-from lofistream.lofi.filter import Filter
+from lofistream.lofi.layers.filter import Filter
 
 MOST_DIRECTIONS, MOST_CONTRASTS = 64, 128
 SAMPLE_ROWS, SAMPLE_MAPS = 2**14, 2**11

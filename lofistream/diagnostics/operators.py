@@ -19,9 +19,9 @@ from lofistream.features.positions import PerPosition
 from lofistream.features.views import View
 from lofistream.features.weights import Weigh
 from lofistream.linalg.operator import Deflated, SymmetricOperator
-from lofistream.lofi.filter import Filter, find_filter
-from lofistream.lofi.layer_task import LayerTask
-from lofistream.lofi.routes import Route, choose_route
+from lofistream.lofi.layers.filter import Filter, find_filter
+from lofistream.lofi.layers.routes import Route, choose_route
+from lofistream.lofi.layers.task import LayerTask
 from lofistream.lofi.settings import LayerSettings
 from lofistream.sums.contrasts import Contrasts, StreamedSquares
 from lofistream.sums.moments import Product

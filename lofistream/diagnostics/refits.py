@@ -22,7 +22,7 @@ from lofistream.features.affine import Project
 from lofistream.features.base import FeatureMap
 from lofistream.features.positions import InSlabs, PerPosition, position_count
 from lofistream.features.views import View
-from lofistream.lofi.layer_task import LayerTask
+from lofistream.lofi.layers.task import LayerTask
 from lofistream.naming import split_seed
 from lofistream.sums.rows import Collect
 

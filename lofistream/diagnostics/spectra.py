@@ -21,7 +21,7 @@ from lofistream.errors import BudgetError, InputError
 from lofistream.linalg.operator import Deflated, project_away
 from lofistream.linalg.orthogonal import gaussian_like
 from lofistream.linalg.quadrature import gauss_rules, spread_counts
-from lofistream.lofi.routes import quadratics
+from lofistream.lofi.layers.routes import quadratics
 from lofistream.naming import split_seed
 from lofistream.sums.rows import Collect
 

@@ -15,8 +15,8 @@ from lofistream.diagnostics.samples import gathered, room, some_rows
 from lofistream.engine.passes import Features
 from lofistream.engine.runner import Runner
 from lofistream.errors import InputError, some_of
-from lofistream.lofi.layer_task import LayerTask
-from lofistream.lofi.model import Model
+from lofistream.lofi.layers.task import LayerTask
+from lofistream.lofi.models.model import Model
 from lofistream.lofi.settings import LayerSettings, SolverSettings
 from lofistream.naming import split_seed
 from lofistream.user_code import UserFunction, named_function

@@ -21,8 +21,8 @@ from lofistream.engine.runner import Runner
 from lofistream.errors import LofiWarning
 from lofistream.features.affine import Cast, working_dtype
 from lofistream.lofi.labelling import read_labels, target_variance
-from lofistream.lofi.model import Intake
-from lofistream.lofi.readout import Readout, ReadoutTask
+from lofistream.lofi.models.model import Intake
+from lofistream.lofi.readouts.task import Readout, ReadoutTask
 from lofistream.lofi.settings import ReadoutSettings, SolverSettings
 from lofistream.multiindex.estimator import (
     EstimatorTask,

@@ -19,7 +19,7 @@ from lofistream.engine.resources import Resources
 from lofistream.engine.runner import Runner
 from lofistream.errors import InputError
 from lofistream.features.base import FeatureMap
-from lofistream.lofi.readout import Readout, ReadoutTask
+from lofistream.lofi.readouts.task import Readout, ReadoutTask
 from lofistream.lofi.settings import SolverSettings
 from lofistream.settings import Settings
 from lofistream.user_code import UserFunction

@@ -13,7 +13,7 @@ from lofistream.engine.stream import Stream
 from lofistream.errors import InputError
 from lofistream.features.affine import Project, Standardize
 from lofistream.features.base import FeatureMap
-from lofistream.lofi.routes import check_rank
+from lofistream.lofi.layers.routes import check_rank
 from lofistream.multiindex.estimator import Setup, Steps
 from lofistream.sums.spread import Covariance
 

@@ -10,7 +10,7 @@ from lofistream.display import Display
 from lofistream.errors import InputError
 from lofistream.features.affine import Standardize
 from lofistream.features.base import FeatureMap, trace_maps
-from lofistream.lofi.model import Model
+from lofistream.lofi.models.model import Model
 from lofistream.multiindex.estimator import EstimatorTask, Recovery, overlap
 
 

@@ -11,9 +11,9 @@ from lofistream.arrays.tile import row_bytes
 from lofistream.engine.execution import Execution
 from lofistream.engine.passes import Features
 from lofistream.engine.runner import Runner
-from lofistream.lofi.filter import Filter
-from lofistream.lofi.layer_task import LayerTask, Remember
-from lofistream.lofi.model import Intake, Model
+from lofistream.lofi.layers.filter import Filter
+from lofistream.lofi.layers.task import LayerTask, Remember
+from lofistream.lofi.models.model import Intake, Model
 from lofistream.pipeline.fitting import fit_intake
 from lofistream.pipeline.folder import RunFolder
 from lofistream.pipeline.forecast import forecast

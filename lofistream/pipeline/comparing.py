@@ -17,12 +17,12 @@ from lofistream.engine.runner import Runner
 from lofistream.errors import InputError
 from lofistream.features.base import trace_maps
 from lofistream.features.lift import RandomLift
-from lofistream.lofi.geometry import geometry_of
-from lofistream.lofi.layer import Layer
-from lofistream.lofi.model import Model
+from lofistream.lofi.layers.geometry import geometry_of
+from lofistream.lofi.layers.layer import Layer
+from lofistream.lofi.models.model import Model
 from lofistream.lofi.settings import CONVOLUTION_KEYS, LayerSettings
-from lofistream.lofi.trained import TrainingTask
-from lofistream.lofi.training_settings import TrainingSettings
+from lofistream.lofi.training.settings import TrainingSettings
+from lofistream.lofi.training.task import TrainingTask
 from lofistream.naming import digest
 from lofistream.pipeline.fitting import fit_intake
 from lofistream.pipeline.folder import CHECKPOINTS, RunFolder

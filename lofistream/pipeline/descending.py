@@ -25,9 +25,9 @@ from lofistream.diagnostics.aligning import Aligner, twin_alignment
 from lofistream.engine.execution import Execution
 from lofistream.engine.inputs import open_data
 from lofistream.errors import InputError, suggest
-from lofistream.lofi.model import Model
-from lofistream.lofi.trained import Start, TrainedModel, TrainingTask
-from lofistream.lofi.training_settings import TrainingSettings
+from lofistream.lofi.models.model import Model
+from lofistream.lofi.training.settings import TrainingSettings
+from lofistream.lofi.training.task import Start, TrainedModel, TrainingTask
 from lofistream.pipeline.comparing import METHODS, TWINS, Comparison
 from lofistream.pipeline.examining import opened, parse_options
 from lofistream.pipeline.given_job import given_job

@@ -27,7 +27,7 @@ from lofistream.engine.passes import Features
 from lofistream.errors import InputError, LofiWarning
 from lofistream.features.affine import Cast, working_dtype
 from lofistream.lofi.labelling import read_labels
-from lofistream.lofi.model import Model
+from lofistream.lofi.models.model import Model
 from lofistream.pipeline.examining import opened, parse_options
 from lofistream.pipeline.folder import is_run_folder
 from lofistream.settings import Count, Settings

@@ -17,7 +17,7 @@ from lofistream.engine.execution import Execution
 from lofistream.engine.runner import Runner
 from lofistream.errors import InputError, suggest
 from lofistream.lofi.labelling import check_test_labels
-from lofistream.lofi.model import Model
+from lofistream.lofi.models.model import Model
 from lofistream.naming import digest
 from lofistream.pipeline.folder import CHECKPOINTS, RunFolder, existing_folder, load
 from lofistream.pipeline.given_job import labelled_rows, model_job

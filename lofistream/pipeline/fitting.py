@@ -19,13 +19,13 @@ from lofistream.engine.stream import run_once, write_once
 from lofistream.errors import Damaged, InputError, some_of
 from lofistream.features.affine import Cast
 from lofistream.features.base import FeatureMap
-from lofistream.lofi.filter import Filter
 from lofistream.lofi.labelling import target_variance
-from lofistream.lofi.layer import Layer
-from lofistream.lofi.layer_task import LayerTask
-from lofistream.lofi.model import Intake, Model
-from lofistream.lofi.rehearsal import Rehearsed
-from lofistream.lofi.vetting import is_tested
+from lofistream.lofi.layers.filter import Filter
+from lofistream.lofi.layers.layer import Layer
+from lofistream.lofi.layers.task import LayerTask
+from lofistream.lofi.models.model import Intake, Model
+from lofistream.lofi.rank.rehearsal import Rehearsed
+from lofistream.lofi.rank.vetting import is_tested
 from lofistream.lofi.whitening import standardizer
 from lofistream.multiindex.model import with_recovery
 from lofistream.naming import digest

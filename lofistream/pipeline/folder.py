@@ -24,7 +24,7 @@ from lofistream.data.stores import finished_mark, require_path
 from lofistream.data.writing import discard, is_vacant, output_path
 from lofistream.engine.runner import Runner
 from lofistream.errors import Damaged, InputError
-from lofistream.lofi.model import Model
+from lofistream.lofi.models.model import Model
 from lofistream.multiindex.model import with_recovery
 from lofistream.naming import digest
 from lofistream.pipeline.records import load_record

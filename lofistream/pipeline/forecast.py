@@ -21,8 +21,8 @@ from lofistream.errors import BudgetError, format_bytes
 from lofistream.features.affine import Cast, Standardize
 from lofistream.features.base import FeatureMap, trace_maps
 from lofistream.lofi.outputs import planned_scores, scoring
-from lofistream.lofi.rehearsal import Rehearsal
-from lofistream.lofi.vetting import Vetting, is_tested, plan_noise, widest
+from lofistream.lofi.rank.rehearsal import Rehearsal
+from lofistream.lofi.rank.vetting import Vetting, is_tested, plan_noise, widest
 from lofistream.pipeline.estimating import estimator_task
 from lofistream.pipeline.job import Job
 from lofistream.sums.spread import Spread

@@ -12,7 +12,7 @@ from lofistream.engine.execution import Execution
 from lofistream.engine.inputs import check_like, open_data, open_path
 from lofistream.engine.runner import Runner
 from lofistream.errors import InputError
-from lofistream.lofi.model import Model
+from lofistream.lofi.models.model import Model
 from lofistream.pipeline.files import Draft, read_pipeline
 from lofistream.pipeline.folder import RunFolder, existing_folder, is_run_folder
 from lofistream.pipeline.job import Job, make_job, open_sources

@@ -22,10 +22,10 @@ from lofistream.engine.runner import Runner
 from lofistream.engine.stream import run_once
 from lofistream.errors import InputError, some_of
 from lofistream.features.affine import working_dtype
-from lofistream.lofi.correction import CorrectionTask
+from lofistream.lofi.correction.task import CorrectionTask
 from lofistream.lofi.labelling import check_test_labels, distinct_labels, read_labels
-from lofistream.lofi.layer_task import LayerTask, Learner
-from lofistream.lofi.readout import ReadoutTask
+from lofistream.lofi.layers.task import LayerTask, Learner
+from lofistream.lofi.readouts.task import ReadoutTask
 from lofistream.lofi.tensor_cores import Precision, tensor_core_rule
 from lofistream.pipeline.generate import check_apart, recipe_source, truth
 from lofistream.pipeline.settings import Pipeline

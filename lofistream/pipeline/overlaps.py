@@ -15,8 +15,8 @@ from lofistream.features.affine import Cast, Project
 from lofistream.features.base import FeatureMap, apply_maps, trace_maps
 from lofistream.features.hermite import HermiteLift
 from lofistream.features.views import fuse
-from lofistream.lofi.filter import filter_basis
-from lofistream.lofi.model import Model
+from lofistream.lofi.layers.filter import filter_basis
+from lofistream.lofi.models.model import Model
 from lofistream.multiindex.estimator import overlap
 from lofistream.sums.spread import Covariance
 

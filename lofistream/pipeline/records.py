@@ -22,14 +22,14 @@ from lofistream.features.reversible import Weights
 from lofistream.features.structured import StructuredLift
 from lofistream.features.weights import Table
 from lofistream.linalg.lanczos import Eigenpairs
-from lofistream.lofi.correction import Correction, Round
-from lofistream.lofi.filter import Filter
-from lofistream.lofi.layer import Layer
-from lofistream.lofi.model import Intake
+from lofistream.lofi.correction.task import Correction, Round
+from lofistream.lofi.layers.filter import Filter
+from lofistream.lofi.layers.layer import Layer
+from lofistream.lofi.layers.refinement import Refinement
+from lofistream.lofi.layers.significance import Significance
+from lofistream.lofi.models.model import Intake
 from lofistream.lofi.outputs import Scores
-from lofistream.lofi.readout import Readout
-from lofistream.lofi.refinement import Refinement
-from lofistream.lofi.significance import Significance
+from lofistream.lofi.readouts.task import Readout
 from lofistream.multiindex.estimator import Recovery
 from lofistream.naming import digest
 from lofistream.user_code import UserFunction

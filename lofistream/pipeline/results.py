@@ -7,9 +7,9 @@ import numpy as np
 
 from lofistream.data.labels import Labels
 from lofistream.errors import some_of
-from lofistream.lofi.layer import Layer
-from lofistream.lofi.model import Model
-from lofistream.lofi.refinement import LEAST_ROWS
+from lofistream.lofi.layers.layer import Layer
+from lofistream.lofi.layers.refinement import LEAST_ROWS
+from lofistream.lofi.models.model import Model
 from lofistream.pipeline.job import Job
 
 _READOUT_FACTS = ("penalty", "precision", "route", "passes", "converged")

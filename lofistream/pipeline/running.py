@@ -14,7 +14,7 @@ from lofistream.engine.execution import Execution
 from lofistream.engine.runner import Runner
 from lofistream.errors import LofiWarning, format_bytes, some_of
 from lofistream.lofi.labelling import target_variance
-from lofistream.lofi.model import Model
+from lofistream.lofi.models.model import Model
 from lofistream.multiindex.estimator import hidden_basis
 from lofistream.multiindex.model import RecoveredModel, describe_recovery
 from lofistream.pipeline.estimating import estimator_task

@@ -7,12 +7,12 @@ from lofistream.diagnostics.findings import Findings, along
 from lofistream.engine.passes import Features
 from lofistream.engine.runner import Runner
 from lofistream.errors import InputError
-from lofistream.lofi.model import Model
-from lofistream.lofi.noise import DRAWS
-from lofistream.lofi.rehearsal import HELD_SHARE, LEAST_EXAMPLES
-from lofistream.lofi.replication import replication
-from lofistream.lofi.significance import Significance
-from lofistream.lofi.vetting import REFITTED, beyond_noise
+from lofistream.lofi.layers.significance import Significance
+from lofistream.lofi.models.model import Model
+from lofistream.lofi.rank.noise import DRAWS
+from lofistream.lofi.rank.rehearsal import HELD_SHARE, LEAST_EXAMPLES
+from lofistream.lofi.rank.replication import replication
+from lofistream.lofi.rank.vetting import REFITTED, beyond_noise
 from lofistream.pipeline.examining import opened
 from lofistream.pipeline.job import Job
 from lofistream.pipeline.vetting import job_vetting

@@ -15,10 +15,10 @@ from lofistream.engine.passes import Features, Pass
 from lofistream.engine.resources import Resources
 from lofistream.engine.runner import Runner, ThreadRunner
 from lofistream.engine.stream import run_once
-from lofistream.lofi.filter import Filter
-from lofistream.lofi.model import Intake
+from lofistream.lofi.layers.filter import Filter
+from lofistream.lofi.models.model import Intake
+from lofistream.lofi.rank.trials import held_losses
 from lofistream.lofi.settings import LayerSettings, ReadoutSettings
-from lofistream.lofi.trials import held_losses
 from lofistream.pipeline.arrays import fit_unsaved
 from lofistream.pipeline.fitting import fit_intake
 from lofistream.pipeline.job import Job

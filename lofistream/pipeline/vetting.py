@@ -6,9 +6,9 @@ from lofistream.data.source import Source
 from lofistream.engine.passes import Features
 from lofistream.engine.runner import Runner
 from lofistream.features.base import FeatureMap
-from lofistream.lofi.model import Intake
-from lofistream.lofi.rehearsal import Rehearsal
-from lofistream.lofi.vetting import Vetting
+from lofistream.lofi.models.model import Intake
+from lofistream.lofi.rank.rehearsal import Rehearsal
+from lofistream.lofi.rank.vetting import Vetting
 from lofistream.pipeline.estimating import estimator_task
 from lofistream.pipeline.job import Job
 

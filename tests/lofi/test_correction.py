@@ -20,9 +20,9 @@ from lofistream.errors import Stopped
 from lofistream.features.backward import Backward
 from lofistream.features.positions import Pool
 from lofistream.features.reversible import DenseLift, Weights
-from lofistream.lofi.correction_settings import CorrectionSettings
+from lofistream.lofi.correction.settings import CorrectionSettings
+from lofistream.lofi.correction.swapping import Swapping
 from lofistream.lofi.outputs import Pull
-from lofistream.lofi.swapping import Swapping
 from lofistream.naming import split_seed
 
 TRAIN, TEST = quadratic_rows(600), quadratic_rows(300, seed=1)

@@ -17,7 +17,7 @@ from lofistream.data.labels import Encoded, Labels
 from lofistream.engine.inputs import open_data
 from lofistream.engine.passes import Features
 from lofistream.features.draws import HoldOut
-from lofistream.lofi.readout import ReadoutTask
+from lofistream.lofi.readouts.task import ReadoutTask
 from lofistream.lofi.settings import ReadoutSettings
 
 ROUTES = ["dense", "matrix-free"]
@@ -136,7 +136,7 @@ def test_running_out_of_passes_is_reported():
 @pytest.mark.usefixtures("device")
 @pytest.mark.parametrize("rank", [8, 512])
 def test_ridge_without_the_gram_matrix_matches_the_twin(rank, monkeypatch):
-    monkeypatch.setattr("lofistream.lofi.descent._SKETCH_RANKS", (rank,))
+    monkeypatch.setattr("lofistream.lofi.readouts.descent._SKETCH_RANKS", (rank,))
     z, _ = problem(300, 30, 2)
     y = np.column_stack([np.sin(3 * z[:, 0]), 5 + z[:, 1] * z[:, 2]])
     keys = {"kind": "ridge", "route": "matrix-free", "penalty": 0.3, "tolerance": 1e-13}

@@ -12,9 +12,9 @@ from lofistream.engine.inputs import open_data
 from lofistream.engine.passes import Features, Pass
 from lofistream.engine.stream import run_once
 from lofistream.features.weights import Weigh
-from lofistream.lofi.noise import NoiseTask
-from lofistream.lofi.nulls import Nulls
-from lofistream.lofi.replication import permutation_test
+from lofistream.lofi.rank.noise import NoiseTask
+from lofistream.lofi.rank.nulls import Nulls
+from lofistream.lofi.rank.replication import permutation_test
 from lofistream.sums.contrasts import Contrasts
 from lofistream.sums.rows import Collect
 

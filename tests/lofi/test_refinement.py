@@ -17,7 +17,7 @@ from lofistream.features.link import LearnedLink
 from lofistream.features.views import View
 from lofistream.features.weights import Weigh
 from lofistream.linalg.lbfgs import Descent
-from lofistream.lofi.single_index import SingleIndex
+from lofistream.lofi.layers.single_index import SingleIndex
 from lofistream.sums.operators import StreamedMoment
 from lofistream.sums.rows import Collect
 from lofistream.sums.spread import Columns

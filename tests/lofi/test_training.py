@@ -25,8 +25,8 @@ from lofistream.features.network import Network, weights_of
 from lofistream.features.positions import Normalize, Pool
 from lofistream.features.slopes import slope
 from lofistream.features.updates import Rule
-from lofistream.lofi.training import plan_training, train_network
-from lofistream.lofi.training_settings import TrainingSettings
+from lofistream.lofi.training.descending import plan_training, train_network
+from lofistream.lofi.training.settings import TrainingSettings
 from lofistream.sums.backpropagation import NetworkGradient
 
 RNG = np.random.default_rng(0)

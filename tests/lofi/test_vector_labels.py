@@ -16,7 +16,7 @@ from lofistream.engine.inputs import open_data
 from lofistream.engine.passes import Features
 from lofistream.features.affine import Cast
 from lofistream.features.hermite import HermiteLift
-from lofistream.lofi.layer_task import LayerTask
+from lofistream.lofi.layers.task import LayerTask
 from lofistream.lofi.settings import LayerSettings, SolverSettings
 
 ROUTES = ["dense", "matrix-free"]

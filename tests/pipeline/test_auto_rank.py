@@ -14,11 +14,11 @@ from lofistream.engine.inputs import open_data
 from lofistream.engine.passes import Features
 from lofistream.engine.stopping import WARNED
 from lofistream.errors import Stopped
-from lofistream.lofi.layer_task import LayerTask
-from lofistream.lofi.noise import NoiseTask
-from lofistream.lofi.rehearsal import chosen_rank
+from lofistream.lofi.layers.task import LayerTask
+from lofistream.lofi.rank.noise import NoiseTask
+from lofistream.lofi.rank.rehearsal import chosen_rank
+from lofistream.lofi.rank.trials import PENALTIES, Trials
 from lofistream.lofi.settings import LayerSettings, SolverSettings
-from lofistream.lofi.trials import PENALTIES, Trials
 
 pytestmark = pytest.mark.filterwarnings("ignore:The best ridge penalty")
 AUTO, NO_READOUT = {"rank": "auto", "width": 40}, {"kind": "none"}

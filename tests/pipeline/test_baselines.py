@@ -16,9 +16,9 @@ from lofistream.engine.inputs import open_data
 from lofistream.engine.passes import Features
 from lofistream.features.lift import RandomLift
 from lofistream.features.network import Network
-from lofistream.lofi import trained as training
-from lofistream.lofi.training_settings import TrainingSettings
-from lofistream.lofi.twins import train_layerwise
+from lofistream.lofi.training import task as training
+from lofistream.lofi.training.settings import TrainingSettings
+from lofistream.lofi.training.twins import train_layerwise
 from lofistream.sums.backpropagation import NetworkGradient
 
 TRAIN, TEST = quadratic_rows(800), quadratic_rows(300, seed=1)

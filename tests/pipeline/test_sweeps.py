@@ -13,7 +13,7 @@ from samples import python, quadratic_rows, write_store
 import lofistream
 from lofistream import InputError, LofiWarning
 from lofistream.engine.execution import Execution
-from lofistream.lofi import layer_task
+from lofistream.lofi.layers import task as layer_task
 
 STORED = """
 data = { train = "train.zarr", test = "test.zarr" }

@@ -16,7 +16,7 @@ from lofistream.cli.main import main
 from lofistream.diagnostics.refits import measure_emergence
 from lofistream.engine.execution import Execution
 from lofistream.engine.meter import Meter
-from lofistream.lofi.readout import ReadoutTask
+from lofistream.lofi.readouts.task import ReadoutTask
 from lofistream.pipeline.folder import existing_folder
 from lofistream.pipeline.reporting import examined
 from lofistream.pipeline.reporting.writing import opened

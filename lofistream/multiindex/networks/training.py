@@ -16,8 +16,8 @@ from lofistream.features.affine import Standardize
 from lofistream.features.lift import RandomLift
 from lofistream.features.network import Network
 from lofistream.lofi.labelling import target_spread
-from lofistream.lofi.training import plan_training, train_network
-from lofistream.lofi.training_settings import TrainingSettings
+from lofistream.lofi.training.descending import plan_training, train_network
+from lofistream.lofi.training.settings import TrainingSettings
 from lofistream.multiindex.estimator import Recovery, Steps, as_columns
 from lofistream.multiindex.networks.limits import coordinates, training_limits
 from lofistream.multiindex.networks.measures import Observer

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 
 from lofistream.diagnostics.findings import Findings
 from lofistream.diagnostics.spectra import histogram
-from lofistream.lofi.significance import Significance
+from lofistream.lofi.layers.significance import Significance
 from lofistream.pipeline.figures.canvas import (
     BLUE,
     GREY,

@@ -27,8 +27,8 @@ from lofistream.engine.runner import Runner
 from lofistream.engine.snapshots import load_snapshot, save_snapshot
 from lofistream.errors import InputError
 from lofistream.lofi.labelling import fit_contrasts
-from lofistream.lofi.model import Model
-from lofistream.lofi.significance import Significance
+from lofistream.lofi.layers.significance import Significance
+from lofistream.lofi.models.model import Model
 from lofistream.naming import digest
 from lofistream.pipeline.examining import Common
 from lofistream.pipeline.figures.usage import Step, steps_of
@@ -178,7 +178,7 @@ class Examined:
     def alignment(self, method: str) -> Findings:
         def follow(job: Job) -> Findings:
             from lofistream.diagnostics.aligning import twin_alignment
-            from lofistream.lofi.trained import TrainingTask
+            from lofistream.lofi.training.task import TrainingTask
             from lofistream.pipeline.comparing import TWINS
 
             train, asked = job.train(), {"start": TWINS[method], **own}

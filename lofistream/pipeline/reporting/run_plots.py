@@ -8,7 +8,7 @@ from lofistream.diagnostics.emerging import MOST_CONTRASTS
 from lofistream.diagnostics.findings import Findings
 from lofistream.diagnostics.pictures import is_image
 from lofistream.errors import InputError, some_of
-from lofistream.lofi.significance import Significance
+from lofistream.lofi.layers.significance import Significance
 from lofistream.multiindex.model import RecoveredModel
 from lofistream.pipeline.figures import emergence, images, spectra, training
 from lofistream.pipeline.figures.canvas import Plot

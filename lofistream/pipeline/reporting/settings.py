@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 from pydantic import Field, field_validator
 
 from lofistream.errors import InputError
-from lofistream.lofi.training_settings import TrainingSettings
+from lofistream.lofi.training.settings import TrainingSettings
 from lofistream.settings import Count, Natural, Settings
 
 # The settings of each twin are in a table of this name.

@@ -19,11 +19,11 @@ from lofistream.engine.resources import Resources
 from lofistream.engine.runner import Runner
 from lofistream.errors import InputError
 from lofistream.features.base import FeatureMap
-from lofistream.lofi.layer import Layer
-from lofistream.lofi.layer_task import LayerTask
-from lofistream.lofi.noise import LEVEL
-from lofistream.lofi.replication import most_held, plan_replication, replication
-from lofistream.lofi.trials import Trials
+from lofistream.lofi.layers.layer import Layer
+from lofistream.lofi.layers.task import LayerTask
+from lofistream.lofi.rank.noise import LEVEL
+from lofistream.lofi.rank.replication import most_held, plan_replication, replication
+from lofistream.lofi.rank.trials import Trials
 from lofistream.naming import split_seed
 
 LEAST_EXAMPLES = 40

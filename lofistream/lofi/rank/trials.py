@@ -26,10 +26,10 @@ from lofistream.features.logistic import logistic_loss
 from lofistream.features.positions import Pool
 from lofistream.features.views import fuse
 from lofistream.linalg.ridge import Ridge
-from lofistream.lofi.layer import Layer
-from lofistream.lofi.layer_task import LayerTask
+from lofistream.lofi.layers.layer import Layer
+from lofistream.lofi.layers.task import LayerTask
 from lofistream.lofi.outputs import Scores, Targets
-from lofistream.lofi.replication import most_held
+from lofistream.lofi.rank.replication import most_held
 from lofistream.lofi.whitening import fit_whitening, whitening_statistic
 from lofistream.sums.positions import OverPositions, OverSlabs
 from lofistream.sums.rows import Collect

@@ -24,7 +24,7 @@ from lofistream.engine.stream import Stream
 from lofistream.errors import BudgetError, InputError
 from lofistream.features.network import Network, weights_of
 from lofistream.features.updates import Motion, Rule, Updater
-from lofistream.lofi.training_settings import TrainingSettings
+from lofistream.lofi.training.settings import TrainingSettings
 from lofistream.naming import digest
 from lofistream.sums.backpropagation import NetworkGradient, require_finite
 from lofistream.sums.stepping import MOST_LOSSES, Descent, Steps, loss_span

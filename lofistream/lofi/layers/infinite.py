@@ -24,7 +24,7 @@ from lofistream.errors import InputError
 from lofistream.features.affine import Project
 from lofistream.features.limits import CLOSED_FORMS, SERIES_TERMS, hermite_series
 from lofistream.features.nystrom import BAND, KernelLift, Landmarks
-from lofistream.lofi.layer import Layer
+from lofistream.lofi.layers.layer import Layer
 from lofistream.lofi.settings import MOST_LANDMARKS, LayerSettings
 from lofistream.sums.rows import Collect
 from lofistream.sums.spread import Spread

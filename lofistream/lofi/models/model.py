@@ -25,14 +25,14 @@ from lofistream.errors import InputError, suggest
 from lofistream.features.base import FeatureMap, apply_maps, trace_maps
 from lofistream.features.network import Network
 from lofistream.features.nystrom import KernelLift
-from lofistream.lofi.correction import Correction
-from lofistream.lofi.describing import Result, model_display
-from lofistream.lofi.exporting import export
-from lofistream.lofi.folding import PLAIN, as_layers, plain_network
-from lofistream.lofi.layer import Layer
-from lofistream.lofi.named_weights import layer_numbers, named_weights, with_named_weights
+from lofistream.lofi.correction.task import Correction
+from lofistream.lofi.layers.layer import Layer
+from lofistream.lofi.models.describing import Result, model_display
+from lofistream.lofi.models.exporting import export
+from lofistream.lofi.models.folding import PLAIN, as_layers, plain_network
+from lofistream.lofi.models.named_weights import layer_numbers, named_weights, with_named_weights
 from lofistream.lofi.outputs import Predictions, Probabilities, scoring
-from lofistream.lofi.readout import Readout
+from lofistream.lofi.readouts.task import Readout
 from lofistream.sums.rows import Collect
 from lofistream.sums.saliency import Saliency
 

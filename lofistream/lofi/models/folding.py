@@ -15,9 +15,9 @@ from lofistream.features.lift import RandomLift
 from lofistream.features.network import Network, Step
 from lofistream.features.positions import Normalize, PerPosition, Pool
 from lofistream.features.structured import StructuredLift
-from lofistream.lofi.layer import Layer
+from lofistream.lofi.layers.layer import Layer
 from lofistream.lofi.outputs import Scores
-from lofistream.lofi.readout import Readout
+from lofistream.lofi.readouts.task import Readout
 
 MOST_WEIGHTS = 2**29  # of one layer
 PLAIN = "plain"  # the route of a readout that no solver of ours chose

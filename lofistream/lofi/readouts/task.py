@@ -21,9 +21,9 @@ from lofistream.features.base import FeatureMap
 from lofistream.features.polynomial import Polynomial
 from lofistream.linalg.operator import BelowRounding
 from lofistream.linalg.ridge import Ridge
-from lofistream.lofi.descent import DescentTask
 from lofistream.lofi.labelling import target_spread
 from lofistream.lofi.outputs import Scores, Targets, planned_scores, scoring
+from lofistream.lofi.readouts.descent import DescentTask
 from lofistream.lofi.settings import ReadoutSettings
 from lofistream.lofi.tensor_cores import Rule, tensor_core_choices
 from lofistream.lofi.whitening import fit_whitening, planned_whitening

@@ -15,14 +15,14 @@ from lofistream.engine.passes import Features
 from lofistream.engine.runner import Runner
 from lofistream.errors import InputError
 from lofistream.features.network import Network
-from lofistream.lofi.model import Model
+from lofistream.lofi.models.model import Model
 from lofistream.lofi.outputs import Targets
-from lofistream.lofi.rate_search import search_rate
-from lofistream.lofi.readout import ReadoutTask
+from lofistream.lofi.readouts.task import ReadoutTask
 from lofistream.lofi.settings import ReadoutSettings
-from lofistream.lofi.training import Observe, Trained, diverged, train_network
-from lofistream.lofi.training_settings import TrainingSettings
-from lofistream.lofi.twins import random_network, scaled, train_layerwise, vanishing
+from lofistream.lofi.training.descending import Observe, Trained, diverged, train_network
+from lofistream.lofi.training.rate_search import search_rate
+from lofistream.lofi.training.settings import TrainingSettings
+from lofistream.lofi.training.twins import random_network, scaled, train_layerwise, vanishing
 from lofistream.naming import split_seed
 from lofistream.settings import Settings
 from lofistream.sums.backpropagation import Diverged

@@ -9,9 +9,9 @@ from lofistream.errors import some_of
 from lofistream.features.convolution import ConvLift
 from lofistream.features.hermite import HermiteLift
 from lofistream.features.nystrom import KernelLift
-from lofistream.lofi.geometry import shape_text
-from lofistream.lofi.layer import Layer
-from lofistream.lofi.readout import Readout
+from lofistream.lofi.layers.geometry import shape_text
+from lofistream.lofi.layers.layer import Layer
+from lofistream.lofi.readouts.task import Readout
 
 _SHOWN_EIGENVALUES, _SHOWN_NAMES, _SHOWN_DIRECTIONS = 4, 8, 2
 

@@ -15,8 +15,8 @@ from lofistream.engine.resources import Resources
 from lofistream.engine.runner import Runner
 from lofistream.features.network import Network
 from lofistream.features.updates import Motion
-from lofistream.lofi.training_routes import Training
-from lofistream.lofi.training_settings import TrainingSettings
+from lofistream.lofi.training.routes import Training
+from lofistream.lofi.training.settings import TrainingSettings
 from lofistream.sums.backpropagation import Diverged
 from lofistream.sums.stepping import Descent, loss_span
 from lofistream.user_code import UserFunction

@@ -11,13 +11,13 @@ from lofistream.engine.plan import Plan
 from lofistream.engine.resources import Resources
 from lofistream.engine.runner import Runner
 from lofistream.engine.stream import run_once
-from lofistream.lofi.filter import Filter
-from lofistream.lofi.layer import Layer
-from lofistream.lofi.layer_task import LayerTask
-from lofistream.lofi.noise import DRAWS, NoiseTask
-from lofistream.lofi.rehearsal import Rehearsal, top_rank
-from lofistream.lofi.replication import weighted_squares
-from lofistream.lofi.significance import Significance
+from lofistream.lofi.layers.filter import Filter
+from lofistream.lofi.layers.layer import Layer
+from lofistream.lofi.layers.significance import Significance
+from lofistream.lofi.layers.task import LayerTask
+from lofistream.lofi.rank.noise import DRAWS, NoiseTask
+from lofistream.lofi.rank.rehearsal import Rehearsal, top_rank
+from lofistream.lofi.rank.replication import weighted_squares
 from lofistream.naming import split_seed
 from lofistream.sums.quotients import Powers
 

@@ -21,8 +21,8 @@ from lofistream.features.backward import Backward, Reread
 from lofistream.features.reversible import Reversible, Weights
 from lofistream.linalg.convergence import Goal
 from lofistream.linalg.lanczos import Lanczos
+from lofistream.lofi.correction.signals import Signals
 from lofistream.lofi.settings import SolverSettings
-from lofistream.lofi.signals import Signals
 from lofistream.naming import split_seed
 
 LEAST_COLUMNS = 4  # so that two swaps of a column each leave half of them

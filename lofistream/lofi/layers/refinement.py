@@ -17,8 +17,8 @@ from lofistream.features.views import View
 from lofistream.linalg.convergence import Goal
 from lofistream.linalg.lanczos import Eigenpairs, Lanczos
 from lofistream.linalg.lbfgs import HISTORY, Descent, History
-from lofistream.lofi.routes import Sequel
-from lofistream.lofi.single_index import SingleIndex, held_error
+from lofistream.lofi.layers.routes import Sequel
+from lofistream.lofi.layers.single_index import SingleIndex, held_error
 from lofistream.sums.moments import Linear, MeanSquare
 from lofistream.sums.operators import StreamedMoment
 from lofistream.sums.residuals import Residuals, ResidualSums

@@ -19,11 +19,11 @@ from lofistream.features.convolution import ConvLift
 from lofistream.features.lift import RandomLift
 from lofistream.features.network import Network, Step
 from lofistream.features.structured import StructuredLift
-from lofistream.lofi.folding import MOST_WEIGHTS, formless
 from lofistream.lofi.labelling import target_spread
-from lofistream.lofi.layer import Layer
-from lofistream.lofi.training import Observe, Trained, diverged, train_network
-from lofistream.lofi.training_settings import TrainingSettings
+from lofistream.lofi.layers.layer import Layer
+from lofistream.lofi.models.folding import MOST_WEIGHTS, formless
+from lofistream.lofi.training.descending import Observe, Trained, diverged, train_network
+from lofistream.lofi.training.settings import TrainingSettings
 from lofistream.naming import split_seed
 from lofistream.sums.backpropagation import Diverged, NetworkGradient
 from lofistream.sums.moments import MeanSquare

@@ -13,8 +13,8 @@ from lofistream.features.nystrom import KernelLift
 from lofistream.features.positions import Normalize, PerPosition, Pool
 from lofistream.features.structured import StructuredLift
 from lofistream.features.weights import Table
-from lofistream.lofi.filter import Filter
-from lofistream.lofi.refinement import Refinement
+from lofistream.lofi.layers.filter import Filter
+from lofistream.lofi.layers.refinement import Refinement
 
 Lift = RandomLift | HermiteLift | StructuredLift | KernelLift | ConvLift
 

@@ -20,7 +20,7 @@ from lofistream.features.energy import Energy
 from lofistream.features.positions import PerPosition
 from lofistream.features.weights import Weigh
 from lofistream.lofi.labelling import fit_contrasts
-from lofistream.lofi.layer_task import LayerTask
+from lofistream.lofi.layers.task import LayerTask
 from lofistream.naming import split_seed
 from lofistream.sums.contrasts import Contrasts
 from lofistream.sums.rows import Collect

@@ -23,8 +23,8 @@ from lofistream.errors import BudgetError
 from lofistream.features.base import FeatureMap
 from lofistream.features.views import View
 from lofistream.features.weights import Weigh
-from lofistream.lofi.nulls import Nulls
-from lofistream.lofi.significance import Significance
+from lofistream.lofi.layers.significance import Significance
+from lofistream.lofi.rank.nulls import Nulls
 from lofistream.naming import split_seed
 from lofistream.sums.contrasts import Contrasts
 from lofistream.sums.operators import StreamedMoment

@@ -6,8 +6,8 @@ from lofistream.engine.passes import Features
 from lofistream.engine.runner import Runner
 from lofistream.errors import InputError
 from lofistream.features.network import Network
-from lofistream.lofi.training import train_network
-from lofistream.lofi.training_settings import TrainingSettings
+from lofistream.lofi.training.descending import train_network
+from lofistream.lofi.training.settings import TrainingSettings
 from lofistream.sums.backpropagation import Diverged
 
 _TRIAL_STEPS, _TRIAL_ROWS = 40, 4096  # the least of each

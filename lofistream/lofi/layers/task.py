@@ -28,13 +28,13 @@ from lofistream.features.positions import PerPosition, in_slabs, one_position
 from lofistream.features.structured import planned_structured, structured_lift
 from lofistream.features.views import View
 from lofistream.features.weights import Table, Transform, Weigh
-from lofistream.lofi.filter import Filter, filter_basis, find_filter
-from lofistream.lofi.geometry import Geometry, geometry_of
-from lofistream.lofi.infinite import InfiniteWidth
 from lofistream.lofi.labelling import fit_contrasts, label_spread, planned_contrasts
-from lofistream.lofi.layer import Layer, Lift
-from lofistream.lofi.refinement import LEAST_ROWS, Refinement, RefinementTask
-from lofistream.lofi.routes import Route, Sequel, check_rank, choose_route
+from lofistream.lofi.layers.filter import Filter, filter_basis, find_filter
+from lofistream.lofi.layers.geometry import Geometry, geometry_of
+from lofistream.lofi.layers.infinite import InfiniteWidth
+from lofistream.lofi.layers.layer import Layer, Lift
+from lofistream.lofi.layers.refinement import LEAST_ROWS, Refinement, RefinementTask
+from lofistream.lofi.layers.routes import Route, Sequel, check_rank, choose_route
 from lofistream.lofi.settings import MOST_HERMITE_WIDTH, LayerSettings, SolverSettings
 from lofistream.lofi.tensor_cores import Rule
 from lofistream.lofi.whitening import fit_whitening, planned_whitening, whitening_statistic

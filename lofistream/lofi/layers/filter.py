@@ -19,9 +19,9 @@ from lofistream.linalg.lanczos import Eigenpairs, State
 from lofistream.linalg.operator import BelowRounding, Deflated, SymmetricOperator
 from lofistream.linalg.orthogonal import fix_signs, orthonormalize_in_order
 from lofistream.linalg.tiers import in_tiers
-from lofistream.lofi.routes import Route, first_order, quadratics
+from lofistream.lofi.layers.routes import Route, first_order, quadratics
+from lofistream.lofi.layers.significance import Significance
 from lofistream.lofi.settings import LayerSettings
-from lofistream.lofi.significance import Significance
 from lofistream.sums.contrasts import Contrasts, StreamedSquares
 from lofistream.sums.operators import StreamedMoment
 

@@ -22,7 +22,7 @@ from lofistream.features.logistic import CurvatureWeights
 from lofistream.linalg.lbfgs import HISTORY
 from lofistream.linalg.penalty_path import Gram, Losses, PenaltyPath, Walk
 from lofistream.lofi.outputs import Scores, Targets
-from lofistream.lofi.preconditioning import Preconditioning
+from lofistream.lofi.readouts.preconditioning import Preconditioning
 from lofistream.lofi.settings import ReadoutSettings
 from lofistream.sums.gradients import Gradient
 from lofistream.sums.spread import Columns, Spread

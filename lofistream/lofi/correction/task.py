@@ -24,13 +24,13 @@ from lofistream.features.lift import RandomLift
 from lofistream.features.reversible import DenseLift, Reversible, Weights
 from lofistream.features.reversible_positions import Convolving, Flattening
 from lofistream.features.structured import StructuredLift
-from lofistream.lofi.correction_settings import CorrectionSettings
+from lofistream.lofi.correction.settings import CorrectionSettings
+from lofistream.lofi.correction.swapping import LEAST_COLUMNS, Swapping
 from lofistream.lofi.labelling import target_spread, target_variance
-from lofistream.lofi.layer import Layer
+from lofistream.lofi.layers.layer import Layer
 from lofistream.lofi.outputs import Pull, Scores, planned_scores, scoring
-from lofistream.lofi.readout import ReadoutTask
+from lofistream.lofi.readouts.task import ReadoutTask
 from lofistream.lofi.settings import SolverSettings
-from lofistream.lofi.swapping import LEAST_COLUMNS, Swapping
 from lofistream.naming import split_seed
 
 _LEAST_HELD, _MOST_HELD = 10, 20_000

@@ -14,7 +14,7 @@ from lofistream.features.convolution import ConvLift
 from lofistream.features.lift import RandomLift
 from lofistream.features.network import Network
 from lofistream.features.positions import Pool
-from lofistream.lofi.folding import padding_of
+from lofistream.lofi.models.folding import padding_of
 
 
 def named_weights(

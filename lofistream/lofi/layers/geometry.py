@@ -8,7 +8,7 @@ from lofistream.errors import InputError
 from lofistream.features.convolution import ConvLift, Patches
 from lofistream.features.lift import RandomLift
 from lofistream.features.positions import Normalize, Pool
-from lofistream.lofi.layer import Layer
+from lofistream.lofi.layers.layer import Layer
 from lofistream.lofi.settings import LayerSettings
 
 

@@ -1,0 +1,1 @@
+"""Backward correction of a fitted network. `task` runs its rounds."""

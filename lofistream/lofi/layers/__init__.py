@@ -1,0 +1,1 @@
+"""One layer: its filter, whitening and lift. `task` fits a `layer`."""

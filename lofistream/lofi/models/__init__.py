@@ -1,0 +1,1 @@
+"""A fitted model: predicting, describing it, and turning it into plain weights."""

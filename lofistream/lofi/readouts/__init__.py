@@ -1,0 +1,1 @@
+"""Ridge, logistic and polynomial readouts. `task` fits one."""
