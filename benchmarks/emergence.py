@@ -11,7 +11,7 @@ from scipy.special import eval_hermitenorm
 
 import lofistream
 from lofistream import diagnostics
-from lofistream.diagnostics.spiked import FEWEST_ROWS
+from lofistream.diagnostics.emerging.spiked import FEWEST_ROWS
 
 # Four classes against six. Fashion-MNIST's are its tops, by name or by number.
 POSITIVE = {

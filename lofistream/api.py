@@ -182,7 +182,9 @@ def directions(
 def _learned(
     features: Features, rank: int, solver: SolverSettings, seed: int, runner: Runner
 ) -> Weigh:
-    from lofistream.multiindex.learning import Learning  # SciPy's solvers are slow to import
+    from lofistream.multiindex.eigenvectors.weight_learning import (
+        Learning,
+    )  # SciPy's solvers are slow to import
 
     labels = Labels(features.fields["y"].shape)
     encoded = Features(Encoded(features.source, labels), features.maps)

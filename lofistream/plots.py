@@ -13,7 +13,7 @@ from lofistream.errors import InputError
 from lofistream.pipeline.figures import usage
 from lofistream.pipeline.figures.canvas import Plot
 from lofistream.pipeline.reporting import comparing, run_plots
-from lofistream.pipeline.reporting.examined import Examined
+from lofistream.pipeline.reporting.run import ReportedRun
 from lofistream.pipeline.reporting.writing import opened
 
 Folder = str | Path
@@ -87,7 +87,7 @@ def correction(folder: Folder, **options: Any) -> Plot:
 def baselines(folder: Folder, **options: Any) -> Plot:
     """The test score beside those of the baselines; for a sweep over n, against n."""
     with opened(folder, **options) as found:
-        return comparing.baselines(found) if isinstance(found, Examined) else found.baselines()
+        return comparing.baselines(found) if isinstance(found, ReportedRun) else found.baselines()
 
 
 def race(folder: Folder, **options: Any) -> Plot:
@@ -133,12 +133,12 @@ def _of_run(
     folder: Folder, options: dict[str, Any], plot: Callable[..., Plot], *asked: Any
 ) -> Plot:
     with opened(folder, **options) as found:
-        return plot(found if isinstance(found, Examined) else found.point(found.best), *asked)
+        return plot(found if isinstance(found, ReportedRun) else found.point(found.best), *asked)
 
 
 def _of_sweep(folder: Folder, options: dict[str, Any], plot: Callable[[Any], Plot]) -> Plot:
     with opened(folder, **options) as found:
-        if isinstance(found, Examined):
+        if isinstance(found, ReportedRun):
             raise InputError(
                 f"{found.folder.path} is a single run. This plot needs a sweep's folder."
             )

@@ -3,7 +3,7 @@
 from typing import Any, ClassVar, Self
 
 from lofistream.estimators import _Transformer
-from lofistream.multiindex.calling import estimate
+from lofistream.multiindex.without_folder import estimate
 
 
 class _Reducer(_Transformer):

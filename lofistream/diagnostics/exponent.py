@@ -11,7 +11,7 @@ import numpy as np
 from lofistream.arrays.hermite import monomial_count
 from lofistream.data.labels import Labels
 from lofistream.diagnostics.findings import Findings, along
-from lofistream.diagnostics.ridges import whitened_labels
+from lofistream.diagnostics.higher_degrees import whitened_labels
 from lofistream.diagnostics.subject import Subject
 from lofistream.engine.passes import Features, Pass
 from lofistream.engine.planner import Client, plan_passes

@@ -5,10 +5,15 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from lofistream.data.source import Source
-from lofistream.diagnostics.emerging import MOST_CONTRASTS, SAMPLE_MAPS, SAMPLE_ROWS, Prediction
+from lofistream.diagnostics.emerging.prediction import (
+    MOST_CONTRASTS,
+    SAMPLE_MAPS,
+    SAMPLE_ROWS,
+    Prediction,
+)
 from lofistream.diagnostics.findings import Findings
+from lofistream.diagnostics.higher_degrees import Ridges
 from lofistream.diagnostics.operators import LayerOperator
-from lofistream.diagnostics.ridges import Ridges
 from lofistream.diagnostics.spectra import Way, choose_way, spectrum_by
 from lofistream.diagnostics.subject import Subject
 

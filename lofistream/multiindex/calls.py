@@ -14,8 +14,8 @@ from dataclasses import replace
 from typing import Any
 
 from lofistream.data.generators.link import Link
-from lofistream.multiindex.calling import estimate
 from lofistream.multiindex.model import RecoveredModel
+from lofistream.multiindex.without_folder import estimate
 
 
 def amp(

@@ -8,12 +8,12 @@ from lofistream.multiindex.estimator import EstimatorSettings
 from lofistream.settings import choose
 
 KINDS: dict[str, str] = {
-    "amp": "amp_task:AmpSettings",
-    "spectral": "spectral_task:SpectralSettings",
-    "learned": "learned_task:LearnedSettings",
-    "sir": "classical:ClassicalSettings",
-    "save": "classical:ClassicalSettings",
-    "phd": "classical:ClassicalSettings",
+    "amp": "message_passing.task:AmpSettings",
+    "spectral": "eigenvectors.spectral_task:SpectralSettings",
+    "learned": "eigenvectors.learned_task:LearnedSettings",
+    "sir": "classical.task:ClassicalSettings",
+    "save": "classical.task:ClassicalSettings",
+    "phd": "classical.task:ClassicalSettings",
     "random-features": "networks.settings:NetworkSettings",
     "giant-step": "networks.settings:GiantStepSettings",
     "sgd": "networks.settings:SgdSettings",

@@ -16,11 +16,11 @@ from pydantic import Field
 from lofistream.data.labels import Encoded
 from lofistream.data.places import reaching_stores
 from lofistream.data.writing import output_path
-from lofistream.diagnostics.emerging import MOST_DIRECTIONS, predict_emergence
+from lofistream.diagnostics.emerging.prediction import MOST_DIRECTIONS, predict_emergence
+from lofistream.diagnostics.emerging.refits import measure_emergence
 from lofistream.diagnostics.exponent import find_exponent, layer_exponent
 from lofistream.diagnostics.findings import Findings
-from lofistream.diagnostics.refits import measure_emergence
-from lofistream.diagnostics.ridges import MOST_DEGREE, measure_decay
+from lofistream.diagnostics.higher_degrees import MOST_DEGREE, measure_decay
 from lofistream.diagnostics.spectra import layer_spectrum
 from lofistream.engine.inputs import open_data
 from lofistream.engine.passes import Features

@@ -4,7 +4,7 @@ from functools import cache
 
 from lofistream.data.generators.base import Generated
 from lofistream.multiindex.estimator import EstimatorTask, Setup, hidden_basis
-from lofistream.multiindex.provenance import known_link
+from lofistream.multiindex.truth import known_link
 from lofistream.pipeline.job import Job
 
 

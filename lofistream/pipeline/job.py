@@ -154,7 +154,9 @@ def _within_polynomial(pipeline: Pipeline, labels: Labels) -> Pipeline:
 
 
 def _learning(*how: Any) -> Learner:
-    from lofistream.multiindex.learning import Learning  # SciPy's solvers are slow to import
+    from lofistream.multiindex.eigenvectors.weight_learning import (
+        Learning,
+    )  # SciPy's solvers are slow to import
 
     return Learning.for_filter(*how)
 

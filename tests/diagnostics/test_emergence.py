@@ -7,9 +7,9 @@ from samples import fit
 from lofistream import Execution, InputError, diagnostics
 from lofistream.data.labels import Encoded
 from lofistream.data.selection import Subset
-from lofistream.diagnostics.refits import _Refits
-from lofistream.diagnostics.single_rows import SingleRows
-from lofistream.diagnostics.spiked import Spiked, half_point
+from lofistream.diagnostics.emerging.refits import _Refits
+from lofistream.diagnostics.emerging.single_rows import SingleRows
+from lofistream.diagnostics.emerging.spiked import Spiked, half_point
 from lofistream.diagnostics.subject import Subject
 from lofistream.diagnostics.survey import survey
 from lofistream.engine.checkpoints import Checkpoints

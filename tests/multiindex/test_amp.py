@@ -15,13 +15,13 @@ NOISY = Link("monomial", noise=0.5)
 @pytest.fixture(autouse=True)
 def _no_state_evolution(monkeypatch):
     """It takes longer than these runs do, and has tests of its own."""
-    monkeypatch.setattr("lofistream.multiindex.amp_task._limits", lambda *_: {})
+    monkeypatch.setattr("lofistream.multiindex.message_passing.task._limits", lambda *_: {})
 
 
 @pytest.fixture(params=["held", "stored"])
 def _row_state(request, monkeypatch):
     if request.param == "stored":
-        monkeypatch.setattr("lofistream.multiindex.row_state.MOST_HELD_BYTES", 0)
+        monkeypatch.setattr("lofistream.multiindex.message_passing.row_state.MOST_HELD_BYTES", 0)
 
 
 def assert_matches_twin(**where):
@@ -42,7 +42,7 @@ def test_it_matches_its_dense_twin():
 
 
 def test_workers_share_its_stores(client, monkeypatch, tmp_path):
-    monkeypatch.setattr("lofistream.multiindex.row_state.MOST_HELD_BYTES", 0)
+    monkeypatch.setattr("lofistream.multiindex.message_passing.row_state.MOST_HELD_BYTES", 0)
     assert_matches_twin(client=client, scratch=tmp_path)
     assert not list(tmp_path.iterdir())
 

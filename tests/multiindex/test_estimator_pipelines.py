@@ -71,7 +71,7 @@ def test_a_generated_store_brings_its_link_and_its_truth(tmp_path):
 
 
 def test_stopped_amp_goes_on_from_its_stores_to_the_same_bits(tmp_path, monkeypatch):
-    monkeypatch.setattr("lofistream.multiindex.row_state.MOST_HELD_BYTES", 0)
+    monkeypatch.setattr("lofistream.multiindex.message_passing.row_state.MOST_HELD_BYTES", 0)
     asked, written, write = pipeline("amp", tolerance=0.05), [], Stream.write
     unbroken = lofistream.run(asked, tmp_path / "unbroken").result
 

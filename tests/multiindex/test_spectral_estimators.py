@@ -12,7 +12,7 @@ UNSHARED = Link(lambda z: z[:, 0] ** 2 + z[:, 0] * z[:, 1], rank=2)  # its G(y) 
 
 @pytest.fixture(autouse=True)
 def _no_limits(monkeypatch):
-    monkeypatch.setattr("lofistream.multiindex.spectral_task._limits", lambda *_: {})
+    monkeypatch.setattr("lofistream.multiindex.eigenvectors.spectral_task._limits", lambda *_: {})
 
 
 @pytest.mark.parametrize("route", ["dense", "matrix-free"])

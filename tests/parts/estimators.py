@@ -3,15 +3,15 @@
 import numpy as np
 
 from lofistream.data.generators.link import Link
-from lofistream.multiindex.amp_pass import CavityScores, Denoise, Mean
-from lofistream.multiindex.cavity import Pulls
-from lofistream.multiindex.confirming import Squares
-from lofistream.multiindex.held_out import Fold, HeldProfile
-from lofistream.multiindex.inverse_moments import Affine, Gram, RandomSigns
-from lofistream.multiindex.linked import Decoded
-from lofistream.multiindex.optimal_search import OptimalWeigh
-from lofistream.multiindex.row_state import HeldState
-from lofistream.multiindex.search import MatrixProduct, symmetric_units
+from lofistream.multiindex.assumed_link import Decoded
+from lofistream.multiindex.classical.matrices import Affine, Gram, RandomSigns
+from lofistream.multiindex.eigenvectors.bulk import Pulls
+from lofistream.multiindex.eigenvectors.held_out import Fold, HeldProfile
+from lofistream.multiindex.eigenvectors.outliers import OptimalWeigh
+from lofistream.multiindex.eigenvectors.search import MatrixProduct, symmetric_units
+from lofistream.multiindex.message_passing.maps import CavityScores, Denoise, Mean
+from lofistream.multiindex.message_passing.row_state import HeldState
+from lofistream.multiindex.second_fit import Squares
 from lofistream.multiindex.slices import SliceNumbers, SliceWeights
 from lofistream.multiindex.theory.preprocessing import OptimalWeights
 from parts import ROWS, SAMPLE, normal

@@ -13,12 +13,12 @@ from samples import fit, quadratic_rows, write_store
 import lofistream
 from lofistream import InputError, plots
 from lofistream.cli.main import main
-from lofistream.diagnostics.refits import measure_emergence
+from lofistream.diagnostics.emerging.refits import measure_emergence
 from lofistream.engine.execution import Execution
 from lofistream.engine.meter import Meter
 from lofistream.lofi.readouts.task import ReadoutTask
 from lofistream.pipeline.folder import existing_folder
-from lofistream.pipeline.reporting import examined
+from lofistream.pipeline.reporting import run as reported
 from lofistream.pipeline.reporting.writing import opened
 
 ROWS, TEST = quadratic_rows(1500, 8), quadratic_rows(500, 8, seed=1)
@@ -186,7 +186,7 @@ def test_baselines_refits_and_alignment_are_added_on_request(tmp_path, drawn, mo
     assert bars["ridge"] == pytest.approx((misses**2).mean() / TEST[1].var(), rel=0.02)
     assert bars["this model"] == lofistream.load(tmp_path / "out").result["test"]["mse"]
     monkeypatch.setattr(
-        examined, "measure_emergence", partial(measure_emergence, draws=2, sizes=[8, 300])
+        reported, "measure_emergence", partial(measure_emergence, draws=2, sizes=[8, 300])
     )
     asked = {"baselines": True, "emergence": True, "alignment": True, "layerwise": {"steps": 4}}
     assert "Not shown" not in written(tmp_path / "out", **asked, **quick)

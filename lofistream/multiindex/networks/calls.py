@@ -11,8 +11,8 @@ from functools import partial
 from typing import Any
 
 from lofistream.errors import InputError
-from lofistream.multiindex.calling import estimate
 from lofistream.multiindex.model import RecoveredModel
+from lofistream.multiindex.without_folder import estimate
 
 
 def random_features(

@@ -21,11 +21,11 @@ from lofistream.lofi.training.settings import TrainingSettings
 from lofistream.multiindex.estimator import Recovery, Steps, as_columns
 from lofistream.multiindex.networks.limits import coordinates, training_limits
 from lofistream.multiindex.networks.measures import Observer
-from lofistream.multiindex.networks.picking import Picking
 from lofistream.multiindex.networks.random_features import RandomFeaturesTask
 from lofistream.multiindex.networks.settings import MOST_RANK, GiantStepSettings, SgdSettings
 from lofistream.multiindex.networks.targets import Centred
-from lofistream.multiindex.networks.verdict import (
+from lofistream.multiindex.picking import Picking
+from lofistream.multiindex.verdict import (
     LEAST_ROWS,
     MOST_ROWS,
     plan_verdict,

@@ -10,8 +10,8 @@ from lofistream.pipeline.figures import training
 from lofistream.pipeline.figures.canvas import Plot
 from lofistream.pipeline.figures.usage import seconds_text
 from lofistream.pipeline.reporting import run_plots, tables
-from lofistream.pipeline.reporting.examined import Examined
 from lofistream.pipeline.reporting.page import Section
+from lofistream.pipeline.reporting.run import ReportedRun
 from lofistream.pipeline.reporting.settings import TWIN_TABLES
 
 # When a layer trains, the correlations of all above it jump too, which would hide the staircase.
@@ -19,7 +19,7 @@ _MEASURES = {"layer-wise GD": "overlap", "SGD": "gain"}
 _NOT_FITTING = ("test", "truth")
 
 
-def scores_section(run: Examined) -> Section:
+def scores_section(run: ReportedRun) -> Section:
     section = Section("Scores")
     section.tables += own_scores(run)
     if run.settings.baselines and (scores := section.attempt(method_scores, run)):
@@ -41,12 +41,12 @@ def scores_section(run: Examined) -> Section:
     return section
 
 
-def own_scores(run: Examined) -> list[Display]:
+def own_scores(run: ReportedRun) -> list[Display]:
     scores = {r: run.result[r] for r in ("train", "test") if "mse" in run.result.get(r, {})}
     return [tables.scores_table(scores, "This model")] * bool(scores)
 
 
-def alignment_section(run: Examined) -> Section:
+def alignment_section(run: ReportedRun) -> Section:
     section = Section(
         "Alignment",
         "Twins of the same widths are trained by gradient descent. Layer by layer, their weights "
@@ -57,13 +57,13 @@ def alignment_section(run: Examined) -> Section:
     return section
 
 
-def measure_of(run: Examined) -> str:
+def measure_of(run: ReportedRun) -> str:
     if "test" not in run.result:
         raise InputError("Baselines need a finished run with test scores. Give it data.test.")
     return "error" if "error" in run.result["test"] else "mse"
 
 
-def method_scores(run: Examined) -> dict[str, dict[str, float]]:
+def method_scores(run: ReportedRun) -> dict[str, dict[str, float]]:
     """The test scores and the seconds of this model, and of each baseline that applies."""
     keys = list(dict.fromkeys([measure_of(run), "mse"]))
     scores = {training.OURS: {key: run.result["test"][key] for key in keys}}
@@ -79,13 +79,13 @@ def method_scores(run: Examined) -> dict[str, dict[str, float]]:
     return scores
 
 
-def baselines(run: Examined) -> Plot:
+def baselines(run: ReportedRun) -> Plot:
     scores = method_scores(run)
     measure = measure_of(run)
     return training.baselines_plot({m: each[measure] for m, each in scores.items()}, measure)
 
 
-def race(run: Examined) -> Plot:
+def race(run: ReportedRun) -> Plot:
     measure, found = measure_of(run), run.baseline("SGD")
     seconds, curve = found["curve_seconds"][0], found[f"curve_{measure}"][0]
     shown, ours = (
@@ -97,7 +97,7 @@ def race(run: Examined) -> Plot:
     return plot.noting(*[f"Choosing SGD's rate took {seconds_text(search)} more."] * (search > 0))
 
 
-def alignment(run: Examined, method: str, measure: str | None = None) -> Plot:
+def alignment(run: ReportedRun, method: str, measure: str | None = None) -> Plot:
     if method not in TWIN_TABLES:
         raise InputError(f"There is no twin {method!r}. {suggest(method, TWIN_TABLES)}")
     if measure not in (None, *training.ALIGNMENTS):
@@ -109,6 +109,6 @@ def alignment(run: Examined, method: str, measure: str | None = None) -> Plot:
     return training.alignment_plot(found, method, measure or usual)
 
 
-def _fit_seconds(run: Examined) -> float:
+def _fit_seconds(run: ReportedRun) -> float:
     steps = [step.seconds for step in run.steps if step.name not in _NOT_FITTING]
     return float(np.nansum(steps)) or run.result["seconds"]

@@ -13,14 +13,14 @@ from lofistream.pipeline.figures.images import leading_features
 from lofistream.pipeline.figures.spectra import significant_text
 from lofistream.pipeline.folder import RUN_AGAIN
 from lofistream.pipeline.reporting import comparing, run_plots, tables
-from lofistream.pipeline.reporting.examined import Examined
 from lofistream.pipeline.reporting.page import Page, Section
+from lofistream.pipeline.reporting.run import ReportedRun
 from lofistream.pipeline.status import status
 
 _MOST_LAYERS = 12  # that are plotted
 
 
-def run_page(run: Examined) -> Page:
+def run_page(run: ReportedRun) -> Page:
     result, steps = run.result, run.steps
     sections = [
         comparing.scores_section(run),
@@ -32,14 +32,14 @@ def run_page(run: Examined) -> Page:
     return Page(run.folder.path.name, _summary(result), _head(result, steps), warnings, sections)
 
 
-def model_sections(run: Examined) -> list[Section]:
+def model_sections(run: ReportedRun) -> list[Section]:
     """What was found, whether the run is alone or a sweep's point."""
     layers = run_plots.filter_layers(run)[:_MOST_LAYERS]
     sections = [_estimator(run), _spectra(run, layers), _emergence(run, layers), _decay(run)]
     return [*sections, _inputs(run), comparing.alignment_section(run)]
 
 
-def unfinished(run: Examined) -> list[str]:
+def unfinished(run: ReportedRun) -> list[str]:
     if run.result:
         return []
     if (run.folder.path / "result.json").exists():
@@ -89,7 +89,7 @@ def _head(result: dict[str, Any], steps: list[usage.Step]) -> dict[str, str]:
     return {name: text(value) for name, (value, text) in figures.items() if value is not None}
 
 
-def _estimator(run: Examined) -> Section:
+def _estimator(run: ReportedRun) -> Section:
     section = Section("Estimator", "The multi-index estimator, beside the limit for large d.")
     if facts := run.result.get("estimator"):
         section.tables.append(tables.estimator_table(run.result))
@@ -100,7 +100,7 @@ def _estimator(run: Examined) -> Section:
     return section
 
 
-def _spectra(run: Examined, layers: list[int]) -> Section:
+def _spectra(run: ReportedRun, layers: list[int]) -> Section:
     section = Section(
         "Spectra",
         "A filter keeps the eigenvectors of C = Ê[y z zᵀ] with the largest |λ|. Noise reaches as "
@@ -131,7 +131,7 @@ def _spectra(run: Examined, layers: list[int]) -> Section:
     return section
 
 
-def _filters_table(run: Examined) -> Display:
+def _filters_table(run: ReportedRun) -> Display:
     table = [
         ["layer", "rank used", "significant", "noise edge", "leading λ", "passes", "converged"]
     ]
@@ -149,7 +149,7 @@ def _filters_table(run: Examined) -> Display:
     return Display("Filters", table, [f"Layer {some_of(i)}: {n}" for n, i in notes.items() if n])
 
 
-def _emergence(run: Examined, layers: list[int]) -> Section:
+def _emergence(run: ReportedRun, layers: list[int]) -> Section:
     section = Section(
         "Emergence",
         "A direction has emerged once a fit's squared overlap with its limit reaches ½. The "
@@ -164,7 +164,7 @@ def _emergence(run: Examined, layers: list[int]) -> Section:
     return section
 
 
-def _decay(run: Examined) -> Section:
+def _decay(run: ReportedRun) -> Section:
     section = Section(
         "Decay",
         "How much of the label a random polynomial of each degree explains. Where that falls "
@@ -175,7 +175,7 @@ def _decay(run: Examined) -> Section:
     return section
 
 
-def _inputs(run: Examined) -> Section:
+def _inputs(run: ReportedRun) -> Section:
     section = Section("Features", "What the model reads in its input.")
     if not (run.stages and (model := section.attempt(lambda: run.model))):
         return section
@@ -197,13 +197,13 @@ def _inputs(run: Examined) -> Section:
     return section
 
 
-def _names_table(run: Examined) -> Display:
+def _names_table(run: ReportedRun) -> Display:
     (vectors, titles), names = run_plots.input_directions(run), run_plots.feature_names(run)
     rows = [[names[i], *(f"{v:+.3f}" for v in vectors[i])] for i in leading_features(vectors)]
     return Display("The top features, with their whole names", [["feature", *titles], *rows])
 
 
-def _settings(run: Examined) -> Section:
+def _settings(run: ReportedRun) -> Section:
     section = Section("Settings")
     if settings := run.result.get("settings") or run.run.get("settings"):
         chosen, every = tables.settings_tables(settings)

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from lofistream.diagnostics.emerging import MOST_CONTRASTS
+from lofistream.diagnostics.emerging.prediction import MOST_CONTRASTS
 from lofistream.diagnostics.findings import Findings
 from lofistream.diagnostics.pictures import is_image
 from lofistream.errors import InputError, some_of
@@ -12,17 +12,17 @@ from lofistream.lofi.layers.significance import Significance
 from lofistream.multiindex.model import RecoveredModel
 from lofistream.pipeline.figures import emergence, images, spectra, training
 from lofistream.pipeline.figures.canvas import Plot
-from lofistream.pipeline.reporting.examined import Examined
+from lofistream.pipeline.reporting.run import ReportedRun
 from lofistream.pipeline.reporting.settings import ReportSettings
 
 _SHOWN_DIRECTIONS, _SHOWN_LINEAR = 6, 2
 
 
-def filter_layers(run: Examined) -> list[int]:
+def filter_layers(run: ReportedRun) -> list[int]:
     return [index for index, facts in enumerate(run.layers) if facts.get("eigenvalues")]
 
 
-def spectrum(run: Examined, layer: int | None, rows: int | None = None) -> Plot:
+def spectrum(run: ReportedRun, layer: int | None, rows: int | None = None) -> Plot:
     """Of a subset of `rows`; or else the fit's own eigenvalues, before those of the survey."""
     index, kept, tested = _chosen(run, layer), None, None
     if rows is None:
@@ -37,13 +37,13 @@ def spectrum(run: Examined, layer: int | None, rows: int | None = None) -> Plot:
     return plot.noting(*notes)
 
 
-def significance(run: Examined, index: int) -> Significance | None:
+def significance(run: ReportedRun, index: int) -> Significance | None:
     with suppress(InputError):
         return run.significance()[index]
     return None
 
 
-def eigenvalues(run: Examined, layer: int | None) -> Plot:
+def eigenvalues(run: ReportedRun, layer: int | None) -> Plot:
     if layer is None and (facts := run.result.get("estimator", {})).get("eigenvalues"):
         return spectra.eigenvalue_plot(facts, "Estimator", None, by_size=facts["kind"] == "phd")
     index = _chosen(run, layer)
@@ -52,13 +52,13 @@ def eigenvalues(run: Examined, layer: int | None) -> Plot:
     )
 
 
-def rank_choice(run: Examined, layer: int | None) -> Plot:
+def rank_choice(run: ReportedRun, layer: int | None) -> Plot:
     if "rank_losses" not in (facts := run.layers[index := _chosen(run, layer)]):
         raise InputError(f'Layer {index} did not choose its rank. Fit it with rank = "auto".')
     return spectra.rank_plot(facts, f"Layer {index}")
 
 
-def needed_rows(run: Examined, layer: int | None) -> Plot:
+def needed_rows(run: ReportedRun, layer: int | None) -> Plot:
     index, measured = _chosen(run, layer), None
     if run.settings.emergence:
         with suppress(InputError):  # the plot of overlaps says why
@@ -66,13 +66,13 @@ def needed_rows(run: Examined, layer: int | None) -> Plot:
     return emergence.emergence_plot(_predicted(run, index), measured)
 
 
-def overlap(run: Examined, layer: int | None) -> Plot:
+def overlap(run: ReportedRun, layer: int | None) -> Plot:
     measured = run.refits(index := _chosen(run, layer))
     plot = emergence.overlap_plot(_predicted(run, index), measured)
     return plot.noting(f"Means of {measured.attrs['draws']} subsets, with their standard errors.")
 
 
-def decay(run: Examined) -> Plot:
+def decay(run: ReportedRun) -> Plot:
     found = run.survey().decay
     rows, draws = found.attrs["rows"], found.attrs["draws"]
     return emergence.decay_plot(found).noting(
@@ -80,7 +80,7 @@ def decay(run: Examined) -> Plot:
     )
 
 
-def filters(run: Examined) -> Plot:
+def filters(run: ReportedRun) -> Plot:
     found = run.filters()
     return images.filters_plot(found).noting(
         f"Eigenvectors of C over {found.patches:,} patches of the images themselves, one colour at "
@@ -88,12 +88,12 @@ def filters(run: Examined) -> Plot:
     )
 
 
-def activation_maps(run: Examined) -> Plot:
+def activation_maps(run: ReportedRun) -> Plot:
     plot = images.activation_plot(run.activations())
     return plot.noting("One filtered channel, before pooling. Each row has one scale, about 0.")
 
 
-def importance(run: Examined) -> Plot:
+def importance(run: ReportedRun) -> Plot:
     found, intake = run.importance(), run.model.intake
     if is_image(intake.shape):
         plot = images.pixel_plot(found)
@@ -102,7 +102,7 @@ def importance(run: Examined) -> Plot:
     return plot.noting(f"The mean of |∂g/∂x| on {found.rows:,} rows, weighted by |λ|.")
 
 
-def directions(run: Examined) -> Plot:
+def directions(run: ReportedRun) -> Plot:
     """Those of the first filter: as images, or by the names of their largest entries."""
     (vectors, titles), shape = input_directions(run), run.model.intake.shape
     if is_image(shape):
@@ -110,7 +110,7 @@ def directions(run: Examined) -> Plot:
     return images.top_features_plot(vectors, titles, feature_names(run))
 
 
-def input_directions(run: Examined) -> tuple[np.ndarray, list[str]]:
+def input_directions(run: ReportedRun) -> tuple[np.ndarray, list[str]]:
     """[feature, direction] among the standardised columns of x, and a title for each."""
     model = run.model
     linear = vectors = None
@@ -130,34 +130,34 @@ def input_directions(run: Examined) -> tuple[np.ndarray, list[str]]:
     return np.hstack([linear, vectors]), titles + [f"v{i + 1}" for i in range(vectors.shape[1])]
 
 
-def feature_names(run: Examined) -> list[str]:
+def feature_names(run: ReportedRun) -> list[str]:
     intake = run.model.intake
     return intake.schema.features or [f"x[{i}]" for i in range(int(np.prod(intake.shape)))]
 
 
-def trajectory(run: Examined) -> Plot:
+def trajectory(run: ReportedRun) -> Plot:
     if not has_trajectory(run):
         raise InputError("This run has no estimator that records its overlap as it goes.")
     theory = run.result.get("theory", {}).get("estimator", {})
     return training.trajectory_plot(run.result["estimator"], theory)
 
 
-def has_trajectory(run: Examined) -> bool:
+def has_trajectory(run: ReportedRun) -> bool:
     history = run.result.get("estimator", {}).get("history", {})
     return any(history.get(key) for key in ("overlap", "estimated_overlap"))
 
 
-def correction(run: Examined) -> Plot:
+def correction(run: ReportedRun) -> Plot:
     if not run.result.get("correction", {}).get("held_rows"):
         raise InputError("This run has no backward correction with held-out rows.")
     return training.correction_plot(run.result["correction"])
 
 
-def _by_size(run: Examined, index: int) -> bool:
+def _by_size(run: ReportedRun, index: int) -> bool:
     return (run.result or run.run)["settings"]["layers"][index]["order"] == "magnitude"
 
 
-def _chosen(run: Examined, layer: int | None) -> int:
+def _chosen(run: ReportedRun, layer: int | None) -> int:
     """By default, the first filter."""
     if not (known := filter_layers(run)):
         raise InputError("No finished layer of this run has eigenvectors.")
@@ -168,7 +168,7 @@ def _chosen(run: Examined, layer: int | None) -> int:
     return known[0] if layer is None else layer
 
 
-def _predicted(run: Examined, index: int) -> Findings:
+def _predicted(run: ReportedRun, index: int) -> Findings:
     if index not in (found := run.survey().emergence):
         raise InputError(
             f"Emergence is predicted for labels of at most {MOST_CONTRASTS} classes or columns."

@@ -10,14 +10,14 @@ from lofistream.errors import InputError
 from lofistream.pipeline.figures import usage
 from lofistream.pipeline.reporting import comparing, run_page, tables
 from lofistream.pipeline.reporting.page import Page, Section
-from lofistream.pipeline.reporting.swept import Swept
+from lofistream.pipeline.reporting.sweep import ReportedSweep
 from lofistream.pipeline.status import status
 from lofistream.pipeline.sweeps.quantities import default_quantities, quantity_text, quantity_title
 
 _MOST_CURVES, _MOST_LISTED = 24, 300
 
 
-def sweep_page(sweep: Swept) -> Page:
+def sweep_page(sweep: ReportedSweep) -> Page:
     results, total = sweep.point_results, len(sweep.points)
     done = sum(map(bool, results.values()))
     figures, detail = {"Points": f"{done:,} of {total:,}"}, []
@@ -38,7 +38,7 @@ def sweep_page(sweep: Swept) -> Page:
     return Page(sweep.folder.path.name, _summary(sweep), figures, warnings, sections)
 
 
-def _summary(sweep: Swept) -> str:
+def _summary(sweep: ReportedSweep) -> str:
     try:
         axes = " × ".join(f"{axis.name} ({len(axis.labels):,})" for axis in sweep.grid.axes)
     except InputError:
@@ -46,7 +46,7 @@ def _summary(sweep: Swept) -> str:
     return f"A sweep over {axes}."
 
 
-def _warnings(sweep: Swept, done: int) -> list[str]:
+def _warnings(sweep: ReportedSweep, done: int) -> list[str]:
     results, texts = sweep.point_results, []
     if done < len(sweep.points):
         state = status(sweep.folder.path)["state"]
@@ -58,7 +58,7 @@ def _warnings(sweep: Swept, done: int) -> list[str]:
     return texts + [f"results.csv has {len(seen) - 5:,} more warnings."] * (len(seen) > 5)
 
 
-def _draw_results(section: Section, sweep: Swept) -> None:
+def _draw_results(section: Section, sweep: ReportedSweep) -> None:
     results = sweep.results
     if sweep.has_heat_map:
         section.draw(sweep.heat_map)
@@ -77,7 +77,7 @@ def _draw_results(section: Section, sweep: Swept) -> None:
     section.folded.append(_points_table(sweep, quantities))
 
 
-def _points_table(sweep: Swept, quantities: list[str]) -> Display:
+def _points_table(sweep: ReportedSweep, quantities: list[str]) -> Display:
     results = sweep.results
     dims = results["converged"].dims
     names = [n for n in dict.fromkeys([*quantities, "seconds"]) if n in results]
@@ -94,7 +94,7 @@ def _points_table(sweep: Swept, quantities: list[str]) -> Display:
     return Display("Every point", table, more * (len(sweep.points) > _MOST_LISTED), left=2)
 
 
-def _detail(sweep: Swept) -> list[Section]:
+def _detail(sweep: ReportedSweep) -> list[Section]:
     run = sweep.point(sweep.best)
     choice = f"whose mean {quantity_title(sweep.criterion)} is best"
     head = Section(
@@ -106,7 +106,7 @@ def _detail(sweep: Swept) -> list[Section]:
     return [head, *run_page.model_sections(run)]
 
 
-def _settings(sweep: Swept) -> Section:
+def _settings(sweep: ReportedSweep) -> Section:
     section = Section("Settings")
     if every := [result["settings"] for result in sweep.point_results.values() if result]:
         flat = [dict(tables.flattened(settings)) for settings in every]

@@ -13,12 +13,12 @@ from lofistream.engine.runner import Runner
 from lofistream.errors import InputError, suggest
 from lofistream.pipeline.examining import Common, parse_options
 from lofistream.pipeline.folder import RunFolder, existing_folder
-from lofistream.pipeline.reporting.examined import Examined
+from lofistream.pipeline.reporting.run import ReportedRun
 from lofistream.pipeline.reporting.run_page import run_page
 from lofistream.pipeline.reporting.settings import ReportSettings
 
 if TYPE_CHECKING:
-    from lofistream.pipeline.reporting.swept import Swept
+    from lofistream.pipeline.reporting.sweep import ReportedSweep
 
 
 class _NoRunner(Exception):
@@ -49,7 +49,7 @@ def write(
         raise InputError(f"--out is the page's own file, so end it with .html, not {str(out)!r}.")
     path = None if out is None else output_path(out)
     with opened(folder, **options) as found:
-        if isinstance(found, Examined):
+        if isinstance(found, ReportedRun):
             page = run_page(found)
         else:
             from lofistream.pipeline.reporting.sweep_page import sweep_page
@@ -60,7 +60,7 @@ def write(
 
 
 @contextmanager
-def opened(location: str | Path, **options: Any) -> Iterator["Examined | Swept"]:
+def opened(location: str | Path, **options: Any) -> Iterator["ReportedRun | ReportedSweep"]:
     known = [*ReportSettings.model_fields, *Common.model_fields, *vars(Execution())]
     for key in options.keys() - set(known):
         raise InputError(f"There is no keyword {key!r}. {suggest(key, known)}")
@@ -75,17 +75,17 @@ def opened(location: str | Path, **options: Any) -> Iterator["Examined | Swept"]
             except InputError as error:
                 raise _NoRunner(error) from None
 
-        def examine(folder: RunFolder) -> Examined:
-            run = Examined(folder, settings, runner, common)
+        def examine(folder: RunFolder) -> ReportedRun:
+            run = ReportedRun(folder, settings, runner, common)
             stack.enter_context(run.held)
             return run
 
         folder = existing_folder(location)
         try:
             if (folder.path / "sweep.json").exists():
-                from lofistream.pipeline.reporting.swept import Swept  # and xarray with it
+                from lofistream.pipeline.reporting.sweep import ReportedSweep  # and xarray with it
 
-                yield Swept(folder, settings, examine)
+                yield ReportedSweep(folder, settings, examine)
             else:
                 yield examine(folder)
         except _NoRunner as refusal:

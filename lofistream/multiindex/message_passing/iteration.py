@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from lofistream.multiindex.row_state import RowState
+from lofistream.multiindex.message_passing.row_state import RowState
 
 # A fixed random field of this size keeps a direction that cannot be learned yet from decaying to
 # nothing, so that it is found soon after another direction unlocks it.

@@ -16,8 +16,8 @@ from lofistream.data.selection import Subset
 from lofistream.data.source import Source
 from lofistream.data.stores import finished_mark
 from lofistream.diagnostics import pictures
+from lofistream.diagnostics.emerging.refits import measure_emergence
 from lofistream.diagnostics.findings import Findings
-from lofistream.diagnostics.refits import measure_emergence
 from lofistream.diagnostics.samples import gathered, room
 from lofistream.diagnostics.spectra import layer_spectrum
 from lofistream.diagnostics.subject import Subject
@@ -55,7 +55,7 @@ class _HeldJob(Job):
         return self.held
 
 
-class Examined:
+class ReportedRun:
     """`runner` is called only once rows must be read, so kept results start no cluster."""
 
     def __init__(

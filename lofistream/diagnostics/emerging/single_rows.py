@@ -15,7 +15,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lofistream.diagnostics.spiked import against_bulk
+from lofistream.diagnostics.emerging.spiked import against_bulk
 
 _LEVELS = 128  # to which weights of each sign are rounded
 _GRID = 1 / (1 + np.geomspace(1e7, 1e-3, 256))  # of u, as shares of its range

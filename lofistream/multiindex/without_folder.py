@@ -33,9 +33,9 @@ from lofistream.multiindex.estimator import (
     nearest_basis,
 )
 from lofistream.multiindex.kinds import settings_type
+from lofistream.multiindex.message_passing.row_state import temporary_folder
 from lofistream.multiindex.model import RecoveredModel, describe_recovery
-from lofistream.multiindex.provenance import known_basis, known_link
-from lofistream.multiindex.row_state import temporary_folder
+from lofistream.multiindex.truth import known_basis, known_link
 from lofistream.naming import split_seed
 from lofistream.settings import Natural, Settings
 

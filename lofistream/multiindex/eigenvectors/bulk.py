@@ -14,7 +14,7 @@ from lofistream.arrays.cost import Cost, sum_cost
 from lofistream.arrays.device import Array, namespace
 from lofistream.arrays.tile import Fields, Tile
 from lofistream.linalg.orthogonal import fix_signs
-from lofistream.multiindex.search import weight_matrices
+from lofistream.multiindex.eigenvectors.search import weight_matrices
 from lofistream.multiindex.theory.spectrum import LimitOperator
 from lofistream.sums.moments import ArraySum
 

@@ -19,10 +19,16 @@ from lofistream.engine.stream import Stream
 from lofistream.errors import InputError
 from lofistream.linalg.lanczos import Eigenpairs
 from lofistream.lofi.settings import SolverSettings
-from lofistream.multiindex.cavity import Bulk, leading_span, least_separation
+from lofistream.multiindex.eigenvectors.bulk import Bulk, leading_span, least_separation
+from lofistream.multiindex.eigenvectors.held_out import Fold, HeldProfile, Profile
+from lofistream.multiindex.eigenvectors.search import (
+    SCALAR,
+    Problem,
+    Search,
+    choose_search,
+    symmetric_units,
+)
 from lofistream.multiindex.estimator import nearest_basis
-from lofistream.multiindex.held_out import Fold, HeldProfile, Profile
-from lofistream.multiindex.search import SCALAR, Problem, Search, choose_search, symmetric_units
 from lofistream.multiindex.slices import (
     SliceWeights,
     slice_count,

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from lofistream.diagnostics.emerging.single_rows import SingleRows
+from lofistream.diagnostics.emerging.sketch import Sketch, Sketching
+from lofistream.diagnostics.emerging.spiked import FEWEST_ROWS, MEASURES, Spiked, half_point
 from lofistream.diagnostics.findings import Findings, along
 from lofistream.diagnostics.operators import LayerOperator
-from lofistream.diagnostics.single_rows import SingleRows
-from lofistream.diagnostics.sketching import Sketch, Sketching
-from lofistream.diagnostics.spiked import FEWEST_ROWS, MEASURES, Spiked, half_point
 from lofistream.diagnostics.subject import Subject
 from lofistream.errors import InputError
 from lofistream.lofi.layers.filter import Filter

@@ -21,9 +21,7 @@ from lofistream.features.base import FeatureMap
 from lofistream.features.views import View
 from lofistream.linalg.lanczos import Eigenpairs
 from lofistream.lofi.settings import SolverSettings
-from lofistream.multiindex.estimator import Steps
-from lofistream.multiindex.frame import Frame, fit_frame, plan_frame, spanning
-from lofistream.multiindex.inverse_moments import (
+from lofistream.multiindex.classical.matrices import (
     Affine,
     Gram,
     StreamedVarianceSpread,
@@ -34,7 +32,9 @@ from lofistream.multiindex.inverse_moments import (
     mean_spread,
     variance_spread,
 )
-from lofistream.multiindex.search import SCALAR, Applied, Problem, Search
+from lofistream.multiindex.eigenvectors.search import SCALAR, Applied, Problem, Search
+from lofistream.multiindex.estimator import Steps
+from lofistream.multiindex.whitening import Frame, fit_frame, plan_frame, spanning
 from lofistream.sums.classes import ClassFanIn, ClassFanOut, ClassQuadratics
 from lofistream.sums.moments import Linear, Quadratic
 from lofistream.sums.spread import Covariance, Spread

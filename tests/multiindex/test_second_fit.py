@@ -10,7 +10,7 @@ from lofistream.multiindex import Link, amp, spectral
 
 @pytest.fixture(autouse=True)
 def _no_limits(monkeypatch):
-    for module in ("amp_task", "spectral_task"):
+    for module in ("message_passing.task", "eigenvectors.spectral_task"):
         monkeypatch.setattr(f"lofistream.multiindex.{module}._limits", lambda *_: {})
 
 

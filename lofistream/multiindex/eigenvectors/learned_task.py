@@ -14,11 +14,11 @@ from lofistream.engine.resources import Resources
 from lofistream.engine.runner import Runner
 from lofistream.engine.stream import Stream
 from lofistream.features.base import FeatureMap
+from lofistream.multiindex.eigenvectors.search import unconverged
+from lofistream.multiindex.eigenvectors.weight_learning import MOST_MATRIX_RANK, ROUNDS, Learning
 from lofistream.multiindex.estimator import EstimatorSettings, EstimatorTask, Recovery, Setup, Steps
-from lofistream.multiindex.frame import check_sizes, fit_frame, plan_frame, planned_output
-from lofistream.multiindex.learning import MOST_MATRIX_RANK, ROUNDS, Learning
-from lofistream.multiindex.search import unconverged
 from lofistream.multiindex.slices import MOST_SLICES
+from lofistream.multiindex.whitening import check_sizes, fit_frame, plan_frame, planned_output
 from lofistream.settings import Count
 
 

@@ -17,10 +17,9 @@ from lofistream.engine.stream import Stream
 from lofistream.errors import InputError
 from lofistream.features.base import FeatureMap, apply_maps
 from lofistream.linalg.lanczos import Eigenpairs
-from lofistream.multiindex.cavity import Bulk, Pulls, least_separation
-from lofistream.multiindex.estimator import Setup
-from lofistream.multiindex.linked import decoding
-from lofistream.multiindex.search import (
+from lofistream.multiindex.assumed_link import decoding
+from lofistream.multiindex.eigenvectors.bulk import Bulk, Pulls, least_separation
+from lofistream.multiindex.eigenvectors.search import (
     SCALAR,
     Problem,
     Search,
@@ -28,6 +27,7 @@ from lofistream.multiindex.search import (
     symmetric_units,
     weight_matrices,
 )
+from lofistream.multiindex.estimator import Setup
 from lofistream.multiindex.slices import sorted_labels
 from lofistream.multiindex.theory.preprocessing import CLIP, OptimalWeights, optimal_weights
 from lofistream.multiindex.theory.recovery import threshold

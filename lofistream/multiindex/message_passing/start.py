@@ -11,10 +11,10 @@ from lofistream.engine.resources import Resources
 from lofistream.engine.runner import Runner
 from lofistream.errors import InputError
 from lofistream.features.base import FeatureMap
-from lofistream.multiindex.amp_iteration import Update
+from lofistream.multiindex.eigenvectors.outliers import OptimalSearch
 from lofistream.multiindex.estimator import Setup, Steps, as_columns, nearest_basis
-from lofistream.multiindex.frame import Frame
-from lofistream.multiindex.optimal_search import OptimalSearch
+from lofistream.multiindex.message_passing.iteration import Update
+from lofistream.multiindex.whitening import Frame
 
 _RANDOM_OVERLAP = 0.01  # that a random start claims
 

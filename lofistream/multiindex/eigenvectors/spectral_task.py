@@ -14,26 +14,26 @@ from lofistream.engine.passes import Features
 from lofistream.engine.resources import Resources
 from lofistream.engine.runner import Runner
 from lofistream.features.base import FeatureMap
-from lofistream.multiindex.cavity import leading_span
-from lofistream.multiindex.confirming import Confirming
-from lofistream.multiindex.estimator import EstimatorTask, Recovery, Setup, Steps
-from lofistream.multiindex.frame import check_sizes, fit_frame, plan_frame, planned_output
-from lofistream.multiindex.linked import (
+from lofistream.multiindex.assumed_link import (
     NOT_RECOVERED,
-    LinkedSettings,
+    AssumedLinkSettings,
     is_true_link,
     link_functions,
     too_few_rows,
 )
-from lofistream.multiindex.optimal_search import OptimalSearch
-from lofistream.multiindex.search import unconverged
+from lofistream.multiindex.eigenvectors.bulk import leading_span
+from lofistream.multiindex.eigenvectors.outliers import OptimalSearch
+from lofistream.multiindex.eigenvectors.search import unconverged
+from lofistream.multiindex.estimator import EstimatorTask, Recovery, Setup, Steps
+from lofistream.multiindex.second_fit import SecondFit
 from lofistream.multiindex.theory.preprocessing import CLIP, optimal_weights
 from lofistream.multiindex.theory.recovery import threshold
 from lofistream.multiindex.theory.spectrum import spectral_limit
+from lofistream.multiindex.whitening import check_sizes, fit_frame, plan_frame, planned_output
 from lofistream.user_code import UserFunction
 
 
-class SpectralSettings(LinkedSettings):
+class SpectralSettings(AssumedLinkSettings):
     form: Literal["matrix", "scalar"] = "matrix"
     clip: float = Setting(CLIP, lt=0)
 
@@ -51,16 +51,16 @@ class SpectralTask(EstimatorTask):
 
     def plan(self, features: Features, resources: Resources) -> Steps:
         plan_fit = partial(self._plan_fit, resources=resources)
-        return plan_fit(features) | self._confirming.plan(features, resources, plan_fit)
+        return plan_fit(features) | self._second_fit.plan(features, resources, plan_fit)
 
     def fit(self, features: Features, runner: Runner, scratch: Path | None) -> Recovery:
         fit = partial(self._fit, runner=runner)
-        return self._confirming.confirmed(fit(features), features, runner, fit)
+        return self._second_fit.confirmed(fit(features), features, runner, fit)
 
     @property
-    def _confirming(self) -> Confirming:
+    def _second_fit(self) -> SecondFit:
         search = self.search
-        return Confirming(search.link, search.setup, search.whitened, uses_likelihood=False)
+        return SecondFit(search.link, search.setup, search.whitened, uses_likelihood=False)
 
     def _plan_fit(self, features: Features, resources: Resources) -> Steps:
         search = self.search

@@ -20,23 +20,33 @@ from lofistream.engine.runner import Runner
 from lofistream.engine.stream import Stream
 from lofistream.errors import InputError
 from lofistream.features.base import FeatureMap
-from lofistream.multiindex.amp_iteration import Iterate, Update
-from lofistream.multiindex.amp_pass import CavityScores, Denoise, Mean
-from lofistream.multiindex.amp_start import Start, Starting
-from lofistream.multiindex.confirming import Confirming
-from lofistream.multiindex.estimator import EstimatorTask, Recovery, Setup, Steps, overlap
-from lofistream.multiindex.frame import Frame, check_sizes, fit_frame, plan_frame, planned_output
-from lofistream.multiindex.linked import (
+from lofistream.multiindex.assumed_link import (
     NOT_RECOVERED,
-    LinkedSettings,
+    AssumedLinkSettings,
     decoding,
     is_true_link,
     link_functions,
     too_few_rows,
 )
-from lofistream.multiindex.row_state import StatePasses, keeping_state, temporary_folder
+from lofistream.multiindex.estimator import EstimatorTask, Recovery, Setup, Steps, overlap
+from lofistream.multiindex.message_passing.iteration import Iterate, Update
+from lofistream.multiindex.message_passing.maps import CavityScores, Denoise, Mean
+from lofistream.multiindex.message_passing.row_state import (
+    StatePasses,
+    keeping_state,
+    temporary_folder,
+)
+from lofistream.multiindex.message_passing.start import Start, Starting
+from lofistream.multiindex.second_fit import SecondFit
 from lofistream.multiindex.theory.evolution import bayes_error, state_evolution
 from lofistream.multiindex.theory.recovery import threshold
+from lofistream.multiindex.whitening import (
+    Frame,
+    check_sizes,
+    fit_frame,
+    plan_frame,
+    planned_output,
+)
 from lofistream.settings import Count
 from lofistream.sums.moments import Linear
 from lofistream.user_code import UserFunction
@@ -45,7 +55,7 @@ _TYPICAL_PASSES = 50
 _LEAST_EVIDENCE = 7.0  # a log likelihood ratio that labels unrelated to x reach once in a thousand
 
 
-class AmpSettings(LinkedSettings):
+class AmpSettings(AssumedLinkSettings):
     start: Literal["random", "spectral", "informed"] = "random"
     start_overlap: float = Setting(0.95, gt=0, lt=1)  # of an informed start
     side_information: float = Setting(0.0, ge=0, lt=1)
@@ -72,7 +82,7 @@ class AmpTask(EstimatorTask):
     def plan(self, features: Features, resources: Resources) -> Steps:
         steps = self._plan_fit(features, resources)
         again = partial(self._without_readout._plan_fit, resources=resources)
-        return steps | self._confirming.plan(features, resources, again)
+        return steps | self._second_fit.plan(features, resources, again)
 
     def fit(self, features: Features, runner: Runner, scratch: Path | None) -> Recovery:
         if scratch is None:
@@ -80,7 +90,7 @@ class AmpTask(EstimatorTask):
                 return self.fit(features, runner, folder)
         found = self._fit(features, runner, scratch / "first")
         again = partial(self._without_readout._fit, runner=runner, scratch=scratch / "second")
-        return self._confirming.confirmed(found, features, runner, again)
+        return self._second_fit.confirmed(found, features, runner, again)
 
     def _plan_fit(self, features: Features, resources: Resources) -> Steps:
         check_sizes(features, self.setup, self.link.rank, whiten=self.settings.whiten)
@@ -134,8 +144,8 @@ class AmpTask(EstimatorTask):
         return link_functions(self.link)
 
     @property
-    def _confirming(self) -> Confirming:
-        return Confirming(self.link, self.setup, self.settings.whiten, uses_likelihood=True)
+    def _second_fit(self) -> SecondFit:
+        return SecondFit(self.link, self.setup, self.settings.whiten, uses_likelihood=True)
 
     @property
     def _without_readout(self) -> "AmpTask":

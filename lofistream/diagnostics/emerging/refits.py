@@ -9,10 +9,10 @@ import numpy as np
 from lofistream.arrays.tile import row_bytes
 from lofistream.data.selection import Subset
 from lofistream.data.source import Source
+from lofistream.diagnostics.emerging.spiked import FEWEST_ROWS, MEASURES, half_point
 from lofistream.diagnostics.findings import Findings, along
 from lofistream.diagnostics.operators import LayerOperator
 from lofistream.diagnostics.samples import gathered, room, some_rows
-from lofistream.diagnostics.spiked import FEWEST_ROWS, MEASURES, half_point
 from lofistream.diagnostics.subject import Subject, layer_task
 from lofistream.engine.passes import Features, Pass
 from lofistream.engine.runner import Runner

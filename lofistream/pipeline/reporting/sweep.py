@@ -14,7 +14,7 @@ from lofistream.pipeline.figures.training import size_plot
 from lofistream.pipeline.figures.usage import Step, steps_of
 from lofistream.pipeline.folder import RunFolder
 from lofistream.pipeline.reporting import comparing
-from lofistream.pipeline.reporting.examined import Examined
+from lofistream.pipeline.reporting.run import ReportedRun
 from lofistream.pipeline.reporting.settings import ReportSettings
 from lofistream.pipeline.sweeps.grid import Axis, Grid, PlotSettings
 from lofistream.pipeline.sweeps.heat_map import heat_plot, rank_axes
@@ -29,16 +29,19 @@ from lofistream.pipeline.sweeps.quantities import (
 from lofistream.pipeline.sweeps.results import gather_results
 
 
-class Swept:
+class ReportedSweep:
     """`examine` opens a point's folder."""
 
     def __init__(
-        self, folder: RunFolder, settings: ReportSettings, examine: Callable[[RunFolder], Examined]
+        self,
+        folder: RunFolder,
+        settings: ReportSettings,
+        examine: Callable[[RunFolder], ReportedRun],
     ) -> None:
         self.folder, self.settings, self._examine = folder, settings, examine
         if not (record := folder.read("sweep.json")):
             raise InputError(f"{folder.path / 'sweep.json'} is damaged. Run the sweep again.")
-        self._record, self._examined = record, dict[str, Examined]()
+        self._record, self._examined = record, dict[str, ReportedRun]()
         self.points: dict[str, str] = record["points"]  # folder names by description, in order
 
     @property
@@ -50,7 +53,7 @@ class Swept:
     def _folder_of(self, name: str) -> RunFolder:
         return PointFolder(self.folder, name)
 
-    def point(self, description: str) -> Examined:
+    def point(self, description: str) -> ReportedRun:
         if (name := self.points[description]) not in self._examined:
             self._examined[name] = self._examine(self._folder_of(name))
         return self._examined[name]

@@ -19,10 +19,10 @@ from lofistream.engine.runner import Runner
 from lofistream.engine.stream import run_once
 from lofistream.features.base import FeatureMap
 from lofistream.features.views import View
+from lofistream.multiindex.assumed_link import NOT_RECOVERED, decoding, is_true_link
 from lofistream.multiindex.estimator import Recovery, Setup, Steps
-from lofistream.multiindex.linked import NOT_RECOVERED, decoding, is_true_link
-from lofistream.multiindex.networks.picking import Picking
-from lofistream.multiindex.networks.verdict import MOST_ROWS, plan_verdict, relevant_directions
+from lofistream.multiindex.picking import Picking
+from lofistream.multiindex.verdict import MOST_ROWS, plan_verdict, relevant_directions
 from lofistream.sums.rows import Collect
 
 _SURE = 4.0  # standard errors
@@ -56,7 +56,7 @@ class Squares(FeatureMap):
 
 
 @dataclass(frozen=True)
-class Confirming:
+class SecondFit:
     link: Link
     setup: Setup
     whitened: bool

@@ -1,4 +1,4 @@
-"""SIR, SAVE and pHd: estimators that need no link, only moments of x given the label."""
+"""Their settings, and the verdict on their eigenvalues."""
 
 import math
 from dataclasses import dataclass
@@ -16,11 +16,10 @@ from lofistream.errors import BudgetError, InputError
 from lofistream.features.base import FeatureMap
 from lofistream.features.weights import Weigh
 from lofistream.lofi.labelling import constant_label, label_spread
-from lofistream.multiindex.classical_routes import Formed, Labellings, Means, Route, Streamed
+from lofistream.multiindex.classical.matrices import RandomSigns
+from lofistream.multiindex.classical.routes import Formed, Labellings, Means, Route, Streamed
+from lofistream.multiindex.eigenvectors.search import unconverged
 from lofistream.multiindex.estimator import EstimatorSettings, EstimatorTask, Recovery, Setup, Steps
-from lofistream.multiindex.frame import check_sizes, planned_output
-from lofistream.multiindex.inverse_moments import RandomSigns
-from lofistream.multiindex.search import unconverged
 from lofistream.multiindex.slices import (
     MOST_SLICES,
     SliceNumbers,
@@ -29,6 +28,7 @@ from lofistream.multiindex.slices import (
     slice_edges,
     sorted_labels,
 )
+from lofistream.multiindex.whitening import check_sizes, planned_output
 from lofistream.settings import Count
 
 _NAMES = {"sir": "SIR", "save": "SAVE", "phd": "pHd"}

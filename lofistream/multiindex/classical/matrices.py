@@ -14,7 +14,7 @@ from lofistream.engine.stream import Stream
 from lofistream.features.base import FeatureMap
 from lofistream.linalg.lanczos import Eigenpairs
 from lofistream.linalg.orthogonal import fix_signs
-from lofistream.multiindex.frame import Frame
+from lofistream.multiindex.whitening import Frame
 from lofistream.sums.classes import ClassFanIn, ClassFanOut, ClassMoments
 from lofistream.sums.moments import Quadratic
 from lofistream.sums.spread import Scatter

@@ -22,7 +22,7 @@ from lofistream.user_code import UserFunction
 NOT_RECOVERED = "Not recovered"
 
 
-class LinkedSettings(EstimatorSettings, LinkSettings):
+class AssumedLinkSettings(EstimatorSettings, LinkSettings):
     """Without a link of its own, it takes the one that generated the data."""
 
     whiten: bool = False

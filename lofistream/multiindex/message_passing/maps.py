@@ -13,8 +13,8 @@ from lofistream.engine.planner import CHUNK_BYTES, CHUNK_ROWS
 from lofistream.features.base import FeatureMap
 from lofistream.features.views import View
 from lofistream.multiindex.denoisers import denoise, denoiser_cost
-from lofistream.multiindex.row_state import STATE, RowState
-from lofistream.multiindex.search import weight_matrices
+from lofistream.multiindex.eigenvectors.search import weight_matrices
+from lofistream.multiindex.message_passing.row_state import STATE, RowState
 from lofistream.sums.moments import ArraySum
 
 _DOUBLE = np.dtype(np.float64)

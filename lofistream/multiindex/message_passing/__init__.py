@@ -1,0 +1,1 @@
+"""Approximate message passing (AMP), for a known link."""
