@@ -1,4 +1,4 @@
-"""How to read the user's files. docs/ingest.md explains each option."""
+"""How to read the user's files."""
 
 import codecs
 import os
@@ -40,10 +40,8 @@ class Reading(Settings):
     y: str | list[str] = "y"
     task: Literal["auto", "classification", "regression"] = "auto"
     class_names: Names = Field(default=[])
-    # Arrays
     absent: Literal["error", "fill"] = "error"
     sample_axis: StrictInt | str | None = None
-    # Tables
     drop: Names = Field(default=[])
     text: Names = Field(default=[])
     most_values: Annotated[Count, Field(le=10_000)] = 100
@@ -55,7 +53,6 @@ class Reading(Settings):
     decimal: Literal["auto", ".", ","] = "auto"
     header_line: Natural | None = None
     encoding: str = "utf-8"
-    # Images
     resize: tuple[int, int] | None = None
     channels: Literal[1, 3, 4] | None = None
 

@@ -1,4 +1,4 @@
-"""The settings of a layer, the solver and the readout. docs/pipelines.md explains each."""
+"""The settings of a layer, the solver and the readout."""
 
 from numbers import Integral
 from typing import Annotated, Any, Literal, Self
@@ -53,33 +53,82 @@ class LayerSettings(Settings):
     """An optional filter, optional whitening, then an optional lift."""
 
     name: str | None = Field(None, pattern=r"^[A-Za-z_][\w-]*$")
+    """A name for `--set` and sweeps, as in `layers.top.rank`."""
     rank: Rank | None = None
+    """How many eigenvectors the filter keeps: at most the input's width and the number of rows. 0
+    keeps only the linear direction, and `"auto"` chooses. Without it, the layer has no filter."""
     linear: bool = True
+    """Also keep the linear direction Ê[y z], or those of several labels or classes. `rank` does not
+    count them."""
     weights: WeightsName = "auto"
+    """What stands for y in the filter: `"raw"` (y itself), `"tanh"` (of the standardised label),
+    `"learned"`, or your own `"module:function"`. Auto is raw for classes and tanh for regression.
+    More than two classes take only raw. Learned weights need one label and whole rows, and exclude
+    `deflate` and `refine`."""
     center: bool = True
+    """Subtract the mean of the weights."""
     deflate: bool = False
+    """Project the linear direction out before finding eigenvectors."""
     order: Literal["magnitude", "largest"] = "magnitude"
+    """Rank eigenvalues by their size, or by their signed value."""
     solve_rank: Count | None = None
+    """Find this many eigenvectors, and keep the first `rank`. Sweeps set it, to share one solve.
+    With `rank = "auto"`, it is the highest rank to try."""
     null_draws: Annotated[Natural, Field(le=999)] = 0
+    """How many null labellings of each kind measure the noise edge. 19 is the least that tests at
+    5%."""
     refine: Annotated[Natural, Field(le=10**5)] = 0
+    """The most passes of residual refinement: 0, or at least 10. With under 500 rows it is skipped,
+    with a warning."""
     whiten: Literal["none", "std", "rms", "centred", "full"] = "none"
+    """How to rescale the filtered features: to unit deviation (`"std"`), to unit mean square
+    (`"rms"`), to mean 0 and unit deviation (`"centred"`), or to identity covariance (`"full"`, or
+    true)."""
     lift: Literal["random", "hermite", "conv", "sorf", "kernel"] = "random"
+    """`"random"` is a dense random layer, and `"sorf"` a faster, structured one. `"conv"` lifts
+    every patch of an image or a sequence. `"hermite"` gives every Hermite product of one degree, up
+    to 2²⁸ of them. `"kernel"` is a random layer of infinite width."""
     degree: Annotated[Count, Field(ge=2, le=3)] = 2
+    """Of a Hermite lift."""
     width: Annotated[Count, Field(le=MOST_LIFT_WIDTH)] | None = None
+    """How many random features; for a convolution, channels; for a kernel lift, landmarks. A
+    Hermite lift takes none. Without it, a layer has no lift, unless that is Hermite or kernel."""
     activation: ActivationName = "relu"
+    """`relu`, `relu01`, `tanh`, `erf`, `sigmoid`, `gelu`, `step`, `square`, `identity`, `sine`,
+    `softplus` (less log 2), the orthonormal `hermite2`, `hermite3` or `hermite4`, or your own
+    `"module:function"`."""
     bias: float = Field(0.0, ge=0)
+    """The standard deviation of a Gaussian bias. With very few inputs, a lift needs one to fit a
+    curve."""
     rows: Literal["gaussian", "sphere"] = "gaussian"
+    """`"sphere"` gives every row of the lift's matrix the same length."""
     store: Literal["auto", "filtered", "lifted"] = "auto"
+    """What is written for the next layer: the wide `"lifted"` features, or the narrow `"filtered"`
+    ones, which each pass lifts again. Auto takes the cheaper, and never writes a Hermite lift, a
+    convolution or more than 16,384 features."""
     kernel_size: Sizes = 3
+    """The size of a convolution's patches: one number up to 4,096, or a list with one for each
+    axis."""
     stride: Sizes = 1
+    """The step between patches, given in the same way."""
     padding: Literal["same", "valid"] = "same"
+    """`"same"` puts zeros around the map, to give ⌈side/stride⌉ positions. `"valid"` keeps only
+    whole patches."""
     pool: Sizes = 1
+    """The size of the windows that are pooled after the convolution, and so before the next layer's
+    filter."""
     pooling: Literal["max", "mean"] = "max"
+    """What `pool` takes of each window."""
     filter_pool: Sizes = 1
+    """The size of the windows that are pooled right after this layer's filter."""
     filter_pooling: Literal["max", "mean"] = "max"
+    """What `filter_pool` takes of each window."""
     normalize: bool = False
+    """After the filter and its pooling, give each position's channels unit length."""
     positions: Count | None = None
+    """Fit the filter on this many random positions of each row, instead of all."""
     flatten: bool = False
+    """Treat the input map as one vector, so that the filter is dense."""
 
     @model_validator(mode="before")
     @classmethod
@@ -174,18 +223,37 @@ class LayerSettings(Settings):
 
 class SolverSettings(Settings):
     route: Literal["auto", "dense", "matrix-free"] = "auto"
+    """`"dense"` sums the whole matrix in one pass. `"matrix-free"` never forms it, and takes a pass
+    for each Lanczos step. Auto takes the faster one that fits in memory."""
     tolerance: float | None = Field(default=None, gt=0, lt=1)
+    """Resolve every direction to this relative residual. Without it, directions inside the noise
+    bulk are not resolved from each other."""
     max_passes: Count = 200
+    """The most Lanczos passes for a layer. One that reaches it is reported as not converged. With
+    several labels or classes, a step is two passes."""
     block: Count | None = None
+    """Vectors in each Lanczos step. By default, about half the rank."""
 
 
 class ReadoutSettings(Settings):
     kind: Literal["ridge", "logistic", "polynomial", "none"] = "ridge"
+    """`"logistic"` gives probabilities of any number of classes. `"polynomial"` is ridge on all
+    monomials of the last layer's standardised features, up to 20,000 terms. `"none"` stops after
+    the last layer."""
     degree: Annotated[Count, Field(le=10)] = 5
+    """Of the polynomial."""
     penalty: Literal["gcv"] | float | list[float] = "gcv"
+    """α in Σ (y − aᵀz − b)² + α‖a‖², as in scikit-learn's `Ridge`; for a logistic readout, 1/C of
+    `LogisticRegression`. From a list, or from the default grid `"gcv"`, one is chosen: by
+    generalised cross-validation for dense ridge, and otherwise on held-out training rows."""
     route: Literal["auto", "dense", "matrix-free"] = "auto"
+    """`"dense"` sums the Gram matrix, and `"matrix-free"` does without it, in more passes. Auto is
+    dense where that fits in memory."""
     tolerance: float = Field(default=1e-4, gt=0, lt=1)
+    """For a logistic or matrix-free readout: the share of its objective that may be left to
+    gain."""
     max_passes: Annotated[Count, Field(ge=6)] = 200
+    """The most passes of such a readout. One that reaches it is reported as not converged."""
 
     @field_validator("penalty", mode="before")
     @classmethod

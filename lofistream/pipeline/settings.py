@@ -1,4 +1,4 @@
-"""A pipeline's settings. docs/pipelines.md explains each."""
+"""A pipeline's settings."""
 
 import os
 from typing import Annotated, Any, Literal, Self
@@ -34,14 +34,26 @@ Location = Annotated[Any, PlainValidator(_location)]
 
 class DataSettings(Reading):
     train: Location
+    """The training rows: a store, your own file or folder, or a recipe, as a file or an inline
+    table. A path starts from the pipeline file's folder, and may be a URL."""
     test: Location | None = None
+    """The rows to score on, given in the same way. By default, a recipe's own test part."""
     test_rows: Count | None = None
+    """For a generator: score on this many fresh rows of the same teacher."""
     rows: Count | None = None
+    """Train on a uniform random subset of this size. The subsets of one seed are nested."""
     test_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """Hold out this share of `train` to score on. It is drawn before `rows` are chosen."""
     positive: list[StrictBool | StrictInt | float | str] = Field(default=[])
+    """Set these classes against all the others, as a problem of two classes."""
     standardize: bool | None = None
+    """Give each entry of x's last axis (a column, or a colour channel) mean 0 and variance 1. By
+    default it is done, except to generated rows."""
     flip: bool = False
+    """Also train on each image's mirror image."""
     bad_rows: Literal["error", "drop"] = "error"
+    """`"drop"` leaves out rows with NaN or infinity and counts them, which takes one more pass. At
+    most 1,000,000 can be dropped for each array."""
 
     @model_validator(mode="before")
     @classmethod
@@ -73,25 +85,43 @@ class DataSettings(Reading):
 
 class Seeds(Settings):
     teacher: Natural | None = None
+    """Of a generator's hidden directions."""
     rows: Natural | None = None
+    """Of a generator's rows, and of every subset of rows that is drawn or held out."""
     lift: Natural | None = None
+    """Of the random lifts."""
     solver: Natural | None = None
+    """Of the solvers' start vectors, and of null labels."""
 
 
 class Pipeline(Settings):
     """What to fit, as in a pipeline file. Relative paths start from the current folder."""
 
     seed: Natural = 0
+    """The seed of everything random. It splits into the four streams of `[seeds]`."""
     seeds: Seeds = Seeds()
+    """A table of seeds for single streams."""
     precision: Precision = "auto"
+    """Of the products. Auto is float32, unless x is float64 or holds integers of 32 bits or more.
+    On a GPU it may use tensor cores, which `"tf32"` forces."""
     preset: Literal["default", "paper"] = "default"
+    """`"paper"` changes our defaults to those of the published runs: raw, uncentred weights, a
+    penalty grid that is not scaled by the data, and backward correction from the label with no
+    guard."""
     keep_features: bool = False
+    """Keep each layer's features, as a store in the run folder."""
     data: DataSettings
+    """The table that names the rows."""
     estimator: Annotated[Any, PlainValidator(estimator_settings)] | None = None
+    """A table that puts a multi-index estimator before the layers."""
     layers: list[LayerSettings] = Field([], max_length=MOST_LAYERS)
+    """A table for each layer, in order."""
     solver: SolverSettings = SolverSettings()
+    """The table on how eigenvectors are found."""
     correction: CorrectionSettings = CorrectionSettings()
+    """The table that turns on backward correction."""
     readout: ReadoutSettings = ReadoutSettings()
+    """The table on the final, linear fit."""
 
     @model_validator(mode="after")
     def _check_whole(self) -> Self:

@@ -1,4 +1,4 @@
-"""The [sweep] table: its axes, and the points that they span. docs/sweeps.md explains each key."""
+"""The [sweep] table: its axes, and the points that they span."""
 
 import copy
 import itertools
@@ -25,7 +25,7 @@ class PlotSettings(Settings):
     y: list[str] | None = Field(default=None, min_length=1, max_length=12)
 
 
-class _SweepSettings(Settings):
+class SweepSettings(Settings):
     seeds: (
         Annotated[Natural, Field(ge=1, le=MOST_POINTS)]
         | list[Annotated[Natural, Field(lt=2**63)]]
@@ -84,7 +84,7 @@ def read_grid(table: Any, typed: Mapping[str, Any], origin: str) -> Grid:
     table = copy.deepcopy(table or {})
     for key in (key for key in typed if key.startswith("sweep.")):
         _override(table, key.removeprefix("sweep."), typed[key], origin)
-    sweep = _SweepSettings.parse(table, f"{origin}: sweep")
+    sweep = SweepSettings.parse(table, f"{origin}: sweep")
     axes = [
         Axis(name, list(cases), list(map(_dotted, cases.values())), {})
         for name, cases in sweep.cases.items()
