@@ -29,7 +29,7 @@ from lofistream.errors import InputError, LofiWarning, suggest
 from lofistream.features.base import trace_maps
 from lofistream.lofi.settings import LayerSettings
 from lofistream.pipeline import sizing
-from lofistream.pipeline.arrays import UNSTORED, fit_arrays
+from lofistream.pipeline.fitting.unsaved import UNSTORED, fit_arrays
 from lofistream.pipeline.job import Job, make_job
 from lofistream.pipeline.settings import Pipeline
 

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from lofistream.cli.main import main
 from lofistream.engine import checkpoints
-from lofistream.pipeline import fitting
+from lofistream.pipeline.fitting import saved
 
 spent, moments = [], [time.monotonic()]
 
@@ -25,7 +25,7 @@ def timed(module, name, counts):
 
 
 timed(checkpoints, "save_snapshot", True)
-timed(fitting, "save_record", False)  # the model itself
+timed(saved, "save_record", False)  # the model itself
 main(["run", *sys.argv[1:]], standalone_mode=False)
 moments.append(time.monotonic())
 gap = max(later - earlier for earlier, later in pairwise(moments))

@@ -83,7 +83,7 @@ def ingest(
     **options: Any,
 ) -> None:
     """Turn a table, arrays, images or a recipe's files into a data set."""
-    from lofistream.pipeline.files import parse_assignment
+    from lofistream.pipeline.drafts import parse_assignment
     from lofistream.pipeline.ingest import ingest as write
 
     given: dict[str, Any] = _given(options) | ({"download": True} if download else {})
@@ -127,8 +127,8 @@ def predict(
     folder: str, data: str, out: str, layer: int | None, allow_code: bool, **options: Any
 ) -> None:
     """Predict the rows of a store or file with the model in DIR."""
-    from lofistream.pipeline.files import load_files
-    from lofistream.pipeline.folder import load
+    from lofistream.pipeline.drafts import load_files
+    from lofistream.pipeline.folders.folder import load
 
     model, files = load(folder, allow_code=allow_code), load_files(data, _given(options))
     if layer is not None:

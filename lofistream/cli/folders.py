@@ -9,7 +9,7 @@ from lofistream.errors import InputError
 @click.argument("folder", metavar="DIR")
 def status(folder: str) -> None:
     """Show how far a run or a sweep has got."""
-    from lofistream.pipeline.status import status as describe
+    from lofistream.pipeline.folders.status import status as describe
 
     facts = describe(folder)
     width = max(map(len, facts))
@@ -20,7 +20,7 @@ def status(folder: str) -> None:
 @click.argument("location", metavar="STORE|DIR")
 def verify(location: str) -> None:
     """Read all of a store or a run folder, and name what is damaged."""
-    from lofistream.pipeline.verification import verify as check
+    from lofistream.pipeline.folders.verification import verify as check
 
     findings = check(location)
     for line in (*findings.faults, *findings.remarks):

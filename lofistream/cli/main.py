@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import click
 
+import lofistream
 from lofistream.cli import batch, folders, reports, starting
 from lofistream.cli.files import ingest, predict
 from lofistream.cli.theory import theory
@@ -97,11 +98,10 @@ main.add_command(starting.init)
 def run(pipeline: str, assignments: tuple[str, ...], out: str, **where: Any) -> None:
     """Fit and evaluate a pipeline. Run again, it resumes."""
     from lofistream.cli.summaries import summarize_result
-    from lofistream.pipeline import running
-    from lofistream.pipeline.files import parse_assignment
+    from lofistream.pipeline.drafts import parse_assignment
 
     report = reports.asked_report(pipeline, typed := dict(map(parse_assignment, assignments)))
-    model = running.run(pipeline, out, set=typed, **where)
+    model = lofistream.run(pipeline, out, set=typed, **where)
     click.echo(summarize_result(model.result, out))
     for text in model.result["warnings"]:
         click.echo(f"Warning: {text}", err=True)
@@ -119,10 +119,9 @@ def plan(
 ) -> None:
     """Show a run's passes, memory, disk and time, without reading x."""
     from lofistream.cli.summaries import forecast_json, summarize_forecast
-    from lofistream.pipeline import running
-    from lofistream.pipeline.files import parse_assignment
+    from lofistream.pipeline.drafts import parse_assignment
 
-    forecast = running.plan(pipeline, set=dict(map(parse_assignment, assignments)), **where)
+    forecast = lofistream.plan(pipeline, set=dict(map(parse_assignment, assignments)), **where)
     click.echo(forecast_json(forecast) if as_json else summarize_forecast(forecast))
 
 
@@ -136,7 +135,7 @@ def sweep(
 ) -> None:
     """Run every point of a pipeline's [sweep]. Run again, it resumes."""
     from lofistream.cli.summaries import summarize_sweep
-    from lofistream.pipeline.files import parse_assignment
+    from lofistream.pipeline.drafts import parse_assignment
     from lofistream.pipeline.sweeps import running
 
     report = reports.asked_report(pipeline, typed := dict(map(parse_assignment, assignments)))
@@ -160,7 +159,7 @@ def sweep(
 @_execution_options
 def generate(recipe: str, store: str, assignments: tuple[str, ...], **options: Any) -> None:
     """Write a recipe's rows, and their truth, to a data set."""
-    from lofistream.pipeline.files import parse_assignment
+    from lofistream.pipeline.drafts import parse_assignment
     from lofistream.pipeline.generate import generate as write
 
     source = write(recipe, store, set=dict(map(parse_assignment, assignments)), **options)

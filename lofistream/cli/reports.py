@@ -34,7 +34,7 @@ _YOUNG_OBJECTS = 100_000
 @click.option("--allow-code", is_flag=True, help="Import the run's own functions.")
 def report(folder: str, assignments: tuple[str, ...], **options: Any) -> None:
     """Write one HTML page on a run or a sweep."""
-    from lofistream.pipeline.files import parse_assignment
+    from lofistream.pipeline.drafts import parse_assignment
     from lofistream.pipeline.reporting.settings import report_table
 
     typed = {f"report.{key}": value for key, value in map(parse_assignment, assignments)}
@@ -58,7 +58,7 @@ def write_report(folder: str, options: dict[str, Any]) -> None:
 
 def asked_report(pipeline: str, typed: dict[str, Any]) -> dict[str, Any] | None:
     """The options of a pipeline's [report] table, checked before anything is fitted."""
-    from lofistream.pipeline.files import read_pipeline
+    from lofistream.pipeline.drafts import read_pipeline
     from lofistream.pipeline.reporting.settings import report_table
 
     table = report_table(read_pipeline(pipeline).values, typed, pipeline)

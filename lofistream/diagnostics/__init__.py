@@ -6,14 +6,14 @@ from lofistream.lazy import imported
 
 # Imported on first use. Calls that take a run folder live with the code that opens one.
 _HOMES = {
-    "alignment": "pipeline.descending",
-    "spectrum": "pipeline.diagnosing",
+    "alignment": "pipeline.studies.training",
+    "spectrum": "pipeline.studies.diagnostics",
     "histogram": "diagnostics.spectra",
-    "emergence": "pipeline.diagnosing",
-    "measured_emergence": "pipeline.diagnosing",
-    "significance": "pipeline.significance",
-    "decay": "pipeline.diagnosing",
-    "information_exponent": "pipeline.diagnosing",
+    "emergence": "pipeline.studies.diagnostics",
+    "measured_emergence": "pipeline.studies.diagnostics",
+    "significance": "pipeline.studies.significance",
+    "decay": "pipeline.studies.diagnostics",
+    "information_exponent": "pipeline.studies.diagnostics",
 }
 __all__ = [*_HOMES]
 

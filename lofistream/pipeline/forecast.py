@@ -23,7 +23,6 @@ from lofistream.features.base import FeatureMap, trace_maps
 from lofistream.lofi.outputs import planned_scores, scoring
 from lofistream.lofi.rank.rehearsal import Rehearsal
 from lofistream.lofi.rank.vetting import Vetting, is_tested, plan_noise, widest
-from lofistream.pipeline.estimating import estimator_task
 from lofistream.pipeline.job import Job
 from lofistream.sums.spread import Spread
 
@@ -56,7 +55,7 @@ def forecast(job: Job, resources: Resources) -> Forecast:
     if job.pipeline.data.standardize:
         first = Standardize(placeholder(x.width), placeholder(x.width), precision)
     layers = []
-    estimator = estimator_task(job)
+    estimator = job.estimator
     recovering = estimator.planned(first.fields(train.fields)["x"]) if estimator else ()
     maps: tuple[FeatureMap, ...] = (first, *recovering)
     asked, tasks = job.layers, []

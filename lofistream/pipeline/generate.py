@@ -13,8 +13,8 @@ from lofistream.engine.execution import Execution
 from lofistream.engine.passes import Features, Pass
 from lofistream.engine.stream import write_once
 from lofistream.errors import InputError
-from lofistream.pipeline.files import load_recipe
-from lofistream.pipeline.records import load_record, save_record
+from lofistream.pipeline.drafts import load_recipe
+from lofistream.pipeline.folders.records import load_record, save_record
 from lofistream.pipeline.settings import Pipeline
 
 

@@ -23,7 +23,7 @@ from lofistream.engine.stream import write_once
 from lofistream.errors import InputError
 from lofistream.lofi.labelling import MOST_CLASSES, distinct_labels
 from lofistream.naming import split_seed
-from lofistream.pipeline.files import load_files
+from lofistream.pipeline.drafts import load_files
 from lofistream.pipeline.job import drop_bad_rows, held_out_whole
 
 

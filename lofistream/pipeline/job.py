@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -22,11 +23,17 @@ from lofistream.engine.runner import Runner
 from lofistream.engine.stream import run_once
 from lofistream.errors import InputError, some_of
 from lofistream.features.affine import working_dtype
+from lofistream.features.base import FeatureMap
 from lofistream.lofi.correction.task import CorrectionTask
 from lofistream.lofi.labelling import check_test_labels, distinct_labels, read_labels
 from lofistream.lofi.layers.task import LayerTask, Learner
+from lofistream.lofi.models.model import Intake
+from lofistream.lofi.rank.rehearsal import Rehearsal
+from lofistream.lofi.rank.vetting import Vetting
 from lofistream.lofi.readouts.task import ReadoutTask
 from lofistream.lofi.tensor_cores import Precision, tensor_core_rule
+from lofistream.multiindex.estimator import EstimatorTask, Setup, hidden_basis
+from lofistream.multiindex.truth import known_link
 from lofistream.pipeline.generate import check_apart, recipe_source, truth
 from lofistream.pipeline.settings import Pipeline
 from lofistream.sums.rows import BadRows
@@ -101,6 +108,36 @@ class Job:
         center = pipeline.layers[-1].center
         settings, first = pipeline.correction, pipeline.correction.first_filter(pipeline.layers)
         return CorrectionTask(settings, first, pipeline.solver, self.readout, center, *seeds)
+
+    @property
+    def estimator(self) -> EstimatorTask | None:
+        """Joined to what is known of how the data was made."""
+        pipeline, data, source = self.pipeline, self.pipeline.data, self.sources["train"]
+        if not pipeline.estimator:
+            return None
+        own = not data.positive and (data.x, data.y) == ("x", "y")
+        store = data.train if isinstance(data.train, str) else None
+        link = known_link(source, store) if own else None
+        known = (link, cache(lambda: hidden_basis(self.truth())))
+        how = (pipeline.stream_seed, pipeline.solver, self.estimator_readout, self.folder)
+        generated = bool(link) or isinstance(source, Generated)
+        setup = Setup(self.labels, *how, *known, 1 + data.flip, generated, gaussian=bool(link))
+        return pipeline.estimator.task(setup)
+
+    def vetting(self, train: Source, intake: Intake, runner: Runner, **how: Any) -> Vetting:
+        """An estimator before the layers has seen the labels, so a rehearsal fits it again too.
+
+        `how` is for `Rehearsal`.
+        """
+        estimator, first = self.estimator, (intake.first_map,)
+
+        def begin(rows: Source) -> tuple[FeatureMap, ...]:
+            if not estimator:
+                return first
+            with runner.checkpoints.within("estimator"):
+                return (*first, *estimator.fit(Features(rows, first), runner, None).maps)
+
+        return Vetting(Rehearsal(self.layers, train, begin, **how), fitted_input=bool(estimator))
 
     @property
     def costly_labels(self) -> bool:

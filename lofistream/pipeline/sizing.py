@@ -19,8 +19,8 @@ from lofistream.lofi.layers.filter import Filter
 from lofistream.lofi.models.model import Intake
 from lofistream.lofi.rank.trials import held_losses
 from lofistream.lofi.settings import LayerSettings, ReadoutSettings
-from lofistream.pipeline.arrays import fit_unsaved
-from lofistream.pipeline.fitting import fit_intake
+from lofistream.pipeline.fitting.saved import fit_intake
+from lofistream.pipeline.fitting.unsaved import fit_unsaved
 from lofistream.pipeline.job import Job
 from lofistream.sums.rows import Collect
 

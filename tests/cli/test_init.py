@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from lofistream import InputError
-from lofistream.pipeline.files import read_pipeline
+from lofistream.pipeline.drafts import read_pipeline
 from lofistream.pipeline.starting import init
 
 ROOT = Path(__file__).parents[2]

@@ -15,8 +15,8 @@ from lofistream.diagnostics.survey import survey
 from lofistream.engine.checkpoints import Checkpoints
 from lofistream.engine.inputs import open_data
 from lofistream.naming import split_seed
-from lofistream.pipeline.examining import opened
-from lofistream.pipeline.folder import CHECKPOINTS
+from lofistream.pipeline.folders.folder import CHECKPOINTS
+from lofistream.pipeline.studies.opened import opened
 
 PLAIN = {"rank": 4, "linear": False}
 

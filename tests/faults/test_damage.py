@@ -18,7 +18,7 @@ from lofistream import InputError
 from lofistream.cli.main import main
 from lofistream.engine.stopping import WARNED
 from lofistream.errors import Stopped
-from lofistream.pipeline.verification import verify
+from lofistream.pipeline.folders.verification import verify
 
 TRAIN, TEST = quadratic_rows(2400, 40, dtype=np.float32), quadratic_rows(50, 40, seed=1)
 JOB = {

@@ -13,8 +13,8 @@ from lofistream import InputError
 from lofistream.data.lease import Lease
 from lofistream.data.places import place
 from lofistream.errors import StoreError
-from lofistream.pipeline.status import status
-from lofistream.pipeline.verification import verify
+from lofistream.pipeline.folders.status import status
+from lofistream.pipeline.folders.verification import verify
 
 s3fs = pytest.importorskip("s3fs")
 pytestmark = [

@@ -11,7 +11,7 @@ from samples import fit, quadratic_rows, write_store
 import lofistream
 from lofistream import InputError
 from lofistream.engine.inputs import open_data
-from lofistream.pipeline.verification import verify
+from lofistream.pipeline.folders.verification import verify
 
 TRAIN = quadratic_rows(1500, 40, dtype=np.float32)
 OTHER = TRAIN[0], -TRAIN[1]

@@ -10,7 +10,7 @@ from lofistream.engine.stopping import WARNED
 from lofistream.engine.stream import Stream
 from lofistream.errors import Stopped
 from lofistream.multiindex import synthetic
-from lofistream.pipeline.status import status
+from lofistream.pipeline.folders.status import status
 
 RECIPE = {"generator": "multi-index", "link": "perceptron", "dimension": 100, "rows": 300}
 TABLES = """

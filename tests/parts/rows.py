@@ -18,7 +18,7 @@ from lofistream.features.structured import StructuredLift
 from lofistream.features.views import View
 from lofistream.features.weights import ClassWeights, Weigh
 from lofistream.lofi.outputs import Losses, Predictions, Probabilities, Pull, Scores, Targets
-from lofistream.pipeline.overlaps import _Beside
+from lofistream.pipeline.fitting.overlaps import _Beside
 from lofistream.sums.classes import ClassFanIn, ClassFanOut, ClassQuadratics
 from lofistream.sums.crosses import Cross, Squares
 from lofistream.sums.fans import FanIn, FanOut

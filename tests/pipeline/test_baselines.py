@@ -139,7 +139,7 @@ def test_the_table_has_each_methods_own_score_and_keeps_it(folder, tmp_path, mon
     assert (table.seconds > 0).all()
     assert (table.curve_seconds.diff("snapshot") > 0).all()
     monkeypatch.delattr(training.TrainingTask, "fit")
-    monkeypatch.delattr("lofistream.pipeline.comparing.run_job")
+    monkeypatch.delattr("lofistream.pipeline.studies.baselines.run_job")
     assert lofistream.baselines(folder, **options).identical(table)
 
 

@@ -7,7 +7,7 @@ from samples import fit, quadratic_rows
 import lofistream
 from lofistream import InputError
 from lofistream.lofi.settings import LayerSettings, ReadoutSettings, SolverSettings
-from lofistream.pipeline.files import parse_assignment, read_pipeline
+from lofistream.pipeline.drafts import parse_assignment, read_pipeline
 from lofistream.pipeline.settings import DataSettings, Seeds
 
 ROOT = Path(__file__).parents[2]

@@ -8,8 +8,8 @@ from samples import fit
 from lofistream import Execution, InputError
 from lofistream.diagnostics.pictures import activation_maps, input_importance, patch_filters
 from lofistream.lofi.labelling import fit_contrasts
-from lofistream.pipeline.folder import existing_folder
-from lofistream.pipeline.reopening import reopen_job
+from lofistream.pipeline.folders.folder import existing_folder
+from lofistream.pipeline.studies.reopened_job import reopen_job
 
 CONVOLUTION = [
     {"lift": "conv", "width": 6, "kernel_size": [3, 2]},

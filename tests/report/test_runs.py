@@ -17,7 +17,7 @@ from lofistream.diagnostics.emerging.refits import measure_emergence
 from lofistream.engine.execution import Execution
 from lofistream.engine.meter import Meter
 from lofistream.lofi.readouts.task import ReadoutTask
-from lofistream.pipeline.folder import existing_folder
+from lofistream.pipeline.folders.folder import existing_folder
 from lofistream.pipeline.reporting import run as reported
 from lofistream.pipeline.reporting.writing import opened
 

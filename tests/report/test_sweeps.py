@@ -11,9 +11,9 @@ from samples import write_store
 
 import lofistream
 from lofistream import plots
+from lofistream.pipeline.drafts import read_pipeline
 from lofistream.pipeline.figures.canvas import Plot
-from lofistream.pipeline.files import read_pipeline
-from lofistream.pipeline.folder import existing_folder
+from lofistream.pipeline.folders.folder import existing_folder
 from lofistream.pipeline.reporting.settings import report_table
 from lofistream.pipeline.sweeps.grid import read_grid
 

@@ -6,7 +6,7 @@ from typing import Any
 from lofistream.engine.execution import Execution
 from lofistream.naming import digest
 from lofistream.pipeline.batch.request import Request
-from lofistream.pipeline.files import Draft, parse_assignment
+from lofistream.pipeline.drafts import Draft, parse_assignment
 from lofistream.pipeline.forecast import forecast
 from lofistream.pipeline.job import Job, make_job, open_sources
 from lofistream.pipeline.sweeps.grid import read_grid

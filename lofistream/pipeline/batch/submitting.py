@@ -20,8 +20,8 @@ from lofistream.pipeline.batch.checking import check_request
 from lofistream.pipeline.batch.request import Request
 from lofistream.pipeline.batch.script import REQUEUES, SCRIPT, batch_script, log_name
 from lofistream.pipeline.batch.state import current_id, job_states
-from lofistream.pipeline.files import read_pipeline
-from lofistream.pipeline.folder import RunFolder
+from lofistream.pipeline.drafts import read_pipeline
+from lofistream.pipeline.folders.folder import RunFolder
 
 
 @dataclass(frozen=True)

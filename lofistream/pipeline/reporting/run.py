@@ -30,15 +30,15 @@ from lofistream.lofi.labelling import fit_contrasts
 from lofistream.lofi.layers.significance import Significance
 from lofistream.lofi.models.model import Model
 from lofistream.naming import digest
-from lofistream.pipeline.examining import Common
 from lofistream.pipeline.figures.usage import Step, steps_of
-from lofistream.pipeline.folder import RunFolder
+from lofistream.pipeline.fitting.results import describe_layer
+from lofistream.pipeline.folders.folder import RunFolder
+from lofistream.pipeline.folders.stages import stage_names
 from lofistream.pipeline.job import Job
-from lofistream.pipeline.reopening import code_folder, reopen_job
 from lofistream.pipeline.reporting.settings import TWIN_TABLES, ReportSettings
-from lofistream.pipeline.results import describe_layer
-from lofistream.pipeline.significance import layer_significance
-from lofistream.pipeline.stages import stage_names
+from lofistream.pipeline.studies.opened import Common
+from lofistream.pipeline.studies.reopened_job import code_folder, reopen_job
+from lofistream.pipeline.studies.significance import layer_significance
 
 # The survey gets a share of the fit's planned time, less what drawing takes.
 _SURVEY_SHARE, _DRAWING_SECONDS, _LEAST_SECONDS = 0.35, 0.5, 0.3
@@ -162,7 +162,7 @@ class ReportedRun:
         own = {name: getattr(self.settings, name) for name in TWIN_TABLES.values()}
 
         def compare(job: Job) -> Findings:
-            from lofistream.pipeline.comparing import Comparison
+            from lofistream.pipeline.studies.baselines import Comparison
 
             # It stays after a failure, so that the next report resumes its work.
             work = self.folder.path / "report" / "baselines"
@@ -179,7 +179,7 @@ class ReportedRun:
         def follow(job: Job) -> Findings:
             from lofistream.diagnostics.aligning import twin_alignment
             from lofistream.lofi.training.task import TrainingTask
-            from lofistream.pipeline.comparing import TWINS
+            from lofistream.pipeline.studies.baselines import TWINS
 
             train, asked = job.train(), {"start": TWINS[method], **own}
             task = TrainingTask.of(self.model, train.rows, asked, "alignment")

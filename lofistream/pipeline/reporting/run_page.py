@@ -11,11 +11,11 @@ from lofistream.multiindex.model import RecoveredModel
 from lofistream.pipeline.figures import usage
 from lofistream.pipeline.figures.images import leading_features
 from lofistream.pipeline.figures.spectra import significant_text
-from lofistream.pipeline.folder import RUN_AGAIN
+from lofistream.pipeline.folders.folder import RUN_AGAIN
+from lofistream.pipeline.folders.status import status
 from lofistream.pipeline.reporting import comparing, run_plots, tables
 from lofistream.pipeline.reporting.page import Page, Section
 from lofistream.pipeline.reporting.run import ReportedRun
-from lofistream.pipeline.status import status
 
 _MOST_LAYERS = 12  # that are plotted
 

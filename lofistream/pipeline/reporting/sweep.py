@@ -12,7 +12,7 @@ from lofistream.errors import InputError
 from lofistream.pipeline.figures.canvas import Plot
 from lofistream.pipeline.figures.training import size_plot
 from lofistream.pipeline.figures.usage import Step, steps_of
-from lofistream.pipeline.folder import RunFolder
+from lofistream.pipeline.folders.folder import RunFolder
 from lofistream.pipeline.reporting import comparing
 from lofistream.pipeline.reporting.run import ReportedRun
 from lofistream.pipeline.reporting.settings import ReportSettings

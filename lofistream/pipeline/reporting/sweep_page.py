@@ -8,10 +8,10 @@ import numpy as np
 from lofistream.display import Display
 from lofistream.errors import InputError
 from lofistream.pipeline.figures import usage
+from lofistream.pipeline.folders.status import status
 from lofistream.pipeline.reporting import comparing, run_page, tables
 from lofistream.pipeline.reporting.page import Page, Section
 from lofistream.pipeline.reporting.sweep import ReportedSweep
-from lofistream.pipeline.status import status
 from lofistream.pipeline.sweeps.quantities import default_quantities, quantity_text, quantity_title
 
 _MOST_CURVES, _MOST_LISTED = 24, 300

@@ -11,11 +11,11 @@ from lofistream.data.writing import output_path
 from lofistream.engine.execution import Execution
 from lofistream.engine.runner import Runner
 from lofistream.errors import InputError, suggest
-from lofistream.pipeline.examining import Common, parse_options
-from lofistream.pipeline.folder import RunFolder, existing_folder
+from lofistream.pipeline.folders.folder import RunFolder, existing_folder
 from lofistream.pipeline.reporting.run import ReportedRun
 from lofistream.pipeline.reporting.run_page import run_page
 from lofistream.pipeline.reporting.settings import ReportSettings
+from lofistream.pipeline.studies.opened import Common, parse_options
 
 if TYPE_CHECKING:
     from lofistream.pipeline.reporting.sweep import ReportedSweep

@@ -16,12 +16,12 @@ from lofistream.data.generators.base import Generated, Recipe
 from lofistream.engine.runner import Runner
 from lofistream.errors import InputError
 from lofistream.naming import digest
-from lofistream.pipeline.files import Draft
-from lofistream.pipeline.folder import RunFolder
+from lofistream.pipeline.drafts import Draft
+from lofistream.pipeline.folders.folder import RunFolder
+from lofistream.pipeline.folders.stages import spectrum_name, stage_inputs, stage_names
 from lofistream.pipeline.forecast import Forecast
 from lofistream.pipeline.job import Job, make_job, open_sources
-from lofistream.pipeline.running import checked_job, run_job
-from lofistream.pipeline.stages import spectrum_name, stage_inputs, stage_names
+from lofistream.pipeline.run import checked_job, run_job
 from lofistream.pipeline.sweeps.grid import Grid
 
 

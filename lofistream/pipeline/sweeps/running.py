@@ -18,8 +18,8 @@ from lofistream.engine.execution import Execution
 from lofistream.engine.progress import Part, format_seconds
 from lofistream.engine.runner import Runner
 from lofistream.errors import BudgetError, InputError, LofiWarning
-from lofistream.pipeline.files import read_pipeline
-from lofistream.pipeline.folder import RunFolder, running_points
+from lofistream.pipeline.drafts import read_pipeline
+from lofistream.pipeline.folders.folder import RunFolder, running_points
 from lofistream.pipeline.forecast import Forecast, forecast
 from lofistream.pipeline.sweeps.grid import Grid, read_grid
 from lofistream.pipeline.sweeps.parts import Share

@@ -9,8 +9,8 @@ from lofistream.data.places import entries
 from lofistream.data.stores import finished_mark
 from lofistream.engine.progress import format_seconds
 from lofistream.pipeline.batch import job_state
-from lofistream.pipeline.folder import RunFolder, existing_folder, running_points
-from lofistream.pipeline.stages import stage_names
+from lofistream.pipeline.folders.folder import RunFolder, existing_folder, running_points
+from lofistream.pipeline.folders.stages import stage_names
 
 _RESUME = "Run the same command again to resume."
 

@@ -24,14 +24,14 @@ from lofistream.lofi.settings import CONVOLUTION_KEYS, LayerSettings
 from lofistream.lofi.training.settings import TrainingSettings
 from lofistream.lofi.training.task import TrainingTask
 from lofistream.naming import digest
-from lofistream.pipeline.fitting import fit_intake
-from lofistream.pipeline.folder import CHECKPOINTS, RunFolder
+from lofistream.pipeline.fitting.saved import fit_intake
+from lofistream.pipeline.folders.folder import CHECKPOINTS, RunFolder
+from lofistream.pipeline.folders.records import load_record, save_record
+from lofistream.pipeline.folders.stages import stage_inputs
 from lofistream.pipeline.forecast import forecast
 from lofistream.pipeline.job import Job
-from lofistream.pipeline.records import load_record, save_record
-from lofistream.pipeline.running import run_job
+from lofistream.pipeline.run import run_job
 from lofistream.pipeline.settings import Pipeline
-from lofistream.pipeline.stages import stage_inputs
 
 METHODS = ("LoFi", "ridge", "random features", "layer-wise GD", "SGD")
 TWINS = {"layer-wise GD": "vanishing", "SGD": "random"}  # how their weights start

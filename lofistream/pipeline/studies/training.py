@@ -28,9 +28,9 @@ from lofistream.errors import InputError, suggest
 from lofistream.lofi.models.model import Model
 from lofistream.lofi.training.settings import TrainingSettings
 from lofistream.lofi.training.task import Start, TrainedModel, TrainingTask
-from lofistream.pipeline.comparing import METHODS, TWINS, Comparison
-from lofistream.pipeline.examining import opened, parse_options
-from lofistream.pipeline.given_job import given_job
+from lofistream.pipeline.studies.baselines import METHODS, TWINS, Comparison
+from lofistream.pipeline.studies.given_job import given_job
+from lofistream.pipeline.studies.opened import opened, parse_options
 from lofistream.settings import Count, Settings
 
 _TRAINING_KEYS = (*Start.model_fields, *TrainingSettings.model_fields)

@@ -6,7 +6,6 @@ from typing import Any
 from lofistream.data.schema import Schema
 from lofistream.lofi.settings import CONVOLUTION_KEYS, POSITION_KEYS
 from lofistream.naming import digest
-from lofistream.pipeline.estimating import estimator_task
 from lofistream.pipeline.job import Job
 from lofistream.user_code import UserFunction
 from lofistream.version import FORMAT
@@ -29,7 +28,8 @@ def stage_inputs(job: Job, fingerprint: str) -> dict[str, dict[str, Any]]:
         stages["intake"]["the columns of the data"] = digest(asdict(schema))
     if job.asked_precision == "float32":  # so that nothing fitted with TF32 is kept
         stages["intake"]["the use of tensor cores"] = False
-    if pipeline.estimator and (estimator := estimator_task(job)):
+    if estimator := job.estimator:
+        assert pipeline.estimator
         stages["estimator"] = {
             **_under("estimator", pipeline.estimator.model_dump(mode="json")),
             **_under("seeds", pipeline.seeds.model_dump(exclude={"teacher"})),

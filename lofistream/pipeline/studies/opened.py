@@ -19,10 +19,10 @@ from lofistream.errors import InputError, suggest
 from lofistream.lofi.labelling import check_test_labels
 from lofistream.lofi.models.model import Model
 from lofistream.naming import digest
-from lofistream.pipeline.folder import CHECKPOINTS, RunFolder, existing_folder, load
-from lofistream.pipeline.given_job import labelled_rows, model_job
+from lofistream.pipeline.folders.folder import CHECKPOINTS, RunFolder, existing_folder, load
 from lofistream.pipeline.job import Job
-from lofistream.pipeline.reopening import code_folder, reopen_job
+from lofistream.pipeline.studies.given_job import labelled_rows, model_job
+from lofistream.pipeline.studies.reopened_job import code_folder, reopen_job
 from lofistream.settings import Natural, Settings
 
 Result = TypeVar("Result")

@@ -7,7 +7,7 @@ from typing import Any
 
 from lofistream.engine.runner import Runner
 from lofistream.errors import InputError, some_of
-from lofistream.pipeline.folder import RunFolder
+from lofistream.pipeline.folders.folder import RunFolder
 from lofistream.pipeline.job import Job, drop_bad_rows, make_job, open_sources
 from lofistream.pipeline.settings import Pipeline
 

@@ -8,7 +8,7 @@ from typing import Any
 from lofistream.data.lease import Lease
 from lofistream.engine.meter import Meter
 from lofistream.engine.runner import Runner
-from lofistream.pipeline.folder import RunFolder
+from lofistream.pipeline.folders.folder import RunFolder
 
 
 @contextmanager

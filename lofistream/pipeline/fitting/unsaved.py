@@ -14,14 +14,13 @@ from lofistream.engine.runner import Runner
 from lofistream.lofi.layers.filter import Filter
 from lofistream.lofi.layers.task import LayerTask, Remember
 from lofistream.lofi.models.model import Intake, Model
-from lofistream.pipeline.fitting import fit_intake
-from lofistream.pipeline.folder import RunFolder
+from lofistream.pipeline.fitting.results import describe_model
+from lofistream.pipeline.fitting.saved import fit_intake
+from lofistream.pipeline.folders.folder import RunFolder
+from lofistream.pipeline.folders.stages import stage_inputs
 from lofistream.pipeline.forecast import forecast
 from lofistream.pipeline.job import Job
-from lofistream.pipeline.results import describe_model
-from lofistream.pipeline.running import run_job
-from lofistream.pipeline.stages import stage_inputs
-from lofistream.pipeline.vetting import job_vetting
+from lofistream.pipeline.run import run_job
 
 UNSTORED = ""  # as `data.train`: the rows come with the job
 
@@ -56,7 +55,7 @@ def fit_unsaved(job: Job, intake: Intake, runner: Runner, remember: Remember = _
     """Each stage's features are made again from the rows, wherever its cache has no room."""
     resources = runner.resources
     features, layers = Features(job.train(), (intake.first_map,)), []
-    vetting = job_vetting(job, features.source, intake, runner)
+    vetting = job.vetting(features.source, intake, runner)
     try:
         for task in job.layers:
             fit = partial(LayerTask.fit, features=features, runner=runner, remember=remember)

@@ -17,17 +17,16 @@ from lofistream.lofi.labelling import target_variance
 from lofistream.lofi.models.model import Model
 from lofistream.multiindex.estimator import hidden_basis
 from lofistream.multiindex.model import RecoveredModel, describe_recovery
-from lofistream.pipeline.estimating import estimator_task
-from lofistream.pipeline.files import read_pipeline
-from lofistream.pipeline.fitting import Fitting
-from lofistream.pipeline.folder import RunFolder
+from lofistream.pipeline.drafts import read_pipeline
+from lofistream.pipeline.fitting.overlaps import overlaps
+from lofistream.pipeline.fitting.results import describe_model, describe_task
+from lofistream.pipeline.fitting.saved import Fitting
+from lofistream.pipeline.folders.folder import RunFolder
+from lofistream.pipeline.folders.stages import differences, stage_inputs, stage_names
+from lofistream.pipeline.folders.usage import measuring
 from lofistream.pipeline.forecast import Forecast, forecast
 from lofistream.pipeline.job import Job, drop_bad_rows, make_job, open_sources
-from lofistream.pipeline.measuring import measuring
-from lofistream.pipeline.overlaps import overlaps
-from lofistream.pipeline.results import describe_model, describe_task
 from lofistream.pipeline.settings import Pipeline
-from lofistream.pipeline.stages import differences, stage_inputs, stage_names
 
 
 @reaching_stores()
@@ -129,7 +128,7 @@ def _evaluate(job: Job, model: Model, folder: RunFolder, runner: Runner) -> dict
         runner.progress.step("comparing with the truth")
         for index, facts in overlaps(model, truth, job.sources.get("test"), runner).items():
             result["layers"][index] |= facts
-    if isinstance(model, RecoveredModel) and (task := estimator_task(job)):
+    if isinstance(model, RecoveredModel) and (task := job.estimator):
         result |= describe_recovery(model, task, hidden_basis(truth), rows)
         result["warnings"] += model.recovery.doubts
     return result

@@ -13,9 +13,8 @@ from lofistream.lofi.rank.noise import DRAWS
 from lofistream.lofi.rank.rehearsal import HELD_SHARE, LEAST_EXAMPLES
 from lofistream.lofi.rank.replication import replication
 from lofistream.lofi.rank.vetting import REFITTED, beyond_noise
-from lofistream.pipeline.examining import opened
 from lofistream.pipeline.job import Job
-from lofistream.pipeline.vetting import job_vetting
+from lofistream.pipeline.studies.opened import opened
 
 if TYPE_CHECKING:
     import xarray
@@ -76,9 +75,7 @@ def layer_significance(
     # A refit takes the ranks that were chosen, but must learn any weights again.
     refits = tuple(replace(task.like(layer), weights=task.weights) for task, layer in pairs)
     job, train, unseen = replace(job, layers=refits), job.train(), job.unseen()
-    vetting = job_vetting(
-        job, train, model.intake, runner, share=_QUICK_SHARE if quick else HELD_SHARE
-    )
+    vetting = job.vetting(train, model.intake, runner, share=_QUICK_SHARE if quick else HELD_SHARE)
     found: list[Significance | None] = []
     for task, layer in pairs:
         own, deep, maps = layer.filter, vetting.is_deep(task), model.maps_before(task.index)

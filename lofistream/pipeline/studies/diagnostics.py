@@ -28,8 +28,8 @@ from lofistream.errors import InputError, LofiWarning
 from lofistream.features.affine import Cast, working_dtype
 from lofistream.lofi.labelling import read_labels
 from lofistream.lofi.models.model import Model
-from lofistream.pipeline.examining import opened, parse_options
-from lofistream.pipeline.folder import is_run_folder
+from lofistream.pipeline.folders.folder import is_run_folder
+from lofistream.pipeline.studies.opened import opened, parse_options
 from lofistream.settings import Count, Settings
 
 Several = Annotated[Count, Field(ge=2)]

@@ -24,7 +24,7 @@ from lofistream.engine.passes import Features, Pass
 from lofistream.engine.runner import Runner
 from lofistream.engine.stream import run_once
 from lofistream.errors import Damaged, format_bytes, some_of
-from lofistream.pipeline.folder import RunFolder, existing_folder, is_run_folder
+from lofistream.pipeline.folders.folder import RunFolder, existing_folder, is_run_folder
 
 _CHECKSUMS = {"crc32c", "crc32", "adler32", "fletcher32", "gzip", "zlib"}
 

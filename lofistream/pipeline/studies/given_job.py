@@ -13,12 +13,12 @@ from lofistream.engine.inputs import check_like, open_data, open_path
 from lofistream.engine.runner import Runner
 from lofistream.errors import InputError
 from lofistream.lofi.models.model import Model
-from lofistream.pipeline.files import Draft, read_pipeline
-from lofistream.pipeline.folder import RunFolder, existing_folder, is_run_folder
+from lofistream.pipeline.drafts import Draft, read_pipeline
+from lofistream.pipeline.folders.folder import RunFolder, existing_folder, is_run_folder
 from lofistream.pipeline.job import Job, make_job, open_sources
-from lofistream.pipeline.reopening import refuse_code, reopen_job
-from lofistream.pipeline.running import checked_job
+from lofistream.pipeline.run import checked_job
 from lofistream.pipeline.settings import DataSettings, Pipeline
+from lofistream.pipeline.studies.reopened_job import refuse_code, reopen_job
 
 
 def given_job(

@@ -27,7 +27,7 @@ from lofistream.errors import Damaged, InputError
 from lofistream.lofi.models.model import Model
 from lofistream.multiindex.model import with_recovery
 from lofistream.naming import digest
-from lofistream.pipeline.records import load_record
+from lofistream.pipeline.folders.records import load_record
 from lofistream.version import FORMAT, VERSION
 
 CHECKPOINTS = ".lofistream-checkpoints"

@@ -29,13 +29,11 @@ from lofistream.lofi.rank.vetting import is_tested
 from lofistream.lofi.whitening import standardizer
 from lofistream.multiindex.model import with_recovery
 from lofistream.naming import digest
-from lofistream.pipeline.estimating import estimator_task
-from lofistream.pipeline.folder import RunFolder
+from lofistream.pipeline.folders.folder import RunFolder
+from lofistream.pipeline.folders.records import load_record, save_record
+from lofistream.pipeline.folders.stages import spectrum_name, stage_names
 from lofistream.pipeline.forecast import WRITE_BACK, WRITE_LABELS, Forecast
 from lofistream.pipeline.job import Job
-from lofistream.pipeline.records import load_record, save_record
-from lofistream.pipeline.stages import spectrum_name, stage_names
-from lofistream.pipeline.vetting import job_vetting
 from lofistream.sums.spread import Spread
 
 _MOST_REPAIRS = 2  # of one store
@@ -86,13 +84,13 @@ class Fitting:
         )
         features, layers = Features(train, (intake.first_map,)), []
         inputs, recovery = [], None
-        if estimator := estimator_task(job):
+        if estimator := job.estimator:
             before, stage = self.stages[:2]
             rows = self.folder.store(stage, "rows")
             fitting = (estimator.fit, features, self.runner, rows)
             recovery = self._stage(stage, before, "estimator", *fitting)
             features = features.then(*recovery.maps)
-        vetting = job_vetting(job, train, intake, self.runner, keep=self._keep_rehearsed)
+        vetting = job.vetting(train, intake, self.runner, keep=self._keep_rehearsed)
         for task in job.layers:
             inputs.append(features)
             before, stage = self._stages_at(task.index)

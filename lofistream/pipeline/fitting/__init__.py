@@ -1,0 +1,1 @@
+"""Fitting a job, with a run folder or without, and saying what was found."""

@@ -1,0 +1,1 @@
+"""Run folders: what is in one, how its parts are named, and whether they are sound."""
