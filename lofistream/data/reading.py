@@ -37,24 +37,47 @@ Names = Annotated[list[str], BeforeValidator(_listed)]
 
 class Reading(Settings):
     x: str = "x"
+    """The name of the array of rows."""
     y: str | list[str] = "y"
+    """The name of the array of labels, or of a table's label column; a list for several numeric
+    columns. By default, the one called y, label, labels, target or class. Its flag is `--label`."""
     task: Literal["auto", "classification", "regression"] = "auto"
+    """Auto goes by the labels. Give `"regression"` for amounts that are whole numbers."""
     class_names: Names = Field(default=[])
+    """Names for the labels 0, 1, 2, …"""
     absent: Literal["error", "fill"] = "error"
+    """Stores: `"fill"` reads absent chunks as the array's fill value."""
     sample_axis: StrictInt | str | None = None
+    """Arrays: the name or number of the axis that counts rows. By default it is found."""
     drop: Names = Field(default=[])
+    """Tables: columns to leave out. `*` matches any text."""
     text: Names = Field(default=[])
+    """Tables: columns to treat as text, whatever they hold."""
     most_values: Annotated[Count, Field(le=10_000)] = 100
+    """Tables: the most distinct values that a text column may have."""
     missing: Literal["error", "drop", "impute"] = "error"
+    """Tables: what to do with a row that lacks a value. `"impute"` takes the column's mean."""
     missing_values: Names = Field(default=MISSING_VALUES)
+    """Tables: what marks a missing value besides an empty cell, in any letter case."""
     unseen: Literal["error", "ignore"] = "error"
+    """Tables: `"ignore"` encodes a text value that the training rows lack as all zeros, and counts
+    it."""
     dtype: Literal["auto", "float32", "float64"] = "auto"
+    """Tables: the type of the features. Auto is float64, or float32 if a Parquet file's numbers all
+    are. float32 halves a store, and runs on it use float32 products."""
     delimiter: str | None = None
+    """Text tables: one character, `"tab"` or `"space"`. By default it is found."""
     decimal: Literal["auto", ".", ","] = "auto"
+    """Text tables: the decimal mark."""
     header_line: Natural | None = None
+    """Text tables: the header's line, counted from 1. With 0 there is none, and the columns are
+    called 1, 2, 3, … By default it is found."""
     encoding: str = "utf-8"
+    """Text tables: such as `"cp1252"` or `"utf-16"`. It is never guessed."""
     resize: tuple[int, int] | None = None
+    """Images: scale and centre-crop each to this height and width, as `"64x64"`."""
     channels: Literal[1, 3, 4] | None = None
+    """Images: by default 1 if every image is grey, and otherwise 3. 4 keeps transparency."""
 
     @property
     def label_names(self) -> list[str]:
@@ -100,12 +123,21 @@ class Files(Reading):
     """A recipe for rows that lie in files: where they are, and how to read them."""
 
     source: str
+    """The file or folder. A path starts from the recipe's own folder."""
     labels: str | None = None
+    """A file of labels. It is also looked for anywhere inside `source`."""
     partition: str | None = None
+    """For images: a table of each one's part, as 0, 1, 2 or train, validation, test. A `.txt` has
+    no header."""
     part: Literal["auto", "train", "validation", "test"] = "auto"
+    """The part to read. Auto takes the training part for `data.train`, and the test part for
+    `data.test`."""
     has_test: bool = False
-    downloads: dict[str, str] = Field(default={})  # each file's URL and MD5 checksum
+    """Whether a pipeline without a test set should take the test part."""
+    downloads: dict[str, str] = Field(default={})
+    """A table of the files' URLs, each with its MD5 checksum."""
     download: bool = False
+    """Fetch those of them that `source` lacks."""
 
     @field_validator("source", "labels", "partition", mode="before")
     @classmethod

@@ -82,6 +82,7 @@ class EstimatorTask(ABC):
 
 class EstimatorSettings(Settings):
     kind: str
+    """Which estimator it is."""
     default_readout: ClassVar[str] = "polynomial"  # where no layer follows
     own_readout: ClassVar[bool] = False  # whether it then fits the readout itself
 

@@ -103,7 +103,7 @@ class Pipeline(Settings):
     """A table of seeds for single streams."""
     precision: Precision = "auto"
     """Of the products. Auto is float32, unless x is float64 or holds integers of 32 bits or more.
-    On a GPU it may use tensor cores, which `"tf32"` forces."""
+    On a GPU it may use tensor cores; `"tf32"` does wherever that is allowed."""
     preset: Literal["default", "paper"] = "default"
     """`"paper"` changes our defaults to those of the published runs: raw, uncentred weights, a
     penalty grid that is not scaled by the data, and backward correction from the label with no

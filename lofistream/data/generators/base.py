@@ -23,9 +23,13 @@ ROW_KEYS = ("rows", "rows_ratio", "rows_exponent")  # the ways to give n
 
 class Recipe(Settings):
     generator: str
+    """Which model makes the rows."""
     rows: Count | None = Setting(None, le=MOST_ROWS)
+    """n, the number of rows."""
     rows_exponent: float | None = Setting(None, gt=0, le=42)
+    """Or α, for n = round(d^α)."""
     rows_ratio: float | None = Setting(None, gt=0)
+    """Or n/d. Setting one of these three with `--set` removes the others."""
 
     @model_validator(mode="after")
     def _check_rows(self) -> Self:

@@ -75,6 +75,7 @@ def random_level(seed: int, dimension: int, rank: int) -> Level:
 
 class GaussianRecipe(Recipe):
     dimension: Count = Setting(le=2**20)
+    """d, the length of a row x ~ N(0, I)."""
 
     @property
     def width(self) -> int:
@@ -85,8 +86,12 @@ class ScoreRecipe(GaussianRecipe):
     """The label is a link of one score."""
 
     link: Annotated[str, BeforeValidator(lambda name: name_or_function(name, ACTIVATIONS))] = "tanh"
-    link_folder: str | None = None  # of the user's own link; a recipe file's own folder by default
+    """The function from the score to the label: `tanh`, `identity`, `relu`, `abs`, `sign` (two
+    classes, if there is no noise) or your own `"module:function"`."""
+    link_folder: str | None = None
+    """Where your own link is looked for first. By default, the recipe file's folder."""
     noise: float = Setting(0.0, ge=0)
+    """The standard deviation of Gaussian noise, which is added last."""
 
     @property
     def classes(self) -> tuple[Any, ...]:

@@ -30,11 +30,17 @@ class Grammar:
 class GrammarRecipe(Recipe):
     generator: Literal["random-hierarchy"]
     class_count: Annotated[Count, Setting(ge=2, le=1000)] = 2
+    """How many classes there are."""
     vocabulary: Annotated[Count, Setting(ge=2, le=1024)]
+    """Symbols at each level."""
     synonyms: Annotated[Count, Setting(le=1024)]
+    """Tuples that stand for each symbol."""
     branching: Annotated[Count, Setting(ge=2, le=16)] = 2
+    """Symbols in a tuple."""
     depth: Annotated[Count, Setting(le=24)]
+    """How many times each symbol is replaced by a tuple."""
     standardize: bool = False
+    """Give (x − 1/v)/√(1 − 1/v) for a vocabulary of v, in place of one-hot x."""
 
     @model_validator(mode="after")
     def _check_room(self) -> Self:

@@ -33,11 +33,18 @@ _ROW_FLOPS = 100e9
 class HierarchyRecipe(ScoreRecipe):
     generator: Literal["hierarchy"]
     degree: Annotated[Count, Setting(ge=2, le=3)] = 2
+    """q, the degree of the first level's Hermite features."""
     epsilon: float = Setting(0.5, ge=0, le=3)
+    """The first level has d₁ = round(d^ε) entries. It becomes recoverable near n = d^(q + ε)."""
     levels: Annotated[Count, Setting(ge=2, le=8)] = 2
+    """Each further level is narrower by the same power ε, and the last is one number."""
     widths: list[Count] | None = Setting(None, min_length=1, max_length=7)
+    """The width of every level but the last, in place of `epsilon`."""
     spectrum: Literal["gaussian", "flat"] = "gaussian"
+    """The last matrix is a symmetrised Gaussian one, or `"flat"`: diagonal, with alternating
+    signs."""
     scale: Literal["unit", "small"] = "unit"
+    """Its Frobenius norm is 1, or `"small"`: √(2/d₁), as in the authors' code."""
 
     @model_validator(mode="after")
     def _check_room(self) -> Self:

@@ -24,14 +24,24 @@ class LinkSettings(Settings):
     """A link, as a file gives it."""
 
     link: Annotated[str, BeforeValidator(link_name)] | None = None
+    """A name in the catalogue of links, or `"module:function"` from z `[row, rank]` to y
+    `[row]`."""
     rank: Count | None = None
+    """How many hidden directions there are, up to 1,024. A named link has its own default."""
     noise: float = Setting(0.0, ge=0)
+    """The standard deviation of Gaussian noise on the label."""
     coefficients: list[float] | None = None
+    """Of the `two-layer` link: one for each direction. By default, ones."""
     activation: str | None = None
+    """Of the `two-layer` link. By default, `"tanh"`."""
     sampler: _Code | None = None
+    """`"module:function"` that draws y given z, for other kinds of noise. It replaces `link`."""
     log_likelihood: _Code | None = None
+    """`"module:function"` that gives log p(y | z) for such noise."""
     denoiser: _Code | None = None
-    link_folder: str | None = None  # of the user's own code; a recipe file's own folder by default
+    """`"module:function"` that gives the posterior of z in closed form."""
+    link_folder: str | None = None
+    """Where your own code is looked for first. By default, the recipe file's folder."""
 
     @model_validator(mode="after")
     def _check_link(self) -> Self:

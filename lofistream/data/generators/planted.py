@@ -17,6 +17,7 @@ class PlantedRecipe(ScoreRecipe):
 
     generator: Literal["planted"]
     strengths: list[float] = Setting(min_length=1)
+    """The c_j in y = link(Σ c_j (z_j² − 1)): one for each hidden direction."""
 
     @model_validator(mode="after")
     def _check_room(self) -> Self:

@@ -102,30 +102,59 @@ class Site(Settings):
     """Times are in seconds and sizes in bytes. `cores`, `memory` and `gpus` are of each node."""
 
     scheduler: Literal["slurm", "pbs", "lsf", "sge"]
+    """The batch system. PBS is Professional or OpenPBS. On SGE, `submit` takes one node only."""
     account: _Name | None = None
+    """The project to charge."""
     queue: _Name | None = None
+    """The partition or queue."""
     time: _Seconds
+    """The limit of one job, such as `"90min"`, `"12h"` or `"1-12:00:00"`."""
     nodes: Count = 1
+    """How many nodes to ask for."""
     cores: Count
+    """Of each node."""
     memory: _Bytes
+    """Of each node, such as `"120GB"` or `"112GiB"`."""
     gpus: Natural = 0
+    """On each node."""
     gpu_memory: _Bytes | None = None
+    """Of one GPU, so that a run can be planned without one."""
     workers: Count | None = None
+    """CPU worker processes on each node. By default, enough for at most 8 threads each."""
     client_memory: _Bytes | None = None
+    """In a job of several nodes, what the first sets aside for the solvers and the readout. By
+    default, a quarter of `memory`."""
     parallel_environment: _Name = "smp"
+    """SGE's name for the cores of one node."""
     directives: _Lines = Field(default=[])
+    """Further directives for the scheduler, such as `"--qos=long"`."""
     omit: _Lines = Field(default=[])
+    """Our own directives are left out if they contain any of these texts."""
     setup: _Shell = Field(default=[])
+    """Shell lines, such as `module load`, that run first in a login shell."""
     python: Annotated[
         list[Annotated[str, AfterValidator(_without_secret)]], BeforeValidator(_listed)
     ] = Field(default=[])
+    """The command that starts Python on a node, as a list of words. By default, the Python that
+    submits."""
     interface: _Name | None = None
+    """The network for Dask, such as `"ib0"`. With `--cluster`, this machine needs it too. By
+    default, that of the host's name."""
     node_scratch: str | None = None
+    """Each node's own disk, for workers' temporary files. `$NAME` is filled in on the node.
+    Features never go here, but to the run folder or `--scratch`."""
     shared_folder: str = Field(default="~/.cache/lofistream", min_length=1)
+    """A folder that all nodes see, for the run's key and for logs that have no place in the run
+    folder. It may use `$NAME`. Old logs there can be deleted."""
     warning: _Seconds | None = None
+    """How long before the time limit a job saves and stops. By default 5 minutes, or a quarter of
+    `time` if that is less."""
     requeues: Natural = 10
+    """How often a job may queue itself again."""
     queue_wait: _Seconds = 3600
+    """How long `--cluster` waits for jobs that are queued."""
     connect_wait: _Seconds = 300
+    """How long a node that is running may take to connect."""
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:

@@ -1,4 +1,4 @@
-"""The settings of backward correction. docs/correction.md explains each."""
+"""The settings of backward correction."""
 
 from collections.abc import Sequence
 from typing import Annotated, Literal
@@ -11,12 +11,21 @@ from lofistream.settings import Natural, Settings
 
 class CorrectionSettings(Settings):
     rounds: Annotated[Natural, Field(le=1000)] = 0
+    """The most rounds. 0 is no correction."""
     fraction: float = Field(default=0.15, gt=0, le=0.25)
+    """The share of a filter's directions that one swap replaces. It replaces at least one."""
     step: float = Field(default=0.25, gt=0, le=100)
+    """β, the size of a new direction's feature beside the mean of the forward ones."""
     signal: Literal["residual", "label"] = "residual"
+    """What goes back through the network: the target less the readout's expectation (`"residual"`),
+    or less its mean (`"label"`)."""
     guard: bool = True
+    """Keep a round only if it lowers the loss on held-out rows. False keeps every round, and holds
+    out nothing."""
     held_fraction: float = Field(default=0.1, gt=0, le=0.5)
+    """The share of training rows that the guard holds out: at least 10 rows, and at most 20,000."""
     first_layer: Natural = 0
+    """Layers before this one stay as they are, and may be of any kind."""
 
     def first_filter(self, layers: Sequence[LayerSettings]) -> int:
         """The first layer that changes. A convolution with no filter is only a boundary's lower

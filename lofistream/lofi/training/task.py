@@ -35,8 +35,14 @@ _RETRIES = 3  # at half the rate each, if one that was searched for diverges
 
 class Start(Settings):
     start: Literal["fitted", "random", "vanishing"] = "fitted"
+    """The model's own weights; a random network of the same shape; or one with small weights, whose
+    layers are trained in turn."""
     fold: bool = True
+    """Merge each filter into the lift that follows it. False trains them as separate layers, which
+    is much smaller."""
     scale: float | None = Field(None, gt=0)
+    """Multiplies each hidden layer's new weights, which at 1 give pre-activations of mean square 1.
+    By default 0.3 for `"vanishing"`, and for `"random"` ½, or 8^(−1/depth) beyond three layers."""
 
 
 @dataclass(frozen=True, repr=False)
