@@ -26,6 +26,7 @@ class AssumedLinkSettings(EstimatorSettings, LinkSettings):
     """Without a link of its own, it takes the one that generated the data."""
 
     whiten: bool = False
+    """Centre and whiten x first. That needs n > d and a d×d matrix."""
 
     @model_validator(mode="after")
     def _check_link(self) -> Self:

@@ -39,7 +39,7 @@ class LinkSettings(Settings):
     log_likelihood: _Code | None = None
     """`"module:function"` that gives log p(y | z) for such noise."""
     denoiser: _Code | None = None
-    """`"module:function"` that gives the posterior of z in closed form."""
+    """`"module:function"` that gives the denoiser (g, ∂g) of (y, ω, V) in closed form."""
     link_folder: str | None = None
     """Where your own code is looked for first. By default, the recipe file's folder."""
 

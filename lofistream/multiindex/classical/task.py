@@ -41,9 +41,15 @@ _SLACK = (
 class ClassicalSettings(EstimatorSettings):
     kind: Literal["sir", "save", "phd"]
     rank: Count = 1
+    """Directions to find. For SIR, fewer than the slices."""
     slices: Annotated[Count, Setting(ge=2, le=MOST_SLICES)] = 10
+    """Ranges of the label, by quantile of at most a million sampled labels. Classes, or so few
+    values, have one each."""
     whiten: bool = True
-    null_labels: bool = True  # whether SAVE and pHd also measure their noise edge
+    """Whiten x, and drop constant and dependent columns. With false, x is taken to be white."""
+    null_labels: bool = True
+    """SAVE and pHd solve again with null labels, to measure their noise edge. False halves the
+    work, but heavy tails can then pass for directions."""
 
     def task(self, setup: Setup) -> "ClassicalTask":
         return ClassicalTask(self, setup)

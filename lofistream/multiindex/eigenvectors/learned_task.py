@@ -24,10 +24,15 @@ from lofistream.settings import Count
 
 class LearnedSettings(EstimatorSettings):
     rank: Count = 1
+    """Directions to find."""
     form: Literal["auto", "matrix", "scalar"] = "auto"
+    """A matrix or one number as each slice's weight. Auto is a matrix up to rank 4."""
     rounds: Annotated[Count, Setting(ge=2, le=20)] = ROUNDS
+    """How often the weights are estimated anew."""
     slices: Annotated[Count, Setting(ge=2, le=MOST_SLICES)] | None = None
+    """Ranges of the label, by quantile. By default n^⅓, and at most 64. Classes have one each."""
     whiten: bool = True
+    """Centre and whiten x first."""
 
     @model_validator(mode="after")
     def _check_form(self) -> Self:

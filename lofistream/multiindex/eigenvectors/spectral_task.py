@@ -35,7 +35,10 @@ from lofistream.user_code import UserFunction
 
 class SpectralSettings(AssumedLinkSettings):
     form: Literal["matrix", "scalar"] = "matrix"
+    """`"scalar"` uses one weight a row. That is the same if the optimal matrix is a multiple of I,
+    and otherwise needs more rows."""
     clip: float = Setting(CLIP, lt=0)
+    """The lowest weight. One nearer 0 takes fewer passes, and loses overlap."""
 
     def task(self, setup: Setup) -> "SpectralTask":
         link = self.assumed_link(setup)

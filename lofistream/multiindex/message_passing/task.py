@@ -57,11 +57,20 @@ _LEAST_EVIDENCE = 7.0  # a log likelihood ratio that labels unrelated to x reach
 
 class AmpSettings(AssumedLinkSettings):
     start: Literal["random", "spectral", "informed"] = "random"
-    start_overlap: float = Setting(0.95, gt=0, lt=1)  # of an informed start
+    """`"spectral"` starts from the optimal eigenvectors. `"informed"` starts from the truth with
+    noise; in Python, give an array that was found without these rows."""
+    start_overlap: float = Setting(0.95, gt=0, lt=1)
+    """Of an informed start."""
     side_information: float = Setting(0.0, ge=0, lt=1)
+    """λ in S = √λ·W + √(1 − λ)·noise. S is drawn from the truth, or is `side=` in Python."""
     damping: float = Setting(0.6, gt=0, le=1)
+    """The most of each step that is taken. Less is, if the step is longer than the posterior's
+    deviation or undoes the last one."""
     tolerance: float = Setting(1e-3, gt=0, lt=1)
+    """It stops when no direction moves by more than this share, or when noiseless labels have fixed
+    all of them."""
     max_passes: Annotated[Count, Setting(le=10_000)] = 150
+    """The most iterations."""
     own_readout: ClassVar[bool] = True
 
     def task(self, setup: Setup) -> "AmpTask":

@@ -17,14 +17,25 @@ Method = Literal["ridge", "random features", "layer-wise GD", "SGD"]
 
 class ReportSettings(Settings):
     baselines: bool = False
+    """Also fit ridge, random features, layer-wise gradient descent and SGD on the same rows. It
+    needs test rows."""
     emergence: bool = False
+    """Also plot overlap against n, from refits on subsets."""
     alignment: bool = False
+    """Also plot how the features of networks trained by gradient descent come to follow LoFi's."""
     all_rows: bool = False
+    """Use no subsets of the rows, however long that takes."""
     spectra: list[Count] = Field([], max_length=8)
+    """Also show each spectrum on these numbers of rows."""
     feature: Natural | None = None
+    """The column of each filter in the activation maps, counted from 0. By default, the first
+    eigenvector."""
     methods: list[Method] = Field(list(get_args(Method)), min_length=1)
+    """The baselines to train."""
     sgd: dict[str, Any] = Field(default={})
+    """A table of training settings for the SGD baseline, such as `{ steps = 300 }`."""
     layerwise: dict[str, Any] = Field(default={})
+    """The same for layer-wise gradient descent."""
 
     @field_validator("sgd", "layerwise")
     @classmethod

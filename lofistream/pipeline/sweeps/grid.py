@@ -20,9 +20,15 @@ _Name = Annotated[str, Field(pattern=r"^\w[\w .,='()+-]{0,59}$")]
 
 class PlotSettings(Settings):
     x: str | None = None
+    """The axis of the sweep to draw horizontally. By default, the longest numeric one."""
     x_label: str | None = None
+    """Its label. By default, its name."""
     columns: str | None = None
+    """An axis with a panel for each of its values; the other axes become lines. By default an axis
+    of text, if two or more are left."""
     y: list[str] | None = Field(default=None, min_length=1, max_length=12)
+    """The results to draw, such as `"test.mse"`. By default the overlaps, the error and the
+    eigenvalues."""
 
 
 class SweepSettings(Settings):
@@ -31,10 +37,16 @@ class SweepSettings(Settings):
         | list[Annotated[Natural, Field(lt=2**63)]]
         | None
     ) = None
+    """Repeat every point with this many seeds, or with each of a list. They give the error bars."""
     grid: dict[str, Any] = Field(default={})
+    """A list of values for each dotted key. Each is an axis."""
     zip: dict[_Name, dict[str, Any]] = Field(default={})
+    """A table of equally long lists under each name. Each is one axis, whose settings move
+    together."""
     cases: dict[_Name, dict[_Name, dict[str, Any]]] = Field(default={})
+    """Under each name, a table of settings for each named case. Each name is one axis."""
     plot: PlotSettings = PlotSettings()
+    """The table on how to draw `plot.png`."""
 
 
 @dataclass(frozen=True)
