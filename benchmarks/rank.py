@@ -1,4 +1,4 @@
-"""The figures of docs/rank.md.
+"""The figures of docs/methods/rank.md.
 
 On one core `noise` takes 2 minutes, `tails` and `planted` 1 each, `estimators` a half,
 and `auto` 20 (2 with --rows 1000).

@@ -7,7 +7,7 @@ from lofistream.multiindex.without_folder import estimate
 
 
 class _Reducer(_Transformer):
-    """A supervised reduction of dimension. docs/multi-index.md explains each parameter.
+    """A supervised reduction of dimension. docs/methods/multi-index.md explains each parameter.
 
     Once fitted, `transform` is (X − mean_) @ components_.T, which with `whiten` has uncorrelated
     columns of variance 1. The first `recovered_rank_` of them stand out from noise, by

@@ -1,4 +1,4 @@
-"""The estimators as plain calls. docs/multi-index.md explains each keyword.
+"""The estimators as plain calls. docs/methods/multi-index.md explains each keyword.
 
 `data` is a store's path, an xarray Dataset, a pair (x, y), or rows from `synthetic`. Further
 keywords are those of the estimator's table in a pipeline, those of `Execution`, and:

@@ -146,7 +146,7 @@ def test_what_it_cannot_correct_is_refused_by_name(layers, more, message, tmp_pa
 
 
 def test_the_docs_list_its_settings_and_the_papers_preset_changes_only_defaults():
-    page = (Path(__file__).parents[2] / "docs/correction.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/methods/correction.md").read_text()
     assert re.findall(r"^\| `(\w+)` \|", page, re.M) == list(CorrectionSettings.model_fields)
     pipeline = lofistream.Pipeline(data={"train": ""}, preset="paper", correction={"guard": True})
     resolved = pipeline.resolved("regression", "float32", generated=False).correction

@@ -1,4 +1,4 @@
-"""Backward correction: rounds of swaps, each judged on held-out rows. See docs/correction.md."""
+"""Backward correction: rounds of swaps, each judged on held-out rows."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

@@ -1,4 +1,4 @@
-"""Residual refinement of a filter. docs/method.md has the model and the schedule."""
+"""Residual refinement of a filter. docs/methods/lofi.md has the model and the schedule."""
 
 import math
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""A network as named arrays, for any framework. docs/gradient-descent.md lists the names."""
+"""A network as named arrays, for any framework. docs/methods/gradient-descent.md names them."""
 
 import math
 from collections.abc import Iterator, Mapping

@@ -1,7 +1,7 @@
 """The noise edge: how large an eigenvalue gets when the labels say nothing about the rows.
 
 Directions are tested strongest first. Once some have passed they are projected out of the nulls,
-so that the noise along a strong direction does not hide a weak one. docs/rank.md has the method.
+so that the noise along a strong direction does not hide a weak one.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""The public diagnostics. docs/diagnostics.md has their methods and their limits.
+"""The public diagnostics. docs/methods/diagnostics.md has their methods and their limits.
 
 `model` is a fitted model or estimator, or a run's folder. `data` is a store or a file, an xarray
 Dataset, or a pair (x, y); a folder needs none, and then gives the run's own rows. Further keywords

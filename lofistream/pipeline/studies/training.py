@@ -1,4 +1,4 @@
-"""The public calls of gradient descent. docs/gradient-descent.md has their methods and settings.
+"""The public calls of gradient descent. docs/methods/gradient-descent.md has their methods.
 
 `model` is a fitted model or estimator, or a run's folder. `data` is a store or a file, an xarray
 Dataset, or a pair (x, y); a folder needs none, and then gives the run's own rows. Further keywords
