@@ -76,7 +76,7 @@ def moments(data: Any, **options: Any) -> xarray.Dataset:
             "linear": ((*axes, "feature"), linear if axes else linear[0]),
             "quadratic": ((*axes, "feature", "feature2"), matrices if axes else matrices[0]),
         },
-        attrs={"rows": features.rows},
+        attrs={"rows": features.rows, **runner.progress.effort.since()},
     )
 
 
@@ -171,6 +171,7 @@ def directions(
             "passes": found.passes,
             "route": found.route,
             "tensor_cores": found.tensor_cores,
+            **runner.progress.effort.since(),
         },
     )
     if test := found.significance:

@@ -7,6 +7,7 @@ import numpy as np
 import zarr
 
 import lofistream
+from lofistream.engine.effort import Effort
 
 
 def planted_matrix(spectrum, seed=0):
@@ -52,7 +53,8 @@ def fit(folder, train, test=None, layers=({"rank": 2, "width": 40},), data=None,
 
 def without_times(result):
     """What two runs of one job must agree on."""
-    return {key: value for key, value in result.items() if key not in ("seconds", "lofistream")}
+    varying = ("seconds", "lofistream", *Effort._fields)  # a resumed run has less to do
+    return {key: value for key, value in result.items() if key not in varying}
 
 
 def python(*arguments, **options):

@@ -14,6 +14,7 @@ class Estimate:
     passes: int = 0
     operations: float = 0
     seconds: float = 0
+    solver_work: float = 0  # float32 operations between the passes
     disk: int = 0
     files: int = 0
     memory: int = 0  # the client and the workers on its machine

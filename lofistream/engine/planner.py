@@ -172,6 +172,7 @@ class _Job:
             passes=self.passes,
             operations=operations * plan.rows,
             seconds=seconds + self.client.seconds,
+            solver_work=self.client.seconds * rates.FLOPS[plan.device],
             disk=plan.rows * row_bytes(self.written),
             files=file_count(self.written, plan.rows, plan.layout) if plan.layout else 0,
             **needs.peaks(sum(caches)),

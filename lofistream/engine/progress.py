@@ -1,6 +1,7 @@
 """Progress: a bar with the time left on a terminal, plain lines through `logging` elsewhere."""
 
 import logging
+import operator
 import sys
 import threading
 import time
@@ -9,6 +10,7 @@ from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from typing import Any
 
+from lofistream.engine.effort import Effort
 from lofistream.engine.meter import Meter
 
 logger = logging.getLogger("lofistream")
@@ -24,6 +26,12 @@ class Progress:
         self._label, self._position, self._total, self._done = "", "", 0.0, 0.0
         self._started = self._last_line = time.monotonic()
         self.meter: Meter | None = None
+        self.effort = Effort()
+
+    def count(self, *amounts: float) -> None:
+        """Add the fields of an `Effort`."""
+        with self._lock:
+            self.effort = Effort(*map(operator.add, self.effort, amounts))
 
     def enter(self, step: str) -> None:
         """Say that the step of the plan with this name begins, so that it can be measured."""

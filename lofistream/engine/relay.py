@@ -38,6 +38,9 @@ class Relay(Progress):
     def advance(self, seconds: float) -> None:
         self._send("advance", float(seconds))
 
+    def count(self, *amounts: float) -> None:
+        self._send("count", *map(float, amounts))
+
     def _send(self, *call: Any) -> None:
         if self._state.state == "cancelled":
             raise CancelledError

@@ -12,6 +12,7 @@ from lofistream.data.places import is_url, reaching_stores, remove
 from lofistream.data.trees import content_digest
 from lofistream.data.writing import Draft, Sink, new_store
 from lofistream.engine.checkpoints import Checkpoints, Where
+from lofistream.engine.effort import Effort, pass_effort
 from lofistream.engine.lanes import Lanes
 from lofistream.engine.passes import Features, Pass, Result, Statistic
 from lofistream.engine.plan import Plan
@@ -33,6 +34,7 @@ class Stream:
         self.features, self.plan, self._runner = features, plan, runner
         self.device = runner.device  # of the solvers
         self.passes = 0
+        self._warm = False  # whether a pass has filled the caches
         self._unreported = plan.estimate.seconds
         self._lanes = Lanes(features, plan, runner, plan.lanes)
 
@@ -41,6 +43,7 @@ class Stream:
 
     def __exit__(self, *_: object) -> None:
         self._runner.progress.advance(self._unreported)
+        self._runner.progress.count(*Effort(solver_work=self.plan.estimate.solver_work))
         del self._lanes
         self._runner.release()
 
@@ -162,6 +165,8 @@ class Stream:
             if tally.left or not work.writes:  # a finished store is committed instead
                 runner.checkpoints.pause(where, where and tally)
         self.passes += 1
+        runner.progress.count(*pass_effort(self.features, work, plan, plan.rows - done, self._warm))
+        self._warm = planned
         if array_bytes(tally.total) >= _LARGE_SUM_BYTES:
             trim_heap()  # the plan gives the lanes' freed accumulators to the finished sum
         map_arrays(_refuse_overflow, tally.total)

@@ -99,7 +99,7 @@ def run_job(
 ) -> Model:
     folder.refuse_as_input([at for source in job.sources.values() for at in source.locations()])
     with runner.leasing(folder.path) as lease:
-        stages = stage_names(inputs)
+        stages, effort = stage_names(inputs), runner.progress.effort
         with measuring(folder, runner, lease):
             _begin(folder, job, job.train().rows, inputs, planned, runner)
             model = runner.drive(
@@ -111,6 +111,7 @@ def run_job(
             result["in_sweep"] = True
         else:
             folder.prune(stages, keep_features=job.pipeline.keep_features)
+        result |= runner.progress.effort.since(effort)
         result |= {"stages": stages, "seconds": round(time.monotonic() - started, 3)}
         model.result.update(folder.write("result.json", result))
     return model

@@ -34,7 +34,9 @@ def fit_arrays(job: Job, execution: Execution, runner: Runner) -> Model:
         model = runner.drive(
             lambda driver: fit_unsaved(job, fit_intake(job, train, driver), driver)
         )
-        model.result.update(describe_model(job, train.rows, model))
+        model.result.update(
+            describe_model(job, train.rows, model), **runner.progress.effort.since()
+        )
         return model
     # Nothing is resumed, so arrays need not be hashed. A store is still watched for changes.
     planned, inputs = (
