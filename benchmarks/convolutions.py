@@ -1,11 +1,9 @@
 """The targets of convolutional networks."""
 
-import json
-import sys
 import tomllib
 from pathlib import Path
 
-from measure import ROOT, compare, measure, pipeline, program, report, warm
+from measure import ROOT, compare, ingested, measure, on_stores, pipeline, program, report, setting
 
 PIPELINES = ROOT / "pipelines"
 FILTER_KEYS = ("rank", "linear", "positions", "whiten")
@@ -20,28 +18,15 @@ print("saved")
 """
 
 
-def stores(data, name):
-    """The training and test stores, or nothing if they have not been ingested."""
-    paths = [data / name / f"{part}.zarr" for part in ("train", "test")]
-    if all(path.exists() for path in paths):
-        return list(map(warm, paths))
-    print(f"Skipping {name}: ingest it to {paths[0]} and {paths[1]} first.", file=sys.stderr)
-    return []
-
-
 def job(name, paths, *options):
-    places = (f"--set=data.{role}={p}" for role, p in zip(("train", "test"), paths, strict=True))
-    return pipeline(PIPELINES / f"{name}.toml", *places, "--memory=4GB", *options)
+    return pipeline(PIPELINES / f"{name}.toml", *on_stores(paths), "--memory=4GB", *options)
 
 
 def without_filters(name):
     """The option that turns a pipeline into random features of the same widths."""
     layers = tomllib.loads((PIPELINES / f"{name}.toml").read_text())["layers"]
-    tables = [
-        ", ".join(f"{k}={json.dumps(v)}" for k, v in layer.items() if k not in FILTER_KEYS)
-        for layer in layers
-    ]
-    return "--set=layers=[" + ", ".join(f"{{{table}}}" for table in tables if table) + "]"
+    lifts = [{k: v for k, v in layer.items() if k not in FILTER_KEYS} for layer in layers]
+    return setting("layers", [lift for lift in lifts if lift])
 
 
 def error_of(measured):
@@ -49,7 +34,7 @@ def error_of(measured):
 
 
 def conv(data, repeats):
-    if not (paths := stores(data, "cifar10")):
+    if not (paths := ingested(data, "cifar10")):
         return
     baseline, ours = compare(
         repeats, program("cifar10_conv_numpy", *paths), job("cifar10-conv", paths)
@@ -65,14 +50,14 @@ def conv(data, repeats):
 
 
 def conv_best(data, repeats):
-    if paths := stores(data, "cifar10"):
+    if paths := ingested(data, "cifar10"):
         ours = job("cifar10-conv-best", paths)()
         met = error_of(ours) < 0.075 and ours.seconds <= 1800
         report("Best convolutional CIFAR-10", f"{error_of(ours):.2%}, {ours}", "7.5%, 1,800 s", met)
 
 
 def fashion_error(data, name, target):
-    if paths := stores(data, "fashion-mnist"):
+    if paths := ingested(data, "fashion-mnist"):
         ours = job(name, paths)()
         measured = f"{error_of(ours):.2%}, {ours}"
         report(f"`{name}.toml`", measured, f"{target:.1%}", error_of(ours) <= target)
@@ -89,7 +74,7 @@ def conv_fashion(data, repeats):
 
 def conv_classes(data, repeats):
     name = "cifar10-conv-classes"
-    if paths := stores(data, "cifar10"):
+    if paths := ingested(data, "cifar10"):
         ours, random = job(name, paths)(), job(name, paths, without_filters(name))()
         measured = f"{error_of(ours):.2%}, {ours}; random features {error_of(random):.2%}, {random}"
         print(f"| CIFAR-10, all 10 classes | {measured} | none | |", flush=True)

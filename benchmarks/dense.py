@@ -1,19 +1,15 @@
 """The targets of kernel lifts, structured lifts and backward correction."""
 
 import operator
-import sys
 
-from measure import ROOT, pipeline, program, report, warm
+from measure import ROOT, ingested, on_stores, pipeline, program, report
 
 
 def cifar10_error(data, name, target, holds):
     """One run, since its error is the same every time."""
-    stores = {role: data / f"cifar10/{role}.zarr" for role in ("train", "test")}
-    if not all(store.exists() for store in stores.values()):
-        print(f"Skipping {name}: ingest CIFAR-10 to {data / 'cifar10'} first.", file=sys.stderr)
+    if not (paths := ingested(data, "cifar10")):
         return
-    options = [f"--set=data.{role}={warm(store)}" for role, store in stores.items()]
-    run = pipeline(ROOT / f"pipelines/{name}.toml", *options, "--memory=6GB")()
+    run = pipeline(ROOT / f"pipelines/{name}.toml", *on_stores(paths), "--memory=6GB")()
     error = run.output["test"]["error"]
     report(f"`{name}.toml`", f"{error:.2%} in {run}", f"{target:.1%}", holds(error, target))
 

@@ -1,10 +1,8 @@
 """Gradient descent: its speed, LoFi beside the baselines on CIFAR-10, and their alignment."""
 
 import json
-from pathlib import Path
 
-from convolutions import stores
-from measure import choose, program
+from measure import ROOT, choose, ingested, program
 
 VEHICLES = ["airplane", "automobile", "ship", "truck"]
 DENSE = [{"rank": 32, "width": 256}] * 3
@@ -22,7 +20,7 @@ SGD_CASES = (  # batch, steps, widths
 
 
 def cifar(data, task, layers, subset=None, **options):
-    if not (paths := stores(data, "cifar10")):
+    if not (paths := ingested(data, "cifar10")):
         return None
     places = {"train": str(paths[0]), "test": str(paths[1]), "positive": VEHICLES, "rows": subset}
     options["pipeline"] = {"data": places, "layers": layers}
@@ -86,6 +84,6 @@ def gain(data):
 
 if __name__ == "__main__":
     benchmarks = [throughput, dense, convolutional, staircase, gain]
-    chosen, options = choose(__doc__, benchmarks, data=Path("data"))
+    chosen, options = choose(__doc__, benchmarks, data=ROOT / "data")
     for benchmark in chosen:
-        benchmark(options.data.absolute())
+        benchmark(options.data)

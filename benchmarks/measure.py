@@ -4,6 +4,7 @@ import argparse
 import compileall
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -31,7 +32,7 @@ class Measurement:
 
 
 def measure(*arguments):
-    """Run Python with `arguments`. `output` is the last line printed, if that is JSON."""
+    """Run Python with `arguments`. `output` is the JSON that ends what it prints, if any."""
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as log:
         started, ended, sums = time.perf_counter(), threading.Event(), [0]
         process = psutil.Popen([sys.executable, *map(str, arguments)], stdout=out, stderr=log)
@@ -51,10 +52,10 @@ def measure(*arguments):
         out.seek(0), log.seek(0)
         if status:
             raise subprocess.SubprocessError(f"{arguments} failed:\n{log.read()}")
-        last = out.read().splitlines()[-1]
+        printed = re.search(r"^\{.*\}\s*\Z", out.read(), re.MULTILINE | re.DOTALL)
     # The kernel's own peak is exact for one process; samples add up a family of them.
     peak = max(usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024), *sums)
-    return Measurement(seconds, peak, json.loads(last) if last.startswith("{") else {})
+    return Measurement(seconds, peak, json.loads(printed[0]) if printed else {})
 
 
 def program(name, *arguments):
@@ -69,6 +70,19 @@ def pipeline(file, *options):
         return measured
 
     return run
+
+
+def setting(key, value):
+    """The option that sets `key`, with `value` written as TOML."""
+
+    def written(value):
+        if isinstance(value, dict):
+            return "{" + ", ".join(f"{k}={written(v)}" for k, v in value.items()) + "}"
+        if isinstance(value, list):
+            return "[" + ", ".join(map(written, value)) + "]"
+        return json.dumps(value)
+
+    return f"--set={key}={written(value)}"
 
 
 def compare(repeats, *contenders):
@@ -89,6 +103,28 @@ def warm(store):
     return store
 
 
+def gaussian(data, rows, width, kind="float32"):
+    path = data / f"gaussian-{rows}x{width}{'' if kind == 'float32' else f'-{kind}'}.zarr"
+    if not path.exists():
+        # In a process of its own: a child's peak memory starts from its parent's.
+        measure(Path(__file__).with_name("stores.py"), path, rows, width, kind)
+    return warm(path)
+
+
+def ingested(data, name):
+    """The training and test stores, or nothing if they have not been ingested."""
+    paths = [data / name / f"{part}.zarr" for part in ("train", "test")]
+    if all(path.exists() for path in paths):
+        return list(map(warm, paths))
+    print(f"Skipping {name}: ingest it to {paths[0]} and {paths[1]} first.", file=sys.stderr)
+    return []
+
+
+def on_stores(paths):
+    """The options that give a pipeline its training and test stores."""
+    return [f"--set=data.train={paths[0]}", f"--set=data.test={paths[1]}"]
+
+
 def report(work, measured, target, met):
     print(f"| {work} | {measured} | {target} | {'met' if met else 'MISSED'} |", flush=True)
 
@@ -103,6 +139,9 @@ def choose(description, benchmarks, **defaults):
     options = parser.parse_args()
     if unknown := set(options.names) - set(by_name):
         parser.error(f"no benchmark named {unknown.pop()}")
+    if "data" in defaults:
+        options.data = options.data.absolute()
+        options.data.mkdir(parents=True, exist_ok=True)
     compileall.compile_dir(ROOT / "lofistream", quiet=1)  # as installing does for any library
     print("| Work | Measured | Target | |\n|---|---|---|---|")
     return [by_name[name] for name in options.names or by_name], options

@@ -105,6 +105,5 @@ if __name__ == "__main__":
     chosen, options = choose(
         __doc__, [amp, staircase, reduction, learned], data=folder, rows=10**6, repeats=3
     )
-    options.data.mkdir(parents=True, exist_ok=True)
     for benchmark in chosen:
         benchmark(options)

@@ -4,8 +4,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from convolutions import stores
-from measure import ROOT, choose, compare, measure, report
+from measure import ROOT, choose, compare, ingested, measure, on_stores, report
 
 
 def against_fit(name, repeats, *options):
@@ -26,9 +25,8 @@ def against_fit(name, repeats, *options):
 
 
 def on_cifar10(name, data, repeats):
-    if paths := stores(data, "cifar10"):
-        train, test = paths
-        against_fit(name, repeats, f"--set=data.train={train}", f"--set=data.test={test}")
+    if paths := ingested(data, "cifar10"):
+        against_fit(name, repeats, *on_stores(paths))
 
 
 def demo(data, repeats):

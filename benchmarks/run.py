@@ -1,35 +1,20 @@
 """Measure each speed and memory target, as whole processes beside their baselines."""
 
-import subprocess
-import sys
-from pathlib import Path
-
 import numpy as np
 from convolutions import celeba, conv, conv_best, conv_classes, conv_fashion, fashion, grammar
 from dense import corrected, kernel, nystrom, structured
 from estimators import latency, tables
 from hierarchy import authors, large, planning, recovery, spectral
-from measure import ROOT, choose, compare, pipeline, program, report, warm
-
-
-def gaussian(data, rows, width):
-    path = data / f"gaussian-{rows}x{width}.zarr"
-    if not path.exists():
-        # In a process of its own: a child's peak memory starts from its parent's.
-        script = Path(__file__).with_name("stores.py")
-        subprocess.run([sys.executable, script, path, str(rows), str(width)], check=True)
-    return warm(path)
+from measure import ROOT, choose, compare, gaussian, ingested, on_stores, pipeline, program, report
 
 
 def cifar10(data, repeats):
-    train, test = data / "cifar10/train.zarr", data / "cifar10/test.zarr"
-    if not (train.exists() and test.exists()):
-        print(f"Skipping CIFAR-10: ingest it to {train} and {test} first.", file=sys.stderr)
+    if not (paths := ingested(data, "cifar10")):
         return
-    job = (ROOT / "pipelines/cifar10.toml", f"--set=data.train={train}", f"--set=data.test={test}")
+    job = (ROOT / "pipelines/cifar10.toml", *on_stores(paths))
     baseline, threads, bounded, workers = compare(
         repeats,
-        program("cifar10_numpy", warm(train), warm(test)),
+        program("cifar10_numpy", *paths),
         pipeline(*job),
         pipeline(*job, "--memory=1.5GB"),
         pipeline(*job, "--cluster=local"),
@@ -98,6 +83,5 @@ if __name__ == "__main__":
     runs += (kernel, nystrom, corrected, structured)
     runs += (conv, conv_best, fashion, conv_fashion, conv_classes, celeba, grammar)
     chosen, options = choose(__doc__, (*runs, latency, tables), data=ROOT / "data", repeats=3)
-    options.data.mkdir(parents=True, exist_ok=True)
     for benchmark in chosen:
-        benchmark(options.data.absolute(), options.repeats)
+        benchmark(options.data, options.repeats)
