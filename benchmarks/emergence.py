@@ -6,7 +6,7 @@ import time
 
 import numpy as np
 import zarr
-from measure import ROOT, choose, report
+from measure import ROOT, choose, ingested, report
 from scipy.special import eval_hermitenorm
 
 import lofistream
@@ -41,9 +41,9 @@ def errors(predicted, measured):
 
 def emergence_errors(options, data_set, name, earlier="fixed"):
     """Where earlier layers are refitted coordinates change, so features are compared instead."""
-    if not (store := options.data.absolute() / data_set / "train.zarr").exists():
-        print(f"Skipping {data_set}: ingest it to {store} first.", file=sys.stderr)
+    if not (paths := ingested(options.data, data_set)):
         return
+    store = paths[0]
     classes = np.unique(zarr.open_group(store, mode="r")["y"][:]).tolist()
     positive = [c for c in POSITIVE[data_set] if c in classes and name != "ten-class"]
     layers, scored = network(name, options.width)

@@ -7,7 +7,6 @@ and `auto` 20 (2 with --rows 1000).
 import tempfile
 import time
 import warnings
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -130,7 +129,9 @@ def estimators(_):
 
 def cifar10(options, rows, ranks):
     """The result, and the processor time that it took."""
-    data = {f"data.{role}": str(options.data / f"{role}.zarr") for role in ("train", "test")}
+    data = {
+        f"data.{role}": str(options.data / f"cifar10/{role}.zarr") for role in ("train", "test")
+    }
     settings = {**data, "data.rows": rows, **{f"layers.{i}.rank": k for i, k in enumerate(ranks)}}
     settings["seed"] = options.first
     with tempfile.TemporaryDirectory() as out:
@@ -161,7 +162,7 @@ if __name__ == "__main__":
     chosen, options = choose(
         __doc__,
         [noise, tails, planted, estimators, auto],
-        data=Path(ROOT / "data/cifar10"),
+        data=ROOT / "data",
         **defaults,
     )
     warnings.simplefilter("ignore", lofistream.LofiWarning)
