@@ -19,7 +19,7 @@ _HOMES = {
     "generate": "pipeline.generate",
     "ingest": "pipeline.ingest",
     "truth": "pipeline.generate",
-    "load": "pipeline.folders.folder",
+    "load": "pipeline.folders.loading",
     "Pipeline": "pipeline.settings",
     "Model": "lofi.models.model",
     "LoFiClassifier": "estimators",

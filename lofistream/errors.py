@@ -73,3 +73,10 @@ def format_bytes(count: float) -> str:
                 else f"{count / size:,.0f} {unit}"
             )
     return f"{count:.0f} B"
+
+
+def format_seconds(seconds: float) -> str:
+    for unit, size in (("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.1f} {unit}"
+    return f"{max(seconds, 1):.0f} s"

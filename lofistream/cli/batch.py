@@ -34,9 +34,9 @@ import click
 @click.option("--device-memory", metavar="SIZE", help="Budget of each GPU.")
 def submit(pipeline: str, site: str, out: str, dry_run: bool, **options: Any) -> None:
     """Run a pipeline as a batch job, which requeues itself until it is done."""
-    from lofistream.engine.progress import format_seconds
     from lofistream.engine.sites.schedulers import SCHEDULERS
     from lofistream.engine.sites.shell import quote
+    from lofistream.errors import format_seconds
     from lofistream.pipeline.batch.submitting import prepare
 
     submission = prepare(pipeline, site, out, **options)

@@ -128,7 +128,7 @@ def predict(
 ) -> None:
     """Predict the rows of a store or file with the model in DIR."""
     from lofistream.pipeline.drafts import load_files
-    from lofistream.pipeline.folders.folder import load
+    from lofistream.pipeline.folders.loading import load
 
     model, files = load(folder, allow_code=allow_code), load_files(data, _given(options))
     if layer is not None:

@@ -1,5 +1,7 @@
 """The commands. Each imports what it needs only when it runs."""
 
+import atexit
+import gc
 import logging
 import sys
 import warnings
@@ -82,6 +84,8 @@ def _pipeline_options(command: Command) -> Command:
 @click.version_option(VERSION, prog_name="lofistream")
 def main() -> None:
     """Neural Low-Degree Filtering, out of core, on threads or a Dask cluster."""
+    # Otherwise Python's last collections walk every library's objects: a sixth of a small job.
+    atexit.register(gc.freeze)
 
 
 main.add_command(folders.status)

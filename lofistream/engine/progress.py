@@ -12,6 +12,7 @@ from typing import Any
 
 from lofistream.engine.effort import Effort
 from lofistream.engine.meter import Meter
+from lofistream.errors import format_seconds
 
 logger = logging.getLogger("lofistream")
 LINE_SECONDS = 10.0
@@ -151,10 +152,3 @@ def show_progress(bar: bool = True) -> Iterator[Progress]:
         refresh_per_second=4,
     ) as shown:
         yield Progress(shown)
-
-
-def format_seconds(seconds: float) -> str:
-    for unit, size in (("days", 86400), ("h", 3600), ("min", 60)):
-        if seconds >= 2 * size:
-            return f"{seconds / size:.1f} {unit}"
-    return f"{max(seconds, 1):.0f} s"

@@ -15,9 +15,8 @@ from lofistream.engine import rates
 from lofistream.engine.passes import Features, Pass
 from lofistream.engine.plan import Estimate, Plan
 from lofistream.engine.planner import plan_passes
-from lofistream.engine.progress import format_seconds
 from lofistream.engine.resources import Resources
-from lofistream.errors import BudgetError, format_bytes
+from lofistream.errors import BudgetError, format_bytes, format_seconds
 from lofistream.features.affine import Cast, Standardize
 from lofistream.features.base import FeatureMap, trace_maps
 from lofistream.lofi.outputs import planned_scores, scoring

@@ -9,7 +9,7 @@ from typing import Any
 
 from lofistream.data.generators.gaussian import Truth
 from lofistream.data.lease import refuse_if_held
-from lofistream.data.places import reaching_stores, remove
+from lofistream.data.places import is_url, make_folder, reaching_stores, remove, root_of
 from lofistream.engine.execution import Execution
 from lofistream.engine.runner import Runner
 from lofistream.errors import LofiWarning, format_bytes, some_of
@@ -18,11 +18,12 @@ from lofistream.lofi.models.model import Model
 from lofistream.multiindex.estimator import hidden_basis
 from lofistream.multiindex.model import RecoveredModel, describe_recovery
 from lofistream.pipeline.drafts import read_pipeline
+from lofistream.pipeline.fitting.inputs import stage_inputs
 from lofistream.pipeline.fitting.overlaps import overlaps
 from lofistream.pipeline.fitting.results import describe_model, describe_task
 from lofistream.pipeline.fitting.saved import Fitting
 from lofistream.pipeline.folders.folder import RunFolder
-from lofistream.pipeline.folders.stages import differences, stage_inputs, stage_names
+from lofistream.pipeline.folders.stages import differences, stage_names
 from lofistream.pipeline.folders.usage import measuring
 from lofistream.pipeline.forecast import Forecast, forecast
 from lofistream.pipeline.job import Job, drop_bad_rows, make_job, open_sources
@@ -168,6 +169,8 @@ def _begin(
     folder.write(
         "run.json", {"inputs": inputs, "plan": plans, "scratch": folder.scratches(), **asked}
     )
-    folder.require_shared(runner)
+    make_folder(features := folder.features)
+    # An object store has no folder to see until something is in it.
+    runner.require_visible([str(root_of(features) if is_url(features) else features)])
     runner.resources = planned.resources
     progress.expect(planned.total.seconds)

@@ -12,13 +12,13 @@ from typing import Any
 from distributed import Client
 
 from lofistream.engine.clusters import LOOPBACK_PAGES, require_interface
-from lofistream.engine.progress import Progress, format_seconds
+from lofistream.engine.progress import Progress
 from lofistream.engine.resources import Resources
 from lofistream.engine.sites.meeting import Meeting
 from lofistream.engine.sites.schedulers.base import JobState, summarize_states
 from lofistream.engine.sites.sizing import BUDGET, Sizing
 from lofistream.engine.stopping import WARNED, stopped_by_warning
-from lofistream.errors import ClusterError, InputError, some_of
+from lofistream.errors import ClusterError, InputError, format_seconds, some_of
 
 ASK_SECONDS = (1.0, 30.0)  # between questions to the batch system: at first, and at most
 

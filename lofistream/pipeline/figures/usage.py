@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from lofistream.engine.progress import format_seconds
-from lofistream.errors import InputError, format_bytes
+from lofistream.errors import InputError, format_bytes, format_seconds
 from lofistream.pipeline.figures.canvas import BLUE, GREY, PALE, Plot, name_ticks, short
 
 _MOST_BARS = 16

@@ -28,10 +28,9 @@ from lofistream.lofi.rank.rehearsal import Rehearsed
 from lofistream.lofi.rank.vetting import is_tested
 from lofistream.lofi.whitening import standardizer
 from lofistream.multiindex.model import with_recovery
-from lofistream.naming import digest
 from lofistream.pipeline.folders.folder import RunFolder
 from lofistream.pipeline.folders.records import load_record, save_record
-from lofistream.pipeline.folders.stages import spectrum_name, stage_names
+from lofistream.pipeline.folders.stages import interim_name, spectrum_name, stage_names
 from lofistream.pipeline.forecast import WRITE_BACK, WRITE_LABELS, Forecast
 from lofistream.pipeline.job import Job
 from lofistream.sums.spread import Spread
@@ -186,12 +185,12 @@ class Fitting:
 
         if not is_tested(asked):
             return fit()
-        return self._stage(_interim(stage, "untested", task.settings.rank), before, "", fit)
+        return self._stage(interim_name(stage, "untested", task.settings.rank), before, "", fit)
 
     def _keep_rehearsed(self, index: int, fit: Callable[[], Rehearsed]) -> Rehearsed:
         before, stage = self._stages_at(index)
-        before = _interim(before, "rehearsed") if index else before
-        return self._stage(_interim(stage, "rehearsed"), before, "", fit)
+        before = interim_name(before, "rehearsed") if index else before
+        return self._stage(interim_name(stage, "rehearsed"), before, "", fit)
 
     def _needs_rows(self, first: int) -> bool:
         """Whether anything from the stage `first` on has yet to be computed."""
@@ -230,11 +229,6 @@ def fit_intake(job: Job, train: Source, runner: Runner) -> Intake:
         first = standardizer(columns, shape, pipeline.precision)
     variance = target_variance(train, labels, runner)
     return Intake(pipeline.data.x, shape, first, labels, variance, job.schema)
-
-
-def _interim(stage: str, *what: Any) -> str:
-    """The name of a record that is of use only until its `stage` has one."""
-    return f"spectrum-{digest(stage, *what)}"
 
 
 def _holds(store: Path, follows: str | None) -> bool:

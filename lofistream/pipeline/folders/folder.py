@@ -12,29 +12,22 @@ from lofistream.data.places import (
     entries,
     get,
     is_url,
-    make_folder,
     place,
     put,
-    reaching_stores,
     remove,
     remove_if_empty,
-    root_of,
 )
-from lofistream.data.stores import finished_mark, require_path
+from lofistream.data.stores import require_path
 from lofistream.data.writing import discard, is_vacant, output_path
-from lofistream.engine.runner import Runner
-from lofistream.errors import Damaged, InputError
-from lofistream.lofi.models.model import Model
-from lofistream.multiindex.model import with_recovery
+from lofistream.errors import InputError
 from lofistream.naming import digest
-from lofistream.pipeline.folders.records import load_record
 from lofistream.version import FORMAT, VERSION
 
 CHECKPOINTS = ".lofistream-checkpoints"
 RUN_AGAIN = "Run the same command again to recompute it."
 # Only entries with names like these are ever deleted.
 _OURS = re.compile(
-    r"(?P<stage>(intake|estimator|layer\d+|spectrum|correction|readout)-[0-9a-f]{16})(-\w+)?\.zarr(\.[0-9a-f]{8}\.partial)?"
+    r"(?P<stage>(intake|estimator|layer\d+|spectrum|interim|correction|readout)-[0-9a-f]{16})(-\w+)?\.zarr(\.[0-9a-f]{8}\.partial)?"
 )
 
 
@@ -102,14 +95,6 @@ class RunFolder:
         put(self.path / name, json.dumps(content, indent=2, allow_nan=False) + "\n")
         return content
 
-    def require_shared(self, runner: Runner) -> None:
-        """Name any worker that could not write features here."""
-        make_folder(self.features)
-        # An object store has no folder to see until something is in it.
-        runner.require_visible(
-            [str(root_of(self.features) if is_url(self.features) else self.features)]
-        )
-
     def refuse_as_input(self, locations: list[str]) -> None:
         for location, folder in product(locations, (self.features, self.path / "features")):
             if f"{place(location)}/".startswith(
@@ -137,20 +122,6 @@ class RunFolder:
                     discard(entry)
             remove_if_empty(folder)
         remove(self.checkpoints)
-
-    def model(self, stages: list[str], **code: Any) -> Model:
-        parts, before = [], None
-        for record in map(self.record, stages):
-            parts.append(load_record(record, **code))
-            if (mark := finished_mark(record)).get("follows") != before:
-                raise Damaged(str(record), "was fitted on a stage that has since been redone.")
-            before = mark.get("content")
-        intake, *rest = parts
-        recovery = rest.pop(0) if any(s.startswith("estimator") for s in stages) else None
-        readout = rest.pop() if stages[-1].startswith("readout") else None
-        correction = rest.pop() if any(s.startswith("correction") for s in stages) else None
-        layers = correction.applied(rest) if correction else tuple(rest)
-        return with_recovery(Model(intake, layers, readout, correction=correction), recovery)
 
     def _is_ours(self, kind: str) -> bool:
         """Any one sign will do, since another may be damaged."""
@@ -183,29 +154,3 @@ def existing_folder(location: str | Path) -> RunFolder:
     if folder.read("result.json").get("in_sweep"):
         folder.models = path.parent.parent / "model"
     return folder
-
-
-@reaching_stores()
-def load(location: str | Path, *, allow_code: bool = False) -> Model:
-    """The model of a finished run.
-
-    A model with an activation of your own imports it, which runs code, only with `allow_code`.
-    """
-    folder = existing_folder(location)
-    if folder.read("sweep.json"):
-        raise InputError(f"{folder.path} is a sweep's folder. Give one of those in its points/.")
-    path = folder.path
-    if not (result := folder.read("result.json")):
-        if (path / "result.json").exists():
-            raise Damaged(str(path / "result.json"), f"is damaged, or was edited. {RUN_AGAIN}")
-        raise InputError(
-            f"The run in {path} has not finished. Run the same command again to resume it."
-        )
-    try:
-        model = folder.model(result["stages"], allow_code=allow_code)
-    except InputError as error:
-        if lost := [r for r in map(folder.record, result["stages"]) if not r.exists()]:
-            raise Damaged(str(lost[0]), f"is missing. {RUN_AGAIN}") from error
-        raise
-    model.result.update(result)
-    return model

@@ -7,8 +7,7 @@ from typing import Any
 from lofistream.data.lease import is_alive, last_report
 from lofistream.data.places import entries
 from lofistream.data.stores import finished_mark
-from lofistream.engine.progress import format_seconds
-from lofistream.pipeline.batch import job_state
+from lofistream.errors import format_seconds
 from lofistream.pipeline.folders.folder import RunFolder, existing_folder, running_points
 from lofistream.pipeline.folders.stages import stage_names
 
@@ -21,6 +20,8 @@ def status(location: str | Path) -> dict[str, str]:
     result = folder.read("result.json") or (sweep and finished_mark(folder.path / "results.zarr"))
     facts = {"state": _state(report, bool(result), bool(run or sweep))}
     if job := folder.read("job.json"):
+        from lofistream.pipeline.batch import job_state  # and Dask with it
+
         facts["job"] = job_state(job)
     if run:
         stages = stage_names(run["inputs"])

@@ -33,6 +33,7 @@ from lofistream.naming import digest
 from lofistream.pipeline.figures.usage import Step, steps_of
 from lofistream.pipeline.fitting.results import describe_layer
 from lofistream.pipeline.folders.folder import RunFolder
+from lofistream.pipeline.folders.loading import stored_model
 from lofistream.pipeline.folders.stages import stage_names
 from lofistream.pipeline.job import Job
 from lofistream.pipeline.reporting.settings import TWIN_TABLES, ReportSettings
@@ -90,7 +91,7 @@ class ReportedRun:
         def load() -> Model:
             if not self.stages:
                 raise InputError("No stage of the run has finished yet.")
-            model = self.folder.model(self.stages, allow_code=self._allow_code)
+            model = stored_model(self.folder, self.stages, allow_code=self._allow_code)
             model.result.update(self.result or {"settings": self.run.get("settings")})
             return model
 

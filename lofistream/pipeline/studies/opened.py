@@ -19,7 +19,8 @@ from lofistream.errors import InputError, suggest
 from lofistream.lofi.labelling import check_test_labels
 from lofistream.lofi.models.model import Model
 from lofistream.naming import digest
-from lofistream.pipeline.folders.folder import CHECKPOINTS, RunFolder, existing_folder, load
+from lofistream.pipeline.folders.folder import CHECKPOINTS, RunFolder, existing_folder
+from lofistream.pipeline.folders.loading import load
 from lofistream.pipeline.job import Job
 from lofistream.pipeline.studies.given_job import labelled_rows, model_job
 from lofistream.pipeline.studies.reopened_job import code_folder, reopen_job

@@ -1,6 +1,7 @@
 """Which directions of a fitted model are real."""
 
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from lofistream.diagnostics.findings import Findings, along
@@ -52,7 +53,9 @@ def significance(
             )
         if unseen is not None:
             job = replace(job, sources={**job.sources, "test": given.rows(unseen)})
-        found = layer_significance(job, given.model, given.runner, quick=quick, only=index)[index]
+        test = partial(layer_significance, job, given.model, quick=quick, only=index)
+        held = [rows.fingerprint() for rows in filter(None, [job.unseen()])]
+        found = given.resumed(test, job.train(), "significance", index, quick, held)[index]
     if not found:
         raise InputError(
             f"Layer {index} cannot be tested: it has no eigenvector, a correction has changed its "

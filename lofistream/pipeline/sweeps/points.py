@@ -17,8 +17,9 @@ from lofistream.engine.runner import Runner
 from lofistream.errors import InputError
 from lofistream.naming import digest
 from lofistream.pipeline.drafts import Draft
+from lofistream.pipeline.fitting.inputs import stage_inputs
 from lofistream.pipeline.folders.folder import RunFolder
-from lofistream.pipeline.folders.stages import spectrum_name, stage_inputs, stage_names
+from lofistream.pipeline.folders.stages import spectrum_name, stage_names
 from lofistream.pipeline.forecast import Forecast
 from lofistream.pipeline.job import Job, make_job, open_sources
 from lofistream.pipeline.run import checked_job, run_job

@@ -15,9 +15,9 @@ import xarray
 from lofistream.data.lease import refuse_if_held
 from lofistream.data.places import entries, remove
 from lofistream.engine.execution import Execution
-from lofistream.engine.progress import Part, format_seconds
+from lofistream.engine.progress import Part
 from lofistream.engine.runner import Runner
-from lofistream.errors import BudgetError, InputError, LofiWarning
+from lofistream.errors import BudgetError, InputError, LofiWarning, format_seconds
 from lofistream.pipeline.drafts import read_pipeline
 from lofistream.pipeline.folders.folder import RunFolder, running_points
 from lofistream.pipeline.forecast import Forecast, forecast
