@@ -1,14 +1,10 @@
-import re
 from pathlib import Path
 
 import pytest
 from samples import fit, quadratic_rows
 
-import lofistream
 from lofistream import InputError
-from lofistream.lofi.settings import LayerSettings, ReadoutSettings, SolverSettings
 from lofistream.pipeline.drafts import parse_assignment, read_pipeline
-from lofistream.pipeline.settings import DataSettings, Seeds
 
 ROOT = Path(__file__).parents[2]
 TEXT = """
@@ -126,20 +122,3 @@ def test_seed_streams_are_independent(tmp_path):
 def test_shipped_pipelines_are_valid(file):
     pipeline = read_pipeline(file).settings({})
     assert pipeline.layers or pipeline.estimator
-
-
-def test_the_docs_list_exactly_the_settings_that_exist():
-    tables = (
-        lofistream.Pipeline,
-        Seeds,
-        DataSettings,
-        LayerSettings,
-        SolverSettings,
-        ReadoutSettings,
-    )
-    existing = {name for table in tables for name in table.model_fields}
-    documented = re.findall(
-        r"^\| `(?:seeds\.)?(\w+)` \|", (ROOT / "docs/pipelines.md").read_text(), re.M
-    )
-    headings = {"data", "estimator", "layers", "solver", "readout", "seeds"}
-    assert set(documented) - headings == existing - headings

@@ -16,7 +16,7 @@ class TrainingSettings(Settings):
     steps: Annotated[Count, Field(le=10**12)]
     """How many steps to take; from a vanishing start, for each layer."""
     rate: float = Field(gt=0)
-    """The learning rate. `train` and the baselines search for one if it is left out."""
+    """The learning rate."""
     batch: Count | None = None
     """Rows in a step: 1 is online SGD, and `None` is all the rows."""
     repeats: Count = 1
