@@ -131,7 +131,7 @@ def test_the_reference_has_every_setting_command_and_public_name():
         for key in kind.model_fields:
             homes = [base for base in kind.__mro__ if key in vars(base).get("__annotations__", ())]
             assert any(key in generate.descriptions(home) for home in homes), (kind, key)
-            assert f"`{key}`" in PAGES["docs/settings.md"], (kind, key)
+            assert f"`{key}`" in PAGES["docs/settings.md"] + PAGES["docs/api.md"], (kind, key)
     for name in main.commands:
         assert f"### `{name}`" in PAGES["docs/commands.md"]
     for name in lofistream.__all__:

@@ -35,7 +35,9 @@ class Common(Settings):
     """The keywords of every diagnostic, apart from those of `Execution`."""
 
     seed: Natural = 0
+    """Of the subsets of rows, the probes and the null labels."""
     allow_code: bool = False
+    """Import a run's own `"module:function"` code, which runs it."""
 
 
 def parse_options(options: dict[str, Any]) -> tuple[Common, Execution]:
