@@ -18,28 +18,6 @@ BUFFER_BYTES, _MOST_BUFFER_ROWS = 2**28, 2**22
 STRIPS = 64
 
 
-class Window(Selection):
-    """The rows [start, stop)."""
-
-    def __init__(self, base: Source, start: int, stop: int) -> None:
-        super().__init__(base, stop - start)
-        self._start = start
-        self.chunk_rows = 1 if start % base.chunk_rows else base.chunk_rows
-
-    def origins(self, start: int, stop: int) -> np.ndarray:
-        return np.arange(self._start + start, self._start + stop)
-
-    def reader(self) -> Reader:
-        read = self._base.reader()
-        return lambda start, stop: read(self._start + start, self._start + stop)
-
-    def read_cost(self, rows: int) -> ReadCost:
-        return self._base.read_cost(rows)
-
-    def fingerprint(self) -> str:
-        return digest(self._base.fingerprint(), "window", self._start, self.rows)
-
-
 class Epochs(Selection):
     """All the rows again and again, `rows` in all: in order, or with a `seed` shuffled each time.
 
@@ -81,7 +59,7 @@ class Epochs(Selection):
         )
 
     def reader(self) -> Reader:
-        read_base = self._base.reader()
+        read_base = self.base.reader()
         pieces_of, order_of = lru_cache(1)(self._pieces), lru_cache(1)(self._order)
         held: dict[Any, dict[str, Array]] = {}
 
@@ -107,18 +85,18 @@ class Epochs(Selection):
     def read_cost(self, rows: int) -> ReadCost:
         size = row_bytes(self.fields)
         if not self._buffered:
-            base = self._base.read_cost(min(rows, self._count))
+            base = self.base.read_cost(min(rows, self._count))
             return ReadCost(base.seconds, base.memory + 2 * rows * size * (self.rows > self._count))
-        base = self._base.read_cost(min(self._piece_rows(), self._count))
+        base = self.base.read_cost(min(self._piece_rows(), self._count))
         # A piece costs at least the chunks that it touches.
-        loads = 1 + self._base.chunk_rows * self._strips / self.buffer_rows
+        loads = 1 + self.base.chunk_rows * self._strips / self.buffer_rows
         loads = loads if self._buffers > 1 else self._count / self.rows
         held = self.buffer_rows * (size + 8) + 2 * rows * size
         return ReadCost(loads * base.seconds + size / 2e9, base.memory + held)
 
     def fingerprint(self) -> str:
         shelf = self._shelf
-        shelf.name = shelf.name or self._base.fingerprint()
+        shelf.name = shelf.name or self.base.fingerprint()
         return digest(shelf.name, "epochs", self.rows, self._seed, self._buffers, self._strips)
 
     def only(self, name: str) -> Source:

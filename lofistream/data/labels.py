@@ -5,10 +5,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from lofistream.arrays.device import Array, Device, namespace, to_host
+from lofistream.arrays.device import Array, namespace, to_host
 from lofistream.arrays.tile import Field
-from lofistream.data.source import ReadCost, Reader, Source
-from lofistream.naming import digest
+from lofistream.data.source import ReadCost, Source
+from lofistream.data.wrappers import Converted
 
 Label: TypeAlias = str | bool | int | float
 
@@ -89,43 +89,20 @@ def python_values(values: np.ndarray) -> list[Label]:
     return [v.decode() if isinstance(v, bytes) else v for v in values.tolist()]
 
 
-class Encoded(Source):
+class Encoded(Converted):
     """A source whose "y" has been encoded, so that it can go to a device."""
 
     def __init__(self, base: Source, labels: Labels) -> None:
-        self._base, self._labels = base, labels
-        self.rows, self.chunk_rows, self.device = base.rows, base.chunk_rows, base.device
-        self.fields, self.needs_task = {**base.fields, "y": labels.encoded}, base.needs_task
+        super().__init__(base, "y", labels.encoded, labels.classes, labels.positive)
+        self._labels = labels
 
-    def reader(self) -> Reader:
-        read_base = self._base.reader()
-
-        def read(start: int, stop: int) -> dict[str, Array]:
-            arrays = read_base(start, stop)
-            return {**arrays, "y": self._labels.encode(arrays["y"])}
-
-        return read
+    def convert(self, rows: Array) -> Array:
+        return self._labels.encode(rows)
 
     def read_cost(self, rows: int) -> ReadCost:
-        base, size = self._base.read_cost(rows), self._base.fields["y"].nbytes
+        base, size = self.base.read_cost(rows), self.base.fields["y"].nbytes
         seconds = 2e-8 if self._labels.classes or self.device == "cpu" else 0
         return ReadCost(base.seconds + seconds, base.memory + rows * (3 * size + 32))
 
-    def fingerprint(self) -> str:
-        return digest(self._base.fingerprint(), self._labels.classes, self._labels.positive)
-
     def only(self, name: str) -> Source:
-        base = self._base.only(name)
-        return Encoded(base, self._labels) if name == "y" else base
-
-    def part(self, start: int, stop: int) -> Source:
-        return Encoded(self._base.part(start, stop), self._labels)
-
-    def near(self, device: Device) -> Source:
-        return Encoded(self._base.near(device), self._labels)
-
-    def locations(self) -> list[str]:
-        return self._base.locations()
-
-    def locate(self, name: str, row: int) -> str:
-        return self._base.locate(name, row)
+        return super().only(name) if name == "y" else self.base.only(name)

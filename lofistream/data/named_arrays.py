@@ -11,7 +11,8 @@ import numpy as np
 from lofistream.arrays.tile import Field
 from lofistream.data.reading import LABEL_NAMES, Request, option
 from lofistream.data.schema import Column, Schema, name_key
-from lofistream.data.source import LIBRARY_BYTES, Converted, ReadCost, Source, Zip
+from lofistream.data.source import LIBRARY_BYTES, ReadCost, Source, Zip
+from lofistream.data.wrappers import Converted
 from lofistream.errors import InputError, suggest
 
 ARRAY_OPTIONS = ("sample_axis", "labels")

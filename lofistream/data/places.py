@@ -4,10 +4,11 @@ import hashlib
 import os
 import re
 import shutil
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, cast
+from typing import IO, Any, cast
 
 from lofistream.errors import InputError, StoreError
 
@@ -123,13 +124,33 @@ def get(path: Path) -> bytes:
     return cast(Any, path).fs.cat_file(cast(Any, path).path) if is_url(path) else path.read_bytes()
 
 
+def aside(path: Path) -> Path:
+    """Where a file or a store lies until it is whole. No two writers get the same name."""
+    return path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.partial")
+
+
+@contextmanager
+def new_file(path: Path) -> Iterator[IO[bytes]]:
+    """A file that appears, replacing what was there, only if the block succeeds."""
+    make_folder(path.parent)
+    draft = aside(path)
+    try:
+        with draft.open("wb") as file:
+            yield file
+        draft.replace(path)
+    except BaseException:
+        draft.unlink(missing_ok=True)
+        raise
+
+
 def put(path: Path, text: str) -> None:
     """Write a file that is never seen in part."""
-    make_folder(path.parent)
-    draft = path if is_url(path) else path.with_name(f"{path.name}.partial")
-    draft.write_bytes(text.encode())
-    if draft is not path:
-        draft.replace(path)
+    if is_url(path):
+        make_folder(path.parent)
+        path.write_bytes(text.encode())
+    else:
+        with new_file(path) as file:
+            file.write(text.encode())
 
 
 @contextmanager

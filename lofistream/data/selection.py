@@ -1,15 +1,15 @@
 """Some of a source's rows, numbered afresh from zero."""
 
-import copy
 import math
 from abc import abstractmethod
 
 import numpy as np
 
 from lofistream.arrays.counter import random_bits
-from lofistream.arrays.device import Array, Device, namespace
+from lofistream.arrays.device import Array, namespace
 from lofistream.arrays.tile import aligned_ranges, row_bytes
 from lofistream.data.source import ReadCost, Reader, Source
+from lofistream.data.wrappers import Wrapper
 from lofistream.errors import InputError
 from lofistream.naming import digest
 
@@ -17,17 +17,17 @@ _SPAN = 2**16
 _PIECE_BYTES = {"cpu": 2**23, "cuda": 2**26}
 
 
-class Selection(Source):
+class Selection(Wrapper):
     def __init__(self, base: Source, rows: int) -> None:
-        self._base, self.rows, self.fields, self.device = base, rows, base.fields, base.device
-        self.needs_task = base.needs_task
+        super().__init__(base)
+        self.rows, self.chunk_rows = rows, 1
 
     @abstractmethod
     def origins(self, start: int, stop: int) -> np.ndarray:
         """The ascending rows of the base that [start, stop) stand for."""
 
     def reader(self) -> Reader:
-        read_base, piece_rows = self._base.reader(), self._piece_rows()
+        read_base, piece_rows = self.base.reader(), self._piece_rows()
 
         def read(start: int, stop: int) -> dict[str, Array]:
             origins = self.origins(start, stop)
@@ -42,38 +42,83 @@ class Selection(Source):
 
     def read_cost(self, rows: int) -> ReadCost:
         piece_rows, size = self._piece_rows(), row_bytes(self.fields)
-        base = self._base.read_cost(piece_rows)
-        skipped = min(self._base.rows / max(self.rows, 1), piece_rows)
+        base = self.base.read_cost(piece_rows)
+        skipped = min(self.base.rows / max(self.rows, 1), piece_rows)
         return ReadCost(
             base.seconds * skipped + size / (2e9 if self.device == "cpu" else 2e11),
             base.memory + rows * (2 * size + 32),
         )
 
-    def only(self, name: str) -> Source:
-        return self._over(self._base.only(name))
-
     def part(self, start: int, stop: int) -> Source:
         first, last = self.origins(start, start + 1)[0], self.origins(stop - 1, stop)[0]
-        return self._over(self._base.part(int(first), int(last) + 1))
-
-    def near(self, device: Device) -> Source:
-        return self._over(self._base.near(device))
-
-    def locations(self) -> list[str]:
-        return self._base.locations()
+        return self.over(self.base.part(int(first), int(last) + 1))
 
     def locate(self, name: str, row: int) -> str:
-        return self._base.locate(name, int(self.origins(row, row + 1)[0]))
+        return self.base.locate(name, int(self.origins(row, row + 1)[0]))
 
     def _piece_rows(self) -> int:
-        chunk = self._base.chunk_rows
+        chunk = self.base.chunk_rows
         fitting = max(1, _PIECE_BYTES[self.device] // row_bytes(self.fields))
         return chunk * max(1, fitting // chunk) if chunk <= 8 * fitting else fitting
 
-    def _over(self, base: Source) -> Source:
-        other = copy.copy(self)
-        other._base, other.fields, other.device = base, base.fields, base.device
-        return other
+
+class Window(Selection):
+    """The rows [start, stop)."""
+
+    def __init__(self, base: Source, start: int, stop: int) -> None:
+        super().__init__(base, stop - start)
+        self._start = start
+        self.chunk_rows = 1 if start % base.chunk_rows else base.chunk_rows
+
+    def origins(self, start: int, stop: int) -> np.ndarray:
+        return np.arange(self._start + start, self._start + stop)
+
+    def reader(self) -> Reader:
+        read = self.base.reader()
+        return lambda start, stop: read(self._start + start, self._start + stop)
+
+    def read_cost(self, rows: int) -> ReadCost:
+        return self.base.read_cost(rows)
+
+    def fingerprint(self) -> str:
+        return digest(self.base.fingerprint(), "window", self._start, self.rows)
+
+
+class Mirrored(Selection):
+    """Each row, and after it the same with x reversed along the axis before its channels."""
+
+    def __init__(self, base: Source) -> None:
+        if len(shape := base.fields["x"].shape) < 2:
+            raise InputError(
+                f"data.flip mirrors images or sequences, but a row of x has the shape {shape}. "
+                "Store x as [sample, height, width, channel], or remove it."
+            )
+        super().__init__(base, 2 * base.rows)
+        self.chunk_rows = 2 * base.chunk_rows
+
+    def origins(self, start: int, stop: int) -> np.ndarray:
+        return np.arange(start, stop) // 2
+
+    def reader(self) -> Reader:
+        read_base = self.base.reader()
+
+        def read(start: int, stop: int) -> dict[str, Array]:
+            arrays = {}
+            for name, rows in read_base(start // 2, (stop + 1) // 2).items():
+                mirrored = rows[..., ::-1, :] if name == "x" else rows
+                pairs = namespace(rows).stack([rows, mirrored], axis=1).reshape(-1, *rows.shape[1:])
+                arrays[name] = pairs[start % 2 :][: stop - start]
+            return arrays
+
+        return read
+
+    def read_cost(self, rows: int) -> ReadCost:
+        base, size = self.base.read_cost(rows // 2 + 1), row_bytes(self.fields)
+        copying = size / (5e8 if self.device == "cpu" else 2e11)
+        return ReadCost(base.seconds / 2 + copying, base.memory + (rows + 2) * size)
+
+    def fingerprint(self) -> str:
+        return digest(self.base.fingerprint(), "mirrored")
 
 
 class Without(Selection):
@@ -88,7 +133,7 @@ class Without(Selection):
         return rows + np.searchsorted(self._kept_before, rows, side="right")
 
     def fingerprint(self) -> str:
-        return digest(self._base.fingerprint(), self._kept_before.tolist())
+        return digest(self.base.fingerprint(), self._kept_before.tolist())
 
 
 class Subset(Selection):
@@ -137,7 +182,7 @@ class Subset(Selection):
 
     def fingerprint(self) -> str:
         unusual = ["rest"] * self._rest + ["copy"] * (self._copies - 1)
-        return digest(self._base.fingerprint(), self.rows, self._seed, *unusual)
+        return digest(self.base.fingerprint(), self.rows, self._seed, *unusual)
 
     def _keys(self, span: int) -> np.ndarray:
         return self._row_keys(span * _SPAN, min((span + 1) * _SPAN, self._base_rows))

@@ -1,17 +1,13 @@
 """The Source abstraction: rows by range."""
 
-import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeAlias
 
-import numpy as np
-
 from lofistream.arrays.device import Array, Device
-from lofistream.arrays.tile import Field, Fields
+from lofistream.arrays.tile import Fields
 from lofistream.data.schema import Schema
-from lofistream.errors import InputError
 from lofistream.naming import digest
 
 # (start, stop) -> C-ordered arrays by name. A reader serves one thread, and may remember things.
@@ -116,70 +112,6 @@ class Zip(Source):
 
     def locate(self, name: str, row: int) -> str:
         return self.only(name).locate(name, row)
-
-
-class Converted(Source):
-    """A source on the host, with its array `name` turned into `field`. `rule` says how."""
-
-    def __init__(self, base: Source, name: str, field: Field, rule: object) -> None:
-        self._base, self._name, self._rule = base, name, rule
-        self.rows, self.chunk_rows = base.rows, base.chunk_rows
-        self.fields = {**base.fields, name: field}
-        self.schema, self.notes, self.dropped = base.schema, base.notes, base.dropped
-
-    @abstractmethod
-    def convert(self, rows: np.ndarray) -> np.ndarray: ...
-
-    def reader(self) -> Reader:
-        read_base = self._base.reader()
-
-        def read(start: int, stop: int) -> dict[str, Array]:
-            arrays = read_base(start, stop)
-            return {**arrays, self._name: self.convert(arrays[self._name])}
-
-        return read
-
-    def read_cost(self, rows: int) -> ReadCost:
-        base, size = self._base.read_cost(rows), self.fields[self._name].nbytes
-        return ReadCost(base.seconds + size / 1e9, base.memory + 3 * rows * size)
-
-    def fingerprint(self) -> str:
-        return digest(self._base.fingerprint(), self._rule)
-
-    def only(self, name: str) -> Source:
-        base = self._base.only(name)
-        return self._over(base) if self._name in base.fields else base
-
-    def part(self, start: int, stop: int) -> Source:
-        return self._over(self._base.part(start, stop))
-
-    def locations(self) -> list[str]:
-        return self._base.locations()
-
-    def locate(self, name: str, row: int) -> str:
-        return self._base.locate(name, row)
-
-    def _over(self, base: Source) -> Source:
-        other = copy.copy(self)
-        other._base, other.fields = base, {name: self.fields[name] for name in base.fields}
-        return other
-
-
-class Named(Converted):
-    """With the name of each class in place of its number. `origin` is what lists the names."""
-
-    def __init__(self, base: Source, names: Sequence[str], origin: str) -> None:
-        self._names, self._origin = list(names), origin
-        field = Field(base.fields["y"].shape, np.dtypes.StringDType())
-        super().__init__(base, "y", field, self._names)
-
-    def convert(self, rows: np.ndarray) -> np.ndarray:
-        if len(odd := rows[~np.isin(rows, range(len(self._names)))]):
-            raise InputError(
-                f"A label is {odd[0]}, but {self._origin} names only the classes 0 to "
-                f"{len(self._names) - 1}. Give a name for each."
-            )
-        return np.array(self._names, np.dtypes.StringDType())[rows.astype(np.intp)]
 
 
 def sides(source: Source, device: Device) -> tuple[Zip | None, Zip | None]:

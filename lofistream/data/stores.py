@@ -109,7 +109,7 @@ def sealed(mark: dict[str, Any]) -> dict[str, Any]:
     return {**content, "seal": digest(content)}
 
 
-def layout_of(array: zarr.Array) -> dict[str, Any]:
+def form_of(array: zarr.Array) -> dict[str, Any]:
     """What a commit lists of an array: all that could change the meaning of sound chunks."""
     return {"shape": list(array.shape), "chunks": list(array.chunks), "dtype": str(array.dtype)}
 
@@ -133,7 +133,7 @@ def open_array(group: zarr.Group, location: str, name: str, listed: Any) -> zarr
         if listed:
             raise Damaged(location, f"has lost its array {name!r}. {RESTORE}")
         return None
-    found, editable = layout_of(array), mark_of(group).get("kind") == "data"
+    found, editable = form_of(array), mark_of(group).get("kind") == "data"
     if listed and editable and found["shape"][:1] > listed.get("shape", [])[:1] > []:
         found["shape"][0] = listed["shape"][0]
     if listed and found != listed:

@@ -10,13 +10,12 @@ import numpy as np
 
 from lofistream.arrays.device import Array, on_gpu, to_host
 from lofistream.data.stores import committed_arrays, mark_of, open_array, open_group
-from lofistream.data.writing import create_array, new_store
+from lofistream.data.writing import new_store
 from lofistream.data.zarr_array import RESTORE, ZarrArray
 from lofistream.errors import Damaged
 from lofistream.naming import digest
 from lofistream.user_code import UserFunction
 
-_CHUNK_BYTES = 2**23
 # A node for a value that needs one of its own, or else None.
 Describe = Callable[[Any], Any]
 
@@ -26,13 +25,7 @@ def save_tree(path: Path, value: Any, kind: str, describe: Describe, **facts: An
     tree = _encode(value, "", arrays, describe)
     with new_store(path, kind, record=tree, checksum=digest(tree), **facts) as draft:
         for name, array in arrays.items():
-            chunks = (max(1, min(len(array), _CHUNK_BYTES // array[0].nbytes)), *array.shape[1:])
-            stored = create_array(
-                draft, name, array.shape, array.dtype, compress=False, chunks=chunks
-            )
-            step = 8 * chunks[0]  # so that no copy of a large array is whole
-            for start in range(0, len(array), step):
-                stored[start : start + step] = to_host(array[start : start + step])
+            draft.add(name, array)
 
 
 def load_tree(path: Path | str, types: Mapping[str, type], rebuild: Callable[[Any], Any]) -> Any:

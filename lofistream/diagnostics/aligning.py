@@ -7,8 +7,8 @@ from dataclasses import astuple, dataclass, replace
 import numpy as np
 import scipy.linalg
 
-from lofistream.data.renaming import Renamed
 from lofistream.data.source import Source, Zip
+from lofistream.data.wrappers import Renamed
 from lofistream.diagnostics.findings import Findings, along
 from lofistream.diagnostics.pairing import Agreement, Pairing
 from lofistream.diagnostics.samples import some_rows

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from lofistream.arrays.tile import row_bytes
-from lofistream.data.epochs import Window
+from lofistream.data.selection import Window
 from lofistream.data.source import Source
 from lofistream.diagnostics.operators import LayerOperator
 from lofistream.diagnostics.samples import gathered, room, some_rows

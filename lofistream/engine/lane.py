@@ -13,7 +13,7 @@ from lofistream.arrays.cuda.fused import row_sums
 from lofistream.arrays.device import Array, on_gpu, to_device, to_host
 from lofistream.arrays.tile import Tile, aligned_ranges, even_ranges
 from lofistream.data.places import reaching_stores
-from lofistream.data.row_writer import RowWriter
+from lofistream.data.sink import RowWriter
 from lofistream.data.source import Source
 from lofistream.engine.cache import Cache
 from lofistream.engine.feed import feed

@@ -6,8 +6,8 @@ from typing import Any, Generic, TypeVar
 
 from lofistream.arrays.cost import Cost
 from lofistream.arrays.tile import Fields, Tile
+from lofistream.data.sink import Sink
 from lofistream.data.source import Source
-from lofistream.data.writing import Sink
 from lofistream.engine import rates
 from lofistream.features.base import FeatureMap, trace_maps
 from lofistream.features.views import View, fuse

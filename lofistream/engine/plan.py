@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from lofistream.arrays.device import Device
-from lofistream.data.writing import Layout
+from lofistream.data.sink import Layout
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from lofistream.arrays.cost import Cost
 from lofistream.arrays.device import array_bytes
 from lofistream.arrays.kernels import CACHE_LINE
 from lofistream.arrays.tile import row_bytes
+from lofistream.data.sink import Layout, file_count
 from lofistream.data.source import ReadCost, sides
-from lofistream.data.writing import Layout, file_count
 from lofistream.engine import rates
 from lofistream.engine.footprint import Demand, Footprint, footprint, slack
 from lofistream.engine.passes import Features, Pass

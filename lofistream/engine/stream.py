@@ -9,8 +9,9 @@ from typing import Any, Self
 
 from lofistream.arrays.device import Array, array_bytes, map_arrays, namespace, to_host
 from lofistream.data.places import is_url, reaching_stores, remove
+from lofistream.data.sink import Sink
 from lofistream.data.trees import content_digest
-from lofistream.data.writing import Draft, Sink, new_store
+from lofistream.data.writing import Draft, new_store
 from lofistream.engine.checkpoints import Checkpoints, Where
 from lofistream.engine.effort import Effort, pass_effort
 from lofistream.engine.lanes import Lanes
@@ -71,12 +72,12 @@ class Stream:
         kind: str,
         *,
         compress: bool = False,
-        finish: Callable[[Path], None] = lambda _: None,
+        finish: Callable[[Draft], None] = lambda _: None,
         **facts: Any,
     ) -> list[Any]:
         """One pass that also writes the arrays `work.writes` to a new store, and commits it.
 
-        `finish` may add to the store's folder before the commit.
+        `finish` may add to the store before the commit.
         """
         name = digest(self._name(work), compress) if self.plan.rounds > 1 else ""
         with reaching_stores(), self._alone_at(path), new_store(path, kind, name, **facts) as draft:
@@ -87,7 +88,7 @@ class Stream:
                 sink = Sink(draft, fields, self.plan.rows, tally.layout, compress=compress)
                 results = to_host(self._run(replace(work, sink=sink), where, tally))
                 if not (absent := sink.absent_keys()):
-                    finish(draft.path)
+                    finish(draft)
                     return results
             remove(draft.checkpoints)  # they vouch for rows that are not there
             raise ClusterError(

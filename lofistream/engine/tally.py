@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from lofistream.data.writing import Layout
+from lofistream.data.sink import Layout
 from lofistream.engine.plan import Plan
 
 Ranges = list[tuple[int, int]]

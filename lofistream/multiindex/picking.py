@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from functools import partial
 
-from lofistream.data.epochs import Window
-from lofistream.data.selection import Subset
+from lofistream.data.selection import Subset, Window
 from lofistream.data.source import Source
 from lofistream.engine.passes import Features
 

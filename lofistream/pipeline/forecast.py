@@ -8,8 +8,8 @@ import numpy as np
 
 from lofistream.arrays.device import array_bytes
 from lofistream.arrays.tile import placeholder, row_bytes
+from lofistream.data.sink import planned_store
 from lofistream.data.source import Zip
-from lofistream.data.writing import planned_store
 from lofistream.display import Display
 from lofistream.engine import rates
 from lofistream.engine.passes import Features, Pass

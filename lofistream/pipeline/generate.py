@@ -44,7 +44,7 @@ def generate(
             "data",
             "generating",
             compress=not isinstance(source, GaussianRows),  # Gaussian values do not shrink
-            finish=lambda draft: save_record(draft / TRUTH, source.truth()),
+            finish=lambda draft: save_record(draft.path / TRUTH, source.truth()),
             origin=source.origin(),
         )
     return source

@@ -13,8 +13,8 @@ from lofistream.data.reading import Files
 from lofistream.data.schema import Schema, lookalikes, row_numbers
 from lofistream.data.selection import split_rows
 from lofistream.data.source import Source
-from lofistream.data.stores import finished_mark, open_arrays, zarr_group
-from lofistream.data.writing import Draft, claim_output, create_array, output_path
+from lofistream.data.stores import finished_mark, open_arrays
+from lofistream.data.writing import Draft, claim_output, output_path
 from lofistream.engine.execution import Execution
 from lofistream.engine.inputs import check_like, open_data, open_path
 from lofistream.engine.passes import Features, Pass
@@ -123,13 +123,12 @@ def _open(
 
 
 def _write(rows: Source, schema: Schema, path: Path, runner: Runner, facts: dict[str, Any]) -> None:
-    def name_features(folder: Path) -> None:
+    def name_features(draft: Draft) -> None:
         """As a coordinate, which xarray shows and keeps in step with a subset."""
         if names := schema.features:
-            draft, text = Draft(zarr_group(folder, "r+"), folder), np.dtypes.StringDType()
-            more: dict[str, Any] = {"dimension_names": ["feature"], "overwrite": True}
-            array = create_array(draft, "feature", (len(names),), text, compress=True, **more)
-            array[:] = np.array(names, text)
+            draft.add(
+                "feature", np.array(names, np.dtypes.StringDType()), dimension_names=["feature"]
+            )
 
     # Measured values hardly shrink, and compressing them would take longer than all the rest.
     compress = rows.fields["x"].dtype.kind != "f" or len(schema.features) > len(schema.columns)

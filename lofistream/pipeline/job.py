@@ -9,10 +9,9 @@ from typing import Any
 
 from lofistream.data.generators.base import Generated, Recipe
 from lofistream.data.labels import Encoded, Label, Labels
-from lofistream.data.mirroring import Mirrored
 from lofistream.data.reading import Files
 from lofistream.data.schema import Schema, lookalikes, row_numbers
-from lofistream.data.selection import Subset, Without, split_rows
+from lofistream.data.selection import Mirrored, Subset, Without, split_rows
 from lofistream.data.source import Source
 from lofistream.data.stores import origin_of
 from lofistream.data.tables.rows import TableRows

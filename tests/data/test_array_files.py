@@ -13,7 +13,7 @@ from PIL import Image
 from user_files import cifar_archive, read, write_idx
 
 from lofistream import InputError
-from lofistream.data.streams import Bytes
+from lofistream.data.files.file_bytes import Bytes
 from lofistream.engine.inputs import open_data
 
 X = np.arange(11 * 4 * 3).reshape(11, 4, 3).astype(np.uint8)

@@ -8,7 +8,7 @@ from PIL import Image
 from samples import python
 
 import lofistream
-from lofistream.data.writing import Sink
+from lofistream.data.sink import Sink
 from lofistream.engine.inputs import open_data
 
 X = np.arange(24 * 6, dtype=np.uint8).reshape(24, 6)
@@ -16,7 +16,7 @@ Y = ["a"] * 12 + ["b"] * 12
 KILLED = """
 import os, signal, sys
 import lofistream
-from lofistream.data.writing import Sink
+from lofistream.data.sink import Sink
 from lofistream.engine import checkpoints, planner, rates
 
 planner.ROUND_SECONDS, checkpoints.SAVE_SECONDS, checkpoints.MOST_SHARE = {seconds}, 0, 1e9

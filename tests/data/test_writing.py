@@ -7,7 +7,8 @@ import zarr
 from samples import quadratic_rows, write_store
 
 from lofistream import InputError
-from lofistream.data.writing import Layout, new_store
+from lofistream.data.sink import Layout
+from lofistream.data.writing import new_store
 from lofistream.engine.execution import Execution
 from lofistream.engine.inputs import open_data
 from lofistream.engine.passes import Features, Pass

@@ -10,7 +10,7 @@ from samples import fit, quadratic_rows, without_times
 
 import lofistream
 from lofistream import InputError
-from lofistream.data.writing import Layout
+from lofistream.data.sink import Layout
 from lofistream.engine.inputs import open_data
 from lofistream.engine.plan import Estimate, Plan
 from lofistream.engine.stopping import WARNED

@@ -13,7 +13,7 @@ from twin import ACTIVATIONS
 import lofistream
 from lofistream import InputError
 from lofistream.arrays.tile import Tile
-from lofistream.data.mirroring import Mirrored
+from lofistream.data.selection import Mirrored
 from lofistream.engine.inputs import open_data
 from lofistream.features.convolution import ConvLift, Patches, SamplePositions
 from lofistream.features.lift import RandomLift

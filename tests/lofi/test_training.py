@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 
 from lofistream import Execution, InputError
 from lofistream.arrays.tile import Tile
-from lofistream.data.epochs import Epochs, Window
+from lofistream.data.epochs import Epochs
+from lofistream.data.selection import Window
 from lofistream.engine import planner
 from lofistream.engine.footprint import PROCESS_BYTES
 from lofistream.engine.inputs import open_data

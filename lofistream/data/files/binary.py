@@ -9,10 +9,10 @@ from functools import partial
 import numpy as np
 
 from lofistream.arrays.tile import Field
+from lofistream.data.files.file_bytes import Bytes, damaged, file_path
 from lofistream.data.memory import native
 from lofistream.data.named_arrays import Container, Stored
 from lofistream.data.source import ReadCost, Reader, Source
-from lofistream.data.streams import Bytes, damaged, file_path
 from lofistream.errors import InputError
 from lofistream.naming import digest
 

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from lofistream.arrays.tile import Field
+from lofistream.data.files.file_bytes import Bytes, damaged, file_path
 from lofistream.data.reading import Request, option
-from lofistream.data.source import Named, ReadCost, Reader, Source
-from lofistream.data.streams import Bytes, damaged, file_path
+from lofistream.data.source import ReadCost, Reader, Source
+from lofistream.data.wrappers import Named
 from lofistream.errors import InputError, suggest
 from lofistream.naming import digest
 

@@ -1,11 +1,10 @@
 """Fetching a recipe's files from their publisher."""
 
 import hashlib
-import uuid
 from collections.abc import Callable
 from pathlib import Path
 
-from lofistream.data.places import is_url
+from lofistream.data.places import is_url, new_file
 from lofistream.data.reading import Files, option
 from lofistream.data.writing import is_vacant
 from lofistream.errors import InputError, StoreError
@@ -38,26 +37,20 @@ def _fetch(url: str, checksum: str, path: Path, waiting: Callable[[str], None]) 
 
     if not url.startswith(("https://", "http://")) or path.is_dir():
         raise InputError(f"Cannot download {url}: it must be the HTTP address of a file.")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.partial")
     received = hashlib.md5(usedforsecurity=False)
-    try:
-        with draft.open("wb") as file:
-            try:
-                with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response:
-                    while piece := response.read(2**20):
-                        waiting(f"downloading {url}")
-                        received.update(piece)
-                        file.write(piece)
-            except (OSError, http.client.HTTPException) as error:
-                raise StoreError(
-                    f"Cannot download {url} ({error}). Try again, or put a copy in {path.parent}."
-                ) from None
+    with new_file(path) as file:
+        try:
+            with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response:
+                while piece := response.read(2**20):
+                    waiting(f"downloading {url}")
+                    received.update(piece)
+                    file.write(piece)
+        except (OSError, http.client.HTTPException) as error:
+            raise StoreError(
+                f"Cannot download {url} ({error}). Try again, or put a copy in {path.parent}."
+            ) from None
         if received.hexdigest() != checksum.lower():
             raise InputError(
                 f"{url} is not the file that the recipe lists: its MD5 is {received.hexdigest()}, "
                 f"not {checksum}. Try again, or put a copy in {path.parent}."
             )
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

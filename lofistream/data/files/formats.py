@@ -8,16 +8,17 @@ from pathlib import Path
 
 from lofistream.data.files import binary, cifar, scientific
 from lofistream.data.files.downloads import ensure_copy
+from lofistream.data.files.file_bytes import Bytes, damaged, file_path, plain_name
 from lofistream.data.files.image_folders import IMAGE_OPTIONS, SUFFIXES, open_images
 from lofistream.data.named_arrays import ARRAY_OPTIONS, Container, open_named
 from lofistream.data.places import absolute, is_url
 from lofistream.data.reading import PART_WORDS, Files, Request, option
-from lofistream.data.source import Named, Source
+from lofistream.data.source import Source
 from lofistream.data.stores import require_path, zarr_arrays, zarr_root
-from lofistream.data.streams import Bytes, damaged, file_path, plain_name
 from lofistream.data.tables.parquet import ParquetFiles
 from lofistream.data.tables.rows import TABLE_OPTIONS, TEXT_OPTIONS, TableRows
 from lofistream.data.tables.table import Table
+from lofistream.data.wrappers import Named
 from lofistream.errors import InputError, some_of
 
 _SUFFIXES = {

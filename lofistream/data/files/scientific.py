@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from lofistream.arrays.tile import Field
+from lofistream.data.files.file_bytes import damaged, file_path, stamp
 from lofistream.data.memory import native
 from lofistream.data.named_arrays import PACKING, Container, Stored
 from lofistream.data.places import is_url
 from lofistream.data.reading import optional_library
 from lofistream.data.source import LIBRARY_BYTES, ReadCost, Reader, Source
-from lofistream.data.streams import damaged, file_path, stamp
 from lofistream.errors import InputError
 from lofistream.naming import digest
 

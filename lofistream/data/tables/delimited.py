@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import pandas
 
+from lofistream.data.files.file_bytes import Bytes, not_text
 from lofistream.data.reading import Reading, option
 from lofistream.data.source import LIBRARY_BYTES, ReadCost
-from lofistream.data.streams import Bytes, not_text
 from lofistream.data.tables.dialect import Record, find_dialect, records
 from lofistream.data.tables.table import Cells, Table, Text
 from lofistream.errors import InputError

@@ -12,10 +12,10 @@ from urllib.parse import unquote
 
 import numpy as np
 
+from lofistream.data.files.file_bytes import Cursor, Cursors, damaged, file_path, stamp
 from lofistream.data.places import is_url
 from lofistream.data.reading import option, optional_library
 from lofistream.data.source import LIBRARY_BYTES, ReadCost
-from lofistream.data.streams import Cursor, Cursors, damaged, file_path, stamp
 from lofistream.data.tables.table import MOST_COLUMNS, Cells, Table, Text
 from lofistream.errors import InputError, some_of
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from lofistream.data.csv_output import DELIMITERS, claim_csv, write_csv
 from lofistream.data.files.formats import kind_by_name
-from lofistream.data.places import entries, is_url, place, remove
+from lofistream.data.places import is_url, place, remove
 from lofistream.data.source import Zip
-from lofistream.data.stores import COMMIT, finished_mark, open_arrays
+from lofistream.data.stores import open_arrays
 from lofistream.data.writing import claim_output, output_path
 from lofistream.engine.execution import Execution
 from lofistream.engine.passes import Features, Pass
@@ -34,7 +34,8 @@ def export(
     if "id" in features.fields:
         work, header = replace(work, writes=("id", *work.writes)), [identifier or "file", *header]
     table = claim_csv(out, header) if _suffix(out) in DELIMITERS else None
-    store = _claim(table.with_name(f".{table.name}.zarr") if table else out, kind, work)
+    at = table.with_name(f".{table.name}.zarr") if table else out
+    store = claim_output(at, kind, ("id", "probability", *work.writes))
     compress = kind == "prediction" and not table
     with execution.runner(features.source.device) as runner:
         write_once(features, work, runner, store, kind, "predicting", compress=compress, **facts)
@@ -57,11 +58,3 @@ def _check_output(out: str | Path, inputs: list[str]) -> None:
 
 def _suffix(out: str | Path) -> str:
     return Path(str(out)).suffix.lower()
-
-
-def _claim(out: str | Path, kind: str, work: Pass) -> Path:
-    """Earlier output of this kind is replaced, unless something has been added to it."""
-    path, ours = output_path(out), {"zarr.json", COMMIT, "id", "probability", *work.writes}
-    if finished_mark(path).get("kind") == kind and {e.name for e in entries(path)} <= ours:
-        return path
-    return claim_output(out)

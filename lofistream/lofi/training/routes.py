@@ -10,7 +10,8 @@ import numpy as np
 
 from lofistream.arrays.device import array_bytes, to_host
 from lofistream.arrays.tile import placeholder
-from lofistream.data.epochs import Epochs, Window
+from lofistream.data.epochs import Epochs
+from lofistream.data.selection import Window
 from lofistream.data.source import Source
 from lofistream.data.trees import content_digest
 from lofistream.engine import rates

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from lofistream.arrays.tile import placeholder
-from lofistream.data.epochs import Window
+from lofistream.data.selection import Window
 from lofistream.engine import rates
 from lofistream.engine.passes import Features, Pass
 from lofistream.engine.plan import Plan
