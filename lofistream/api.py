@@ -63,7 +63,9 @@ def moments(data: Any, **options: Any) -> xarray.Dataset:
     absent: "fill" reads a store's absent chunks as its fill value.
     client, cluster, memory, ...: where to run; see `Execution`.
     """
-    with _weighted(data, options, "moments") as (features, weigh, runner, asked):
+    execution, asked = _parsed(options, "moments")
+    with _opened(data, execution, asked, "moments") as (features, runner):
+        weigh = fit_weights(features.source, named_function(asked.weights), asked.center, runner)
         features = features.weighted(weigh)
         labels = features.fields["w"].width
         rounded = asked.precision == "tf32" and runner.resources.device == "cuda"
@@ -106,54 +108,15 @@ def directions(
     null_draws=19 tests each direction against null labels, at 5%. It adds p_values and edges, and
     the attributes significant (how many leading directions are real) and noise_edge.
     """
-    learned = str(options.get("weights")).strip().lower() == "learned"
-    keys: dict[str, Any] = {"rank": rank, "linear": False, "null_draws": null_draws}
-    keys |= {"order": order} if order else {}
-    keys |= {"weights": "learned", "center": options.get("center", False)} if learned else {}
-    if learned and null_draws:
-        raise InputError(
-            "Learned weights have seen the labels, so null_draws needs rows that are held out. "
-            "Use a pipeline's layer, which does that."
-        )
-    if (layer := LayerSettings.parse(keys, "directions")).rank == "auto":
-        raise InputError(
-            'directions has no prediction for rank="auto" to serve. Give a generous rank, and '
-            "null_draws=19 to count the significant directions."
-        )
+    execution, asked = _parsed(options, "directions")
+    keys = {"rank": rank, "null_draws": null_draws} | ({"order": order} if order else {})
+    layer = _filter_settings(keys, asked)
     solver = SolverSettings.parse(
         {"route": route, "tolerance": tolerance, "max_passes": max_passes, "block": block},
         "directions",
     )
-    with _weighted(data, options, "directions") as (features, weigh, runner, asked):
-        check_rank(layer.given_rank, features.fields["x"].width, features.rows, "rank")
-        seed, rule = (
-            split_seed(asked.seed, "solver", 0),
-            tensor_core_rule(asked.precision, solver.tolerance),
-        )
-        labels = features.fields["y"].width
-        if labels > 1 and layer.order != "magnitude":
-            key = 'weights="learned"' if learned else "order"
-            raise InputError(f"{key} needs one label a row, but y has {labels}. Remove it.")
-        contrasts = Contrasts(labels) if labels > 1 else None
-        if learned:
-            weigh = _learned(features, layer.given_rank, solver, seed, runner)
-        chosen = choose_route(
-            features, layer, solver, seed, runner.resources, rule, contrasts=contrasts
-        )
-        runner.progress.expect(chosen.plan.estimate.seconds)
-
-        def solve(driver: Runner) -> Filter:
-            with Stream(chosen.features.weighted(weigh), chosen.plan, driver) as stream:
-                found = find_filter(stream, chosen, layer, driver.progress, "directions")
-            if not layer.null_draws:
-                return found
-            driver.progress.step("directions: finding the noise edge from null labels")
-            how = (layer.null_draws, layer.order, split_seed(seed, "null"))
-            noise, pairs = NoiseTask(*how, tensor_cores=found.tensor_cores), found.pairs
-            test = noise.test(features, weigh, pairs.values, pairs.vectors, driver, contrasts)
-            return found.tested(test)
-
-        found = runner.drive(solve)
+    with _opened(data, execution, asked, "directions") as (features, runner):
+        found = _filter(features, layer, solver, asked, runner)
     if doubt := found.doubt("The solver", "max_passes"):
         warnings.warn(doubt, LofiWarning, stacklevel=2)
     pairs = found.pairs
@@ -180,55 +143,97 @@ def directions(
     return dataset
 
 
-def _learned(
-    features: Features, rank: int, solver: SolverSettings, seed: int, runner: Runner
-) -> Weigh:
-    from lofistream.multiindex.eigenvectors.weight_learning import (
-        Learning,
-    )  # SciPy's solvers are slow to import
-
-    labels = Labels(features.fields["y"].shape)
-    encoded = Features(Encoded(features.source, labels), features.maps)
-    learning = Learning.for_filter(rank, labels, solver, seed)
-    return Weigh(Table(*runner.drive(partial(learning.table, encoded))))
+def _parsed(options: dict[str, Any], caller: str) -> tuple[Execution, _Options]:
+    known = {*_WHERE, *_Options.model_fields}
+    for key in options.keys() - known:
+        near = {*known, *SolverSettings.model_fields, "order", "null_draws"} - {key}
+        raise InputError(f"{caller} has no keyword {key!r}. {suggest(key, near)}")
+    execution = Execution(**{key: options.pop(key) for key in _WHERE if key in options})
+    asked = _Options.parse(options, caller)
+    if asked.weights == "auto":
+        raise InputError(f'{caller} does not guess the task. Give weights="raw" or "tanh".')
+    return execution, asked
 
 
 @contextmanager
-def _weighted(
-    data: Any, options: dict[str, Any], caller: str
-) -> Iterator[tuple[Features, Weigh, Runner, _Options]]:
-    """The features, their weights, a runner, and the other keywords."""
-    execution = Execution(**{key: options.pop(key) for key in _WHERE if key in options})
-    for key in options.keys() - _Options.model_fields.keys():
-        known = [
-            *_Options.model_fields,
-            *_WHERE,
-            *SolverSettings.model_fields,
-            "order",
-            "null_draws",
-        ]
-        raise InputError(f"{caller} has no keyword {key!r}. {suggest(key, set(known) - {key})}")
-    asked = _Options.parse(options, caller)
+def _opened(
+    data: Any, execution: Execution, asked: _Options, caller: str
+) -> Iterator[tuple[Features, Runner]]:
+    """The rows in the working precision, with any lift that was asked for."""
     source = open_data(data, asked.x, asked.y, absent=asked.absent)
-    y = source.fields["y"]
-    if y.dtype.kind not in "biuf":
+    if source.fields["y"].dtype.kind not in "biuf":
         raise InputError(f"{caller} multiplies by y, but y holds text. Give numbers, such as ±1.")
-    if asked.weights == "auto":
-        raise InputError(f'{caller} does not guess the task. Give weights="raw" or "tanh".')
-    features = Features(
-        source, (Cast(working_dtype(source.fields["x"].dtype, asked.precision).name),)
-    )
+    precision = working_dtype(source.fields["x"].dtype, asked.precision).name
+    features = Features(source, (Cast(precision),))
     with execution.runner(source.device) as runner:
         if asked.lift is not None:
             keys = {"lift": asked.lift} if isinstance(asked.lift, str) else asked.lift
             settings = LayerSettings.parse({**keys, "rank": None}, f"{caller}: lift")
-            activation, seed = (
-                named_function(settings.activation),
-                split_seed(asked.seed, "lift", 0),
-            )
+            activation = named_function(settings.activation)
+            seed = split_seed(asked.seed, "lift", 0)
             task = LayerTask(0, settings, SolverSettings(), "raw", activation, seed, 0)
             features = features.then(*task.fit(features, runner).maps)
-        later = (caller, asked.weights) == ("directions", "learned")
-        weights = "raw" if later else named_function(asked.weights)
-        weigh = fit_weights(source, weights, asked.center, runner)
-        yield features, weigh, runner, asked
+        yield features, runner
+
+
+def _filter_settings(keys: dict[str, Any], asked: _Options) -> LayerSettings:
+    weighing = {"weights": asked.weights, "center": asked.center}
+    layer = LayerSettings.parse({**keys, **weighing, "linear": False}, "directions")
+    if layer.rank == "auto":
+        raise InputError(
+            'directions has no prediction for rank="auto" to serve. Give a generous rank, and '
+            "null_draws=19 to count the significant directions."
+        )
+    if layer.weights == "learned" and layer.null_draws:
+        raise InputError(
+            "Learned weights have seen the labels, so null_draws needs rows that are held out. "
+            "Use a pipeline's layer, which does that."
+        )
+    return layer
+
+
+def _filter(
+    features: Features,
+    layer: LayerSettings,
+    solver: SolverSettings,
+    asked: _Options,
+    runner: Runner,
+) -> Filter:
+    """Unlike a pipeline's layer, it leaves vector labels unwhitened and projects nothing."""
+    check_rank(layer.given_rank, features.fields["x"].width, features.rows, "rank")
+    seed, labels = split_seed(asked.seed, "solver", 0), features.fields["y"].width
+    contrasts = Contrasts(labels) if labels > 1 else None
+    if layer.weights == "learned":
+        weigh = _learned_weights(features, layer.given_rank, solver, seed, runner)
+    elif contrasts and layer.order != "magnitude":
+        raise InputError(f"order needs one label a row, but y has {labels}. Remove it.")
+    else:
+        weigh = fit_weights(features.source, named_function(layer.weights), layer.center, runner)
+    rule = tensor_core_rule(asked.precision, solver.tolerance)
+    route = choose_route(features, layer, solver, seed, runner.resources, rule, contrasts=contrasts)
+    runner.progress.expect(route.plan.estimate.seconds)
+
+    def solve(driver: Runner) -> Filter:
+        with Stream(route.features.weighted(weigh), route.plan, driver) as stream:
+            found = find_filter(stream, route, layer, driver.progress, "directions")
+        if not layer.null_draws:
+            return found
+        driver.progress.step("directions: finding the noise edge from null labels")
+        how = (layer.null_draws, layer.order, split_seed(seed, "null"))
+        noise, pairs = NoiseTask(*how, tensor_cores=found.tensor_cores), found.pairs
+        test = noise.test(features, weigh, pairs.values, pairs.vectors, driver, contrasts)
+        return found.tested(test)
+
+    return runner.drive(solve)
+
+
+def _learned_weights(
+    features: Features, rank: int, solver: SolverSettings, seed: int, runner: Runner
+) -> Weigh:
+    # SciPy's solvers are slow to import.
+    from lofistream.multiindex.eigenvectors.weight_learning import Learning
+
+    labels = Labels(features.fields["y"].shape)
+    learning = Learning.for_filter(rank, labels, solver, seed)
+    encoded = Features(Encoded(features.source, labels), features.maps)
+    return Weigh(Table(*runner.drive(partial(learning.table, encoded))))

@@ -1,4 +1,4 @@
-"""The products that dominate a run, each in the form that its device runs fastest."""
+"""The products and scans that dominate a run, each in the form that its device runs fastest."""
 
 import ctypes
 import math
@@ -10,7 +10,7 @@ from scipy.linalg import cython_blas
 
 from lofistream.arrays.cuda.blas import gemm, padded_empty
 from lofistream.arrays.cuda.fused import fused, row_sums
-from lofistream.arrays.device import Array, namespace, on_gpu
+from lofistream.arrays.device import Array, namespace, on_gpu, to_host
 from lofistream.arrays.tile import aligned_ranges
 
 # OpenBLAS multiplies without first copying its operands while m·n·k stays under a million.
@@ -50,6 +50,20 @@ def matmul(left: Array, right: Array, out: Array | None = None) -> Array:
 def square_norms(x: Array) -> Array:
     """Of each row."""
     return row_sums("x * x", x, x.dtype) if on_gpu(x) else np.einsum("ij,ij->i", x, x)
+
+
+def bad_rows(array: Array) -> np.ndarray:
+    """The rows that hold NaN or infinity."""
+    none = np.zeros(0, np.int64)
+    if array.dtype.kind != "f":
+        return none
+    if on_gpu(array):
+        counts = row_sums("x - x != 0", array.reshape(len(array), -1), np.float32)
+        return np.flatnonzero(to_host(counts)) if counts.any() else none
+    # Any such value spoils the sum of squares, which BLAS finds without a temporary array.
+    if array.itemsize > 2 and np.isfinite(np.vdot(array, array)):
+        return none
+    return np.flatnonzero(~np.isfinite(array).reshape(len(array), -1).all(axis=1))
 
 
 def gram_zeros(like: Array) -> Array:

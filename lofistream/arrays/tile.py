@@ -29,6 +29,7 @@ class Field:
 
 
 Fields: TypeAlias = Mapping[str, Field]
+Ranges: TypeAlias = list[tuple[int, int]]  # of rows, each as (start, stop)
 
 
 def row_bytes(fields: Fields) -> int:
@@ -67,13 +68,13 @@ class Tile:
         ]
 
 
-def even_ranges(rows: int, most: int) -> list[tuple[int, int]]:
+def even_ranges(rows: int, most: int) -> Ranges:
     """The fewest ranges of at most `most` rows that cover `rows`, nearly equal in length."""
     step = math.ceil(rows / math.ceil(rows / most))
     return [(start, min(start + step, rows)) for start in range(0, rows, step)]
 
 
-def aligned_ranges(start: int, stop: int, step: int) -> list[tuple[int, int]]:
+def aligned_ranges(start: int, stop: int, step: int) -> Ranges:
     """[start, stop), cut at every multiple of `step`."""
     cuts = [start, *range((start // step + 1) * step, stop, step), stop]
     return [(low, high) for low, high in pairwise(cuts) if low < high]

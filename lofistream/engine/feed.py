@@ -11,12 +11,11 @@ import numpy as np
 
 from lofistream.arrays.cuda.bus import Bus
 from lofistream.arrays.device import Array, fits_gpu, library, to_device
-from lofistream.arrays.tile import aligned_ranges
+from lofistream.arrays.tile import Ranges, aligned_ranges
 from lofistream.data.source import Source, Zip, sides
 from lofistream.engine.plan import Plan
 
 READS_AHEAD = 2
-Ranges = list[tuple[int, int]]
 
 
 def feed(source: Source, ranges: Ranges, plan: Plan) -> Generator[dict[str, Array], None, None]:

@@ -9,8 +9,8 @@ import numpy as np
 from lofistream.arrays.blas_threads import blas_threads, shared_blas_threads
 from lofistream.arrays.cuda.blas import tensor_cores
 from lofistream.arrays.cuda.card import trim_pool
-from lofistream.arrays.cuda.fused import row_sums
-from lofistream.arrays.device import Array, on_gpu, to_device, to_host
+from lofistream.arrays.device import to_device
+from lofistream.arrays.kernels import bad_rows
 from lofistream.arrays.tile import Tile, aligned_ranges, even_ranges
 from lofistream.data.places import reaching_stores
 from lofistream.data.sink import RowWriter
@@ -118,17 +118,3 @@ class Lane:
                     "in ingest."
                 )
         self._checked.add(tile.start)
-
-
-def bad_rows(array: Array) -> np.ndarray:
-    """The rows that hold NaN or infinity."""
-    none = np.zeros(0, np.int64)
-    if array.dtype.kind != "f":
-        return none
-    if on_gpu(array):
-        counts = row_sums("x - x != 0", array.reshape(len(array), -1), np.float32)
-        return np.flatnonzero(to_host(counts)) if counts.any() else none
-    # Any such value spoils the sum of squares, which BLAS finds without a temporary array.
-    if array.itemsize > 2 and np.isfinite(np.vdot(array, array)):
-        return none
-    return np.flatnonzero(~np.isfinite(array).reshape(len(array), -1).all(axis=1))

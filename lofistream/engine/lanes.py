@@ -14,12 +14,12 @@ from dask.task_spec import Task, TaskRef
 
 from lofistream.arrays.blas_threads import blas_threads
 from lofistream.arrays.device import Device
+from lofistream.arrays.tile import Ranges
 from lofistream.engine.lane import Lane
 from lofistream.engine.parcel import Parcel
 from lofistream.engine.passes import Features, Pass
 from lofistream.engine.plan import Plan
 from lofistream.engine.runner import ATTEMPTS, Runner, WorkerLost
-from lofistream.engine.tally import Ranges
 from lofistream.errors import ClusterError, StoreError, some_of
 
 OUTAGE_SECONDS = (5, 30)  # the waits between attempts, while an object store is failing

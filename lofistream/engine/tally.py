@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from lofistream.arrays.tile import Ranges
 from lofistream.data.sink import Layout
 from lofistream.engine.plan import Plan
-
-Ranges = list[tuple[int, int]]
 
 
 @dataclass(frozen=True)

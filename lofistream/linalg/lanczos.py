@@ -77,6 +77,11 @@ class Lanczos:
         vectors = 2 * self.capacity + 6 * self.block
         return 8 * (self.dimension * vectors + 7 * self.capacity**2)
 
+    def step_work(self, steps: int) -> float:
+        """The float64 algebra of the last of `steps`, counted as float32 operations."""
+        basis = min(self.capacity, steps * self.block)
+        return 2 * (8 * self.dimension * basis * self.block + 6 * basis**3)
+
     def start(self, device: Device = "cpu") -> State:
         """A random block."""
         xp = library(device)

@@ -7,9 +7,9 @@ import numpy as np
 
 from lofistream.arrays.cost import Cost
 from lofistream.arrays.device import to_host
+from lofistream.arrays.kernels import bad_rows
 from lofistream.arrays.tile import Fields, Tile
 from lofistream.data.labels import Label, python_values
-from lofistream.engine.lane import bad_rows
 from lofistream.engine.passes import Statistic
 from lofistream.errors import InputError
 

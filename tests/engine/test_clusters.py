@@ -152,6 +152,16 @@ def test_a_cluster_that_is_not_there_is_refused(tmp_path, monkeypatch):
                 lofistream.moments((X, Y), cluster=cluster)
 
 
+def test_a_client_that_is_closed_during_a_run_is_named(client):
+    own = Client(client.scheduler.address, set_as_default=False)
+    with Execution(client=own).runner() as runner:
+        stream = four_lanes(runner)
+        assert stream.sum(probe(len)) == [100] * 4
+        own.close()
+        with pytest.raises(ClusterError, match="client was closed during the run"), stream:
+            stream.sum(probe(len))
+
+
 def test_a_worker_with_another_version_is_named(client, monkeypatch):
     monkeypatch.setattr("lofistream.engine.survey.VERSION", "0.0")
     with pytest.raises(InputError, match=r"Install lofistream 0\.0 on every worker: tcp://"):

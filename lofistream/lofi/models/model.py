@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from lofistream.arrays.kernels import bad_rows
 from lofistream.arrays.tile import Field, Tile
 from lofistream.data.labels import Labels
 from lofistream.data.schema import Schema
@@ -14,7 +15,6 @@ from lofistream.data.source import Source
 from lofistream.display import Display
 from lofistream.engine.execution import Execution
 from lofistream.engine.inputs import open_like
-from lofistream.engine.lane import bad_rows
 from lofistream.engine.passes import Features, Pass
 from lofistream.engine.planner import TILE_BYTES
 from lofistream.engine.progress import logger
