@@ -35,7 +35,7 @@ from lofistream.engine.runner import (
 )
 from lofistream.engine.stopping import stopped_by_warning
 from lofistream.engine.survey import check_visible, gpu_workers
-from lofistream.errors import ClusterError
+from lofistream.errors import ClusterError, InputError
 
 WAIT_SECONDS = 120
 _RELAYED_BYTES = 2**19
@@ -86,7 +86,8 @@ class ClusterRunner(Runner):
 
     def require_visible(self, locations: Sequence[str]) -> None:
         if unchecked := sorted(set(locations) - self._visible):
-            check_visible(self._client, self._alive(), unchecked)
+            with self._noticing_losses():
+                check_visible(self._client, self._alive(), unchecked)
             self._visible.update(unchecked)
 
     @contextmanager
@@ -159,11 +160,16 @@ class ClusterRunner(Runner):
             self._client.cancel(list(running))
 
     def release(self) -> None:
-        self._client.run(trim_heap, workers=self._alive(), on_error="ignore")
+        self._tidy(trim_heap)
         trim_heap()
 
     def return_device_memory(self) -> None:
-        self._client.run(trim_pool, 0, workers=self._alive(), on_error="ignore")
+        self._tidy(trim_pool, 0)
+
+    def _tidy(self, function: Callable[..., None], *arguments: Any) -> None:
+        """On every worker. It also follows failures, and must not hide them."""
+        if not _is_closed(self._client):
+            self._client.run(function, *arguments, workers=self._alive(), on_error="ignore")
 
     def _gather(
         self, futures: list[Any], needed: list[str], stop: Callable[[str], Any] | None = None
@@ -206,13 +212,12 @@ class ClusterRunner(Runner):
     def _noticing_losses(self) -> Iterator[None]:
         try:
             yield
-        except (CancelledError, KilledWorker, OSError, KeyError) as error:
-            if self._client.status in ("closing", "closed"):  # a call to it now may never return
+        except Exception as error:
+            if _is_closed(self._client):  # a call to it now may never return
                 raise ClusterError("The Dask client was closed during the run.") from error
-            # The last two are the task's own, a full disk say, unless a worker has gone.
-            if isinstance(error, OSError | KeyError) and set(self._addresses) <= set(
-                self._client.nthreads()
-            ):
+            # These two are the task's own, a full disk say, unless a worker has gone.
+            gone = isinstance(error, OSError | KeyError) and set(self._addresses) - {*self._alive()}
+            if not (gone or isinstance(error, CancelledError | KilledWorker)):
                 raise
             self._addresses = self._workers()
             raise WorkerLost(type(error).__name__) from error
@@ -224,6 +229,10 @@ def _drive(resources: Resources, only_marked: bool, topic: str, job: WholeJob) -
         runner = ClusterRunner(client, resources, progress, only_marked=only_marked, home=home)
         runner.checkpoints.warned, _DRIVEN[topic] = threading.Event(), runner.checkpoints
         return job(runner)
+
+
+def _is_closed(client: Client) -> bool:
+    return client.status in ("closing", "closed")
 
 
 def _relay(value: Any) -> Any:
@@ -252,6 +261,8 @@ def _repeated_deaths() -> ClusterError:
 
 def wait_for_workers(client: Client, progress: Progress, *, only_marked: bool = False) -> list[str]:
     """The workers' addresses, once there is at least one."""
+    if _is_closed(client):
+        raise InputError("The Dask client is closed. Give an open one, or leave client= out.")
     deadline, told = time.monotonic() + WAIT_SECONDS, False
     while not (workers := gpu_workers(client) if only_marked else client.nthreads()):
         if not told:

@@ -160,6 +160,8 @@ def test_a_client_that_is_closed_during_a_run_is_named(client):
         own.close()
         with pytest.raises(ClusterError, match="client was closed during the run"), stream:
             stream.sum(probe(len))
+    with pytest.raises(InputError, match="client is closed"):
+        lofistream.moments((X, Y), client=own)
 
 
 def test_a_worker_with_another_version_is_named(client, monkeypatch):
