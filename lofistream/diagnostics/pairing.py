@@ -13,6 +13,7 @@ from lofistream.engine.stream import run_once
 from lofistream.features.base import FeatureMap, trace_maps
 from lofistream.features.branch import Branch
 from lofistream.features.positions import Pool
+from lofistream.linalg.roots import any_inverse_root
 from lofistream.sums.correlations import CrossCovariance, Paired
 from lofistream.sums.positions import OverSlabs
 
@@ -68,15 +69,9 @@ def _agreement(pearson: Paired, *canonical: Paired) -> Agreement:
     if not canonical:
         return Agreement(norm)
     cross, *own = canonical
-    left, right = (_whitening(each.correlations) for each in own)
+    left, right = (any_inverse_root(each.correlations, _LEAST_SHARE) for each in own)
     # The squared canonical correlations add up to this.
     total = float(((left.T @ cross.correlations @ right) ** 2).sum())
     count = max(min(left.shape[1], len(right)), 1)
     chance = left.shape[1] * right.shape[1] / max(cross.left.rows - 1, 1)
     return Agreement(norm, total / count, chance / count)
-
-
-def _whitening(correlations: np.ndarray) -> np.ndarray:
-    values, vectors = np.linalg.eigh(correlations)
-    kept = values > _LEAST_SHARE * values[-1]
-    return vectors[:, kept] / np.sqrt(values[kept])

@@ -13,8 +13,9 @@ from lofistream.features.base import FeatureMap
 from lofistream.features.positions import position_count
 
 
-def _choices(tile: Tile, seed: int, copies: int, width: int, count: int) -> Array:
-    numbers = namespace(tile["w"]).arange(tile.start, tile.start + len(tile)) // copies
+def row_choices(tile: Tile, seed: int, copies: int, width: int, count: int) -> Array:
+    """Random integers [row, width] below `count`. Each run of `copies` rows shares its own."""
+    numbers = namespace(tile["y"]).arange(tile.start, tile.start + len(tile)) // copies
     return random_choices(seed, numbers, width, count)
 
 
@@ -45,7 +46,7 @@ class RandomSigns(FeatureMap):
 
     def __call__(self, tile: Tile) -> Tile:
         xp, dtype = namespace(tile["w"]), tile["x"].dtype
-        signs = (2 * _choices(tile, self.seed, self.copies, self.draws + 1, 2) - 1).astype(dtype)
+        signs = (2 * row_choices(tile, self.seed, self.copies, self.draws + 1, 2) - 1).astype(dtype)
         signs[:, 0] = 1
         signed = (signs[:, :, None] * tile["w"].astype(dtype)[:, None]).reshape(len(tile), -1)
         return tile.updated(signs=signs, signed=xp.concatenate([signed, signs[:, :1]], axis=1))
@@ -103,7 +104,7 @@ class GroupWeights(FeatureMap):
 
     def __call__(self, tile: Tile) -> Tile:
         xp, w = namespace(tile["w"]), tile["w"]
-        member = _choices(tile, self.seed, self.copies, 1, self.groups) == xp.arange(self.groups)
+        member = row_choices(tile, self.seed, self.copies, 1, self.groups) == xp.arange(self.groups)
         grouped = (member[:, :, None] * w[:, None]).reshape(len(w), -1)
         return tile.updated(w=xp.concatenate([grouped, xp.ones_like(w[:, :1])], axis=1))
 

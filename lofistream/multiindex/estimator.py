@@ -19,6 +19,7 @@ from lofistream.engine.resources import Resources
 from lofistream.engine.runner import Runner
 from lofistream.errors import InputError
 from lofistream.features.base import FeatureMap
+from lofistream.lofi.layers.routes import check_rank
 from lofistream.lofi.readouts.task import Readout, ReadoutTask
 from lofistream.lofi.settings import SolverSettings
 from lofistream.settings import Settings
@@ -88,6 +89,20 @@ class EstimatorSettings(Settings):
 
     @abstractmethod
     def task(self, setup: Setup) -> EstimatorTask: ...
+
+
+def check_sizes(features: Features, setup: Setup, rank: int, *, whiten: bool) -> None:
+    width, rows = features.fields["x"].width, features.rows
+    if (labels := setup.labels.encoded.width) > 1:
+        raise InputError(
+            f"A multi-index estimator needs one label a row, but y has {labels}. Choose one."
+        )
+    check_rank(rank, width, rows, "estimator.rank")
+    if whiten and rows <= width + 1:
+        raise InputError(
+            f"Whitening {width:,} features needs more rows than that, but there are {rows:,}. "
+            "Set whiten = false, which takes x to be white already."
+        )
 
 
 def hidden_basis(truth: Any) -> np.ndarray | None:

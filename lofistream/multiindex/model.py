@@ -12,6 +12,7 @@ from lofistream.features.affine import Standardize
 from lofistream.features.base import FeatureMap, trace_maps
 from lofistream.lofi.models.model import Model
 from lofistream.multiindex.estimator import EstimatorTask, Recovery, overlap
+from lofistream.multiindex.whitening import ordered_basis
 
 
 @dataclass(frozen=True, repr=False)
@@ -26,8 +27,7 @@ class RecoveredModel(Model):
         basis, first = self.recovery.basis, self.intake.first_map
         if basis is None or not isinstance(first, Standardize):
             return basis
-        basis, triangle = np.linalg.qr(first.gain[:, None] * basis)
-        return basis * np.where(triangle.diagonal() < 0, -1, 1)
+        return ordered_basis(first.gain[:, None] * basis)
 
     @property
     def facts(self) -> dict[str, Any]:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from lofistream.arrays.cost import Cost
-from lofistream.arrays.counter import random_choices
 from lofistream.arrays.device import Array, namespace
 from lofistream.arrays.tile import Field, Fields, Tile
 from lofistream.data.labels import Labels
@@ -15,6 +14,7 @@ from lofistream.engine.passes import Features, Pass
 from lofistream.engine.runner import Runner
 from lofistream.engine.stream import run_once
 from lofistream.features.base import FeatureMap
+from lofistream.features.fluctuations import row_choices
 from lofistream.lofi.labelling import constant_label
 from lofistream.sums.rows import Collect
 
@@ -82,13 +82,13 @@ class SliceNumbers(FeatureMap):
     edges: Array
     pool: Array | None = None
     seed: int = 0
+    copies: int = 1  # consecutive rows that are one example
 
     def __call__(self, tile: Tile) -> Tile:
-        y = tile["y"]
         if self.pool is not None:
-            numbers = namespace(y).arange(tile.start, tile.start + len(tile))
-            y = self.pool[random_choices(self.seed, numbers, 1, len(self.pool))[:, 0]]
-        return tile.updated(y=slice_of(y, self.edges).astype(_DOUBLE))
+            drawn = row_choices(tile, self.seed, self.copies, 1, len(self.pool))[:, 0]
+            return tile.updated(y=slice_of(self.pool, self.edges).astype(_DOUBLE)[drawn])
+        return tile.updated(y=slice_of(tile["y"], self.edges).astype(_DOUBLE))
 
     def fields(self, before: Fields) -> Fields:
         return before

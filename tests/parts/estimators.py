@@ -4,7 +4,7 @@ import numpy as np
 
 from lofistream.data.generators.link import Link
 from lofistream.multiindex.assumed_link import Decoded
-from lofistream.multiindex.classical.matrices import Affine, Gram, RandomSigns
+from lofistream.multiindex.classical.matrices import Affine, Gram
 from lofistream.multiindex.eigenvectors.bulk import Pulls
 from lofistream.multiindex.eigenvectors.held_out import Fold, HeldProfile
 from lofistream.multiindex.eigenvectors.outliers import OptimalWeigh
@@ -39,7 +39,6 @@ MAPS = [
     SliceNumbers(EDGES, np.arange(7.0), 5),
     Fold(3, 1, 4, 2),
     Affine(normal(6)),
-    RandomSigns(2),
 ]
 STATISTICS = [
     Mean("cavity"),

@@ -1,23 +1,24 @@
 """The matrices of SIR, SAVE and pHd: their sums, and what is made of them between passes."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.linalg import eigh
 
 from lofistream.arrays.cost import Cost
-from lofistream.arrays.counter import random_choices
 from lofistream.arrays.device import Array, namespace, to_device, to_host
 from lofistream.arrays.symmetric import GramSum
 from lofistream.arrays.tile import Field, Fields, Tile
 from lofistream.engine.passes import Pass
 from lofistream.engine.stream import Stream
 from lofistream.features.base import FeatureMap
+from lofistream.features.fluctuations import row_choices
 from lofistream.linalg.lanczos import Eigenpairs
 from lofistream.linalg.orthogonal import fix_signs
-from lofistream.multiindex.whitening import Frame
+from lofistream.multiindex.whitening import Whitening
 from lofistream.sums.classes import ClassFanIn, ClassFanOut, ClassMoments
 from lofistream.sums.moments import Quadratic
-from lofistream.sums.spread import Scatter
 
 
 @dataclass(frozen=True)
@@ -42,20 +43,22 @@ class Affine(FeatureMap):
 
 
 @dataclass(frozen=True)
-class RandomSigns(FeatureMap):
-    """Gives each row's w a random sign, which keeps only how its size goes with x."""
+class RandomHalves(FeatureMap):
+    """w goes to one of two columns at random. Their sum is the label's weight. Their difference is
+    a null one, which keeps only how its size goes with x."""
 
     seed: int
+    copies: int = 1  # consecutive rows that are one example
 
     def __call__(self, tile: Tile) -> Tile:
-        numbers = namespace(tile["w"]).arange(tile.start, tile.start + len(tile))
-        return tile.updated(w=tile["w"] * (2 * random_choices(self.seed, numbers, 1, 2) - 1))
+        half = row_choices(tile, self.seed, self.copies, 1, 2) == namespace(tile["w"]).arange(2)
+        return tile.updated(w=tile["w"] * half)
 
     def fields(self, before: Fields) -> Fields:
-        return before
+        return {**before, "w": Field((2,), before["w"].dtype)}
 
     def cost(self, before: Fields) -> Cost:
-        return Cost(traffic=200, scratch=48)
+        return Cost(traffic=200, scratch=64)
 
 
 @dataclass(frozen=True)
@@ -74,63 +77,86 @@ def about_the_mean(affine: np.ndarray, step: np.ndarray) -> np.ndarray:
     return affine[1:, 1:] - cross - cross.T
 
 
-def in_frame(matrix: np.ndarray, frame: Frame) -> np.ndarray:
-    return matrix if frame.root is None else frame.root.T @ matrix @ frame.root
-
-
-def frame_of(scatter: Scatter, width: int, dtype: np.dtype) -> Frame:
-    """From the scatter of x and any columns after it."""
-    covariance = scatter.matrix[:width, :width] / scatter.rows
-    return Frame.whitening(scatter.mean[:width], covariance, dtype)
-
-
 def mean_spread(cross: np.ndarray, shares: np.ndarray) -> np.ndarray:
     """A factor [feature, slice] of Σ p_h m_h m_hᵀ, from the covariances p_h m_h."""
     return cross[:, shares > 0] / np.sqrt(shares[shares > 0])
 
 
-def variance_spread(moments: ClassMoments, frame: Frame) -> np.ndarray:
-    """Σ p_h (I − Σ_h)², from each slice's moment of (1, x − origin)."""
-    total = np.zeros(())
+def variance_spread(moments: ClassMoments, whitening: Whitening, dtype: np.dtype) -> np.ndarray:
+    """Σ p_h (Σ − Σ_h) Σ⁻¹ (Σ − Σ_h), from each slice's moment of (1, x − origin).
+
+    Products in the sums' own `dtype` round by less than the sums did, as Σ − Σ_h is the smaller.
+    """
+    root, covariance, total = None, np.eye(moments.width - 1), None
+    if whitening.root is not None:
+        root, pooled = whitening.root.astype(dtype), moments.pooled()
+        covariance = about_the_mean(pooled, pooled[0, 1:])
     for label in range(len(moments.triangles)):
         if (share := (affine := moments.moment(label))[0, 0]) > 0:
-            excess = in_frame(about_the_mean(affine, affine[0, 1:] / share), frame) / share
-            excess[np.diag_indices(len(excess))] -= 1
-            total = total + share * (excess @ excess.T)
-    return total
+            mean, excess = affine[0, 1:] / share, affine[1:, 1:]
+            excess *= 1 / share
+            excess -= covariance
+            excess -= np.outer(mean, mean)
+            excess = np.multiply(excess, math.sqrt(share), out=np.empty(excess.shape, dtype))
+            factor = excess if root is None else root.T @ excess
+            total = total or GramSum(factor)
+            total.add(factor)
+    assert total
+    return total.triangle().dense()
 
 
 class StreamedVarianceSpread:
-    """The same as a SymmetricOperator: two passes a product, one for each factor.
+    """Σ p_h (I − Σ_h)² of white features, as a SymmetricOperator: a pass for each factor.
 
-    The stream's x is (1, x), and `slicing` numbers the slices.
+    The stream's x is (1, centred x), and `slicing` numbers the slices.
     """
 
-    def __init__(self, stream: Stream, slicing: FeatureMap, slices: int) -> None:
+    def __init__(
+        self, stream: Stream, slicing: FeatureMap, slices: int, whitening: Whitening
+    ) -> None:
         self._stream, self._slicing, self._slices = stream, slicing, slices
         self._dtype, width = stream.features.fields["x"].dtype, stream.features.fields["x"].width
         first = to_host(self._sum(ClassFanOut(np.eye(width, 1, dtype=self._dtype), slices)))
         shares = first[:, :1].clip(np.finfo(np.float32).tiny)
         present = 1.0 * (first[:, :1] > 0)
-        self._shares, self._means, self._present = to_device(
-            (shares, first[:, 1:] / shares, present), stream.device
+        self._shares, self._means, self._present, self._root = to_device(
+            (shares, first[:, 1:] / shares, present, whitening.root), stream.device
         )
 
     def __matmul__(self, block: Array) -> Array:
         xp, shares, means = namespace(block), self._shares, self._means
-        padded = xp.pad(block, ((1, 0), (0, 0))).astype(self._dtype)
+        padded = xp.pad(self._outward(block), ((1, 0), (0, 0))).astype(self._dtype)
         sums = self._sum(ClassFanOut(padded, self._slices))
-        once = self._present * (block - (sums[:, 1:] - means * sums[:, :1]) / shares)
+        within = self._whitened((sums[:, 1:] - means * sums[:, :1]) / shares)
+        once = self._present * (block - within)
         # Σ_h times a block is the moment of (1, x) times (−m_hᵀ block, block).
-        blocks = xp.concatenate([-(means * once).sum(axis=1, keepdims=True), once], axis=1)
-        return (shares * once).sum(axis=0) - self._sum(ClassFanIn(blocks.astype(self._dtype)))[1:]
+        blocks = self._outward(once)
+        blocks = xp.concatenate([-(means * blocks).sum(axis=1, keepdims=True), blocks], axis=1)
+        twice = self._sum(ClassFanIn(blocks.astype(self._dtype)))[1:]
+        return (shares * once).sum(axis=0) - self._whitened(twice)
+
+    def _outward(self, blocks: Array) -> Array:
+        return blocks if self._root is None else self._root @ blocks
+
+    def _whitened(self, sums: Array) -> Array:
+        return sums if self._root is None else self._root.T @ sums
 
     def _sum(self, statistic: ClassFanOut | ClassFanIn) -> Array:
         return self._stream.run_on_device(Pass((statistic,), (self._slicing,)))[0]
 
 
+def leading_pairs(matrix: np.ndarray, rank: int, *, signed: bool) -> Eigenpairs:
+    """By magnitude. Unless the matrix is `signed`, no eigenvalue is below zero."""
+    last = len(matrix) - 1
+    ranges = [(last + 1 - rank, last)] + [(0, rank - 1)] * signed
+    if 8 * rank > last:
+        ranges = [(0, last)]
+    values, vectors = zip(*(eigh(matrix, subset_by_index=each) for each in ranges), strict=True)
+    return exact_pairs(np.hstack(values, dtype=float), np.hstack(vectors, dtype=float), rank)
+
+
 def exact_pairs(values: np.ndarray, vectors: np.ndarray, rank: int) -> Eigenpairs:
-    """The leading ones, by magnitude, of a whole decomposition."""
+    """The leading ones, by magnitude."""
     order = np.argsort(-abs(values), kind="stable")[:rank]
     return Eigenpairs(
         values[order], fix_signs(vectors[:, order]), np.zeros(rank), rank, True, rank, 0

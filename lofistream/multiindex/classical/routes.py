@@ -2,11 +2,11 @@
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
+from scipy.linalg import eigvalsh
 
 from lofistream.arrays.tile import placeholder
 from lofistream.data.selection import Window
@@ -27,28 +27,28 @@ from lofistream.multiindex.classical.matrices import (
     StreamedVarianceSpread,
     about_the_mean,
     exact_pairs,
-    frame_of,
-    in_frame,
+    leading_pairs,
     mean_spread,
     variance_spread,
 )
-from lofistream.multiindex.eigenvectors.search import SCALAR, Applied, Problem, Search
+from lofistream.multiindex.eigenvectors.search import SCALAR, Problem, Search
 from lofistream.multiindex.estimator import Steps
-from lofistream.multiindex.whitening import Frame, fit_frame, plan_frame, spanning
-from lofistream.sums.classes import ClassFanIn, ClassFanOut, ClassQuadratics
+from lofistream.multiindex.whitening import ROOT_WORK, Whitening, find_whitening, plan_whitening
+from lofistream.sums.classes import ClassFanIn, ClassFanOut, ClassMoments, ClassQuadratics
 from lofistream.sums.moments import Linear, Quadratic
 from lofistream.sums.spread import Covariance, Spread
 
 _PILOT_ROWS, _TYPICAL_STEPS = 4096, 12
-# The maps that give the real labels' slices or weights, and then any null labels'.
-Labellings = list[tuple[FeatureMap, ...]]
+_EIGENVALUE_WORK = 4  # operations, in units of the width cubed, at the rate of a product
+_DIFFERENCE = np.array([1.0, -1.0])[:, None, None]  # the units of a null weight
 
 
 @dataclass(frozen=True)
 class Solved:
-    frame: Frame
-    pairs: tuple[Eigenpairs, ...]  # for each labelling
+    whitening: Whitening
+    pairs: Eigenpairs
     passes: int
+    null: float = 0.0  # the largest |λ| under null labels
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,8 @@ class Route(ABC):
     rank: int
     whiten: bool
     slices: int
-    labellings: Labellings
+    labelling: FeatureMap  # which gives the labels' slices or weights
+    null: FeatureMap | None  # and the null labels' slices, or halves of those weights
     solver: SolverSettings
     seed: int
 
@@ -67,9 +68,8 @@ class Route(ABC):
     @abstractmethod
     def solve(self, features: Features, runner: Runner) -> Solved: ...
 
-    def _problem(self, index: int) -> Problem:
-        order = "magnitude" if self.kind == "phd" else "largest"
-        return Problem(self.labellings[index], SCALAR, 1 if index else self.rank, order)
+    def _stream(self, features: Features, runner: Runner) -> Stream:
+        return Stream(features, self.plan(features, runner.resources)["estimator"][1], runner)
 
 
 class Means(Route):
@@ -77,138 +77,180 @@ class Means(Route):
 
     def plan(self, features: Features, resources: Resources) -> Steps:
         width = features.fields["x"].width
-        client = Client(between=40 * width * (self.slices + width * self.whiten))
-        return {
-            "estimator": (
-                "dense",
-                plan_passes(features, [(self._pass(features), 1)], resources, client),
-            )
-        }
+        seconds = rates.solver_seconds(ROOT_WORK * width**3 * self.whiten, 1, "cpu")
+        client = Client(between=40 * width * (self.slices + width * self.whiten), seconds=seconds)
+        plan = plan_passes(features, [(self._pass(features), 1)], resources, client)
+        return {"estimator": ("dense", plan)}
 
     def solve(self, features: Features, runner: Runner) -> Solved:
-        x, (_, plan) = features.fields["x"], self.plan(features, runner.resources)["estimator"]
-        with Stream(features, plan, runner) as stream:
+        x = features.fields["x"]
+        with self._stream(features, runner) as stream:
             sums = stream.run(self._pass(features))
         if self.whiten:
-            frame = spanning(frame_of(sums[0], x.width, x.dtype), self.rank)
-            cross = frame.root.T @ sums[0].matrix[: x.width, x.width :] / features.rows  # type: ignore[union-attr]
-            shares = sums[0].mean[x.width :]
+            mean, shares = np.split(sums[0].mean, [x.width])
+            covariance, cross = np.hsplit(sums[0].matrix[: x.width] / features.rows, [x.width])
+            whitening = Whitening.of(mean, covariance, x.dtype, self.rank)
         else:
-            frame, shares = Frame(sums[0].sum(axis=0)), sums[1].mean
-            cross = sums[0].T - np.outer(frame.mean, shares)  # type: ignore[arg-type]
-        left, sizes, _ = np.linalg.svd(mean_spread(cross, shares), full_matrices=False)
-        return Solved(frame, (exact_pairs(sizes**2, left, self.rank),), stream.passes)
+            mean, shares = sums[0].sum(axis=0), sums[1].mean
+            whitening, cross = Whitening(mean), sums[0].T - np.outer(mean, shares)
+        factor = mean_spread(whitening.whitened(cross.T).T, shares)
+        left, sizes, _ = np.linalg.svd(factor, full_matrices=False)
+        return Solved(whitening, exact_pairs(sizes**2, left, self.rank), stream.passes)
 
     def _pass(self, features: Features) -> Pass:
         both = Covariance(("x", "w"), features.fields["x"].dtype.name)
-        return Pass((both,) if self.whiten else (Linear(), Spread("w")), self.labellings[0])
+        return Pass((both,) if self.whiten else (Linear(), Spread("w")), (self.labelling,))
 
 
 class Formed(Route):
-    """SAVE and pHd, with one pass for each labelling. Whitening is done on the sums."""
+    """SAVE and pHd from d×d sums of (1, x − origin), which are centred and whitened afterwards."""
+
+    @abstractmethod
+    def passes(self, origin: np.ndarray) -> list[Pass]: ...
+
+    @abstractmethod
+    def from_sums(self, stream: Stream, origin: np.ndarray) -> Solved: ...
 
     def plan(self, features: Features, resources: Resources) -> Steps:
         x = features.fields["x"]
-        work = self._work(x.width)
-        client = Client(between=64 * x.width**2, seconds=rates.solver_seconds(work, 0, "cpu"))
-        passes = [(each, 1) for each in self._passes(placeholder(x.width, dtype=x.dtype))]
+        origin = placeholder(x.width, dtype=x.dtype)
+        seconds = rates.solver_seconds(self._work(origin), 1, "cpu")
+        client = Client(between=64 * x.width**2, seconds=seconds)
+        passes = [(each, 1) for each in self.passes(origin)]
         return {"estimator": ("dense", plan_passes(features, passes, resources, client))}
 
     def solve(self, features: Features, runner: Runner) -> Solved:
-        x, (_, plan) = features.fields["x"], self.plan(features, runner.resources)["estimator"]
-        pilot = Features(
-            Window(features.source.only("x"), 0, min(_PILOT_ROWS, features.rows)), features.maps
-        )
-        origin = run_once(pilot, Pass((Spread(),)), runner)[0].mean.astype(x.dtype)
-        solved = Solved(Frame(), (), 0)
-        with Stream(features, plan, runner) as stream:
-            for index, work in enumerate(self._passes(origin)):
-                solve = partial(self._add, solved, stream, work, origin)
-                solved = stream.once(f"labelling-{index}", solve)
-        return solved
+        first = Window(features.source.only("x"), 0, min(_PILOT_ROWS, features.rows))
+        (pilot,) = run_once(Features(first, features.maps), Pass((Spread(),)), runner)
+        with self._stream(features, runner) as stream:
+            return self.from_sums(stream, pilot.mean.astype(features.fields["x"].dtype))
 
-    def _passes(self, origin: np.ndarray) -> list[Pass]:
-        slices = ClassQuadratics(len(origin) + 1, self.slices)
-        sums: list[Any] = [(slices if self.kind == "save" else Quadratic(),)] * len(self.labellings)
-        if self.kind == "phd":
-            sums[0] += (Gram(),)
-        return [
-            Pass(each, (*labelling, Affine(origin)))
-            for each, labelling in zip(sums, self.labellings, strict=True)
-        ]
+    def _whitening(self, pooled: np.ndarray, origin: np.ndarray) -> Whitening:
+        """From the moment of all rows, or only its first row if x is taken to be white."""
+        step = pooled[0, 1:]
+        if not self.whiten:
+            return Whitening(origin + step)
+        return Whitening.of(origin + step, about_the_mean(pooled, step), origin.dtype, self.rank)
 
-    def _add(self, earlier: Solved, stream: Stream, work: Pass, origin: np.ndarray) -> Solved:
-        moments, *plain = stream.run(work)
-        frame = earlier.frame
-        with client_threads(self._work(len(origin))):
-            if frame.mean is None:
-                pooled = plain[0] if plain else moments.pooled()
-                frame = Frame(origin + pooled[0, 1:])
-                if self.whiten:
-                    covariance = about_the_mean(pooled, pooled[0, 1:])
-                    frame = Frame.whitening(origin + pooled[0, 1:], covariance, origin.dtype)
-            if self.kind == "save":
-                matrix = variance_spread(moments, spanning(frame, self.rank))
-            else:
-                matrix = in_frame(about_the_mean(moments, frame.mean - origin), frame)
-            pairs = exact_pairs(*np.linalg.eigh(matrix), self.rank)
-        return Solved(spanning(frame, self.rank), (*earlier.pairs, pairs), stream.passes)
+    def _work(self, origin: np.ndarray) -> float:
+        own = 3 * self.slices if self.kind == "save" else _EIGENVALUE_WORK
+        each = (own + 4 * self.whiten + _EIGENVALUE_WORK) * origin.itemsize / 4
+        return ((1 + bool(self.null)) * each + ROOT_WORK * self.whiten) * len(origin) ** 3
 
-    def _work(self, width: int) -> float:
-        return len(self.labellings) * (30 + 10 * self.slices * (self.kind == "save")) * width**3
+
+class FormedVariances(Formed):
+    """SAVE: a pass for the labels' slices, and one for the null labels'."""
+
+    def passes(self, origin: np.ndarray) -> list[Pass]:
+        sums = (ClassQuadratics(len(origin) + 1, self.slices),)
+        return [Pass(sums, (each, Affine(origin))) for each in (self.labelling, self.null) if each]
+
+    def from_sums(self, stream: Stream, origin: np.ndarray) -> Solved:
+        def matrix(moments: ClassMoments, whitening: Whitening) -> np.ndarray:
+            return _white(
+                variance_spread(moments, whitening, origin.dtype), whitening, origin.dtype
+            )
+
+        def real() -> Solved:
+            (moments,) = stream.run(passes[0])
+            whitening = self._whitening(moments.pooled(), origin)
+            with client_threads(self._work(origin)):
+                pairs = leading_pairs(matrix(moments, whitening), self.rank, signed=False)
+            return Solved(whitening, pairs, 1)
+
+        passes = self.passes(origin)
+        solved = stream.once("labels", real)
+        if not self.null:
+            return solved
+        (moments,) = stream.run(passes[1])
+        with client_threads(self._work(origin)):
+            return replace(solved, passes=2, null=_largest(matrix(moments, solved.whitening)))
+
+
+class FormedHessian(Formed):
+    """pHd: one pass, since the sums of two random halves give the null labels' too."""
+
+    def passes(self, origin: np.ndarray) -> list[Pass]:
+        maps = (self.labelling, self.null) if self.null else (self.labelling,)
+        sums = (Gram() if self.whiten else Spread(), *map(Quadratic, range(len(maps))))
+        return [Pass(sums, (*maps, Affine(origin)))]
+
+    def from_sums(self, stream: Stream, origin: np.ndarray) -> Solved:
+        plain, *halves = stream.run(*self.passes(origin))
+        whitening = self._whitening(plain if self.whiten else plain.mean[None], origin)
+        step = whitening.mean - origin
+        with client_threads(self._work(origin)):
+            halves = [_white(about_the_mean(h, step), whitening, origin.dtype) for h in halves]
+            null = _largest(halves[0] - halves[1]) if self.null else 0.0
+            return Solved(whitening, leading_pairs(sum(halves), self.rank, signed=True), 1, null)
 
 
 class Streamed(Route):
-    """SAVE and pHd by Lanczos, on features that have been centred and perhaps whitened."""
+    """SAVE and pHd by Lanczos on the rows."""
 
     def plan(self, features: Features, resources: Resources) -> Steps:
-        x = features.fields["x"]
-        steps, white = plan_frame(features, resources, whiten=self.whiten)
+        steps, whitening = plan_whitening(features, resources, whiten=self.whiten)
         if not self.whiten:
-            steps = {
-                "estimator mean": ("", plan_passes(features, [(Pass((Spread(),)), 1)], resources))
-            }
-            white = features.then(*Frame(placeholder(x.width)).maps(x.dtype))
-        return steps | {"estimator": ("matrix-free", self._plan(white, resources))}
+            plan = plan_passes(features, [(Pass((Spread(),)), 1)], resources)
+            steps = {"estimator mean": ("", plan)}
+            whitening = Whitening(placeholder(features.fields["x"].width))
+        search = self._search(features, whitening)
+        return steps | {"estimator": ("matrix-free", self._plan(search, resources))}
 
     def solve(self, features: Features, runner: Runner) -> Solved:
-        frame = fit_frame(features, runner, self.rank, whiten=self.whiten)
+        whitening = find_whitening(features, runner, self.rank, whiten=self.whiten)
         if not self.whiten:
-            frame = Frame(run_once(features, Pass((Spread(),)), runner)[0].mean)
-        white = features.then(*frame.maps(features.fields["x"].dtype))
-        search, plan = self._search(white), self._plan(white, runner.resources)
+            whitening = Whitening(run_once(features, Pass((Spread(),)), runner)[0].mean)
+        search = self._search(features, whitening)
 
-        def solve(stream: Stream, problem: Problem) -> Eigenpairs:
-            operator = StreamedVarianceSpread(stream, problem.weighing[0], self.slices)
-            return search.iterate(stream, Applied(operator.__matmul__), problem)
+        def of_variances(stream: Stream, problem: Problem) -> Eigenpairs:
+            operator = StreamedVarianceSpread(stream, *problem.weighing, self.slices, whitening)
+            return search.iterate(stream, operator, problem)
 
-        with Stream(self._streamed(white), plan, runner) as stream:
-            pairs = tuple(
-                search.solve(stream, problem, f"labelling-{index}")
+        with Stream(self._streamed(search), self._plan(search, runner.resources), runner) as stream:
+            pairs, *nulls = (
+                search.solve(stream, problem, name)
                 if self.kind == "phd"
-                else stream.once(f"labelling-{index}", partial(solve, stream, problem))
-                for index, problem in enumerate(map(self._problem, range(len(self.labellings))))
+                else stream.once(name, partial(of_variances, stream, problem))
+                for name, problem in zip(("labels", "null"), self._problems, strict=False)
             )
-        return Solved(frame, pairs, stream.passes + 1)
+        null = max((abs(each.values[0]) for each in nulls), default=0.0)
+        return Solved(whitening, pairs, stream.passes + 1, null)
 
-    def _search(self, white: Features) -> Search:
-        return Search("matrix-free", white, View(), self.solver, self.seed)
+    @property
+    def _problems(self) -> list[Problem]:
+        order = "magnitude" if self.kind == "phd" else "largest"
+        real = Problem((self.labelling,), SCALAR, self.rank, order)
+        if not self.null:
+            return [real]
+        if self.kind == "phd":
+            return [real, Problem((self.labelling, self.null), _DIFFERENCE, 1, order)]
+        return [real, Problem((self.null,), SCALAR, 1, order)]
 
-    def _streamed(self, white: Features) -> Features:
-        x = white.fields["x"]
-        return white.then(Affine(np.zeros(x.width, x.dtype))) if self.kind == "save" else white
+    def _search(self, features: Features, whitening: Whitening) -> Search:
+        centred = whitening.centred(features)
+        return Search("matrix-free", centred, View(), self.solver, self.seed, whitening)
 
-    def _plan(self, white: Features, resources: Resources) -> Plan:
-        search, problems = (
-            self._search(white),
-            list(map(self._problem, range(len(self.labellings)))),
-        )
+    def _streamed(self, search: Search) -> Features:
+        x = search.features.fields["x"]
+        return search.features.then(*[Affine(np.zeros(x.width, x.dtype))] * (self.kind == "save"))
+
+    def _plan(self, search: Search, resources: Resources) -> Plan:
+        problems = self._problems
         if self.kind == "phd":
             return search.plan(problems, [], resources)
-        lanczos, x = search.lanczos(problems[0]), white.fields["x"]
+        lanczos, x = search.lanczos(problems[0]), search.features.fields["x"]
         blocks = placeholder(self.slices, x.width + 1, lanczos.block, dtype=x.dtype)
         steps = len(problems) * min(_TYPICAL_STEPS, math.ceil(x.width / lanczos.block))
         both = (ClassFanOut(blocks[0], self.slices), ClassFanIn(blocks))
         passes = [(Pass((each,), problems[0].weighing), steps) for each in both]
-        client = Client(held=lanczos.nbytes + 40 * blocks.size)
-        return plan_passes(self._streamed(white), passes, resources, client)
+        client = Client(held=lanczos.nbytes + 56 * blocks.size + search.whitening.nbytes)
+        return plan_passes(self._streamed(search), passes, resources, client)
+
+
+def _white(moment: np.ndarray, whitening: Whitening, dtype: np.dtype) -> np.ndarray:
+    return whitening.whitened(whitening.whitened(moment.astype(dtype, copy=False)).T)
+
+
+def _largest(matrix: np.ndarray) -> float:
+    return float(abs(eigvalsh(matrix, driver="evd")).max())

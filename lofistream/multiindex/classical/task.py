@@ -9,17 +9,32 @@ import numpy as np
 from pydantic import Field as Setting
 
 from lofistream.arrays.tile import Field, placeholder
+from lofistream.engine.choosing import first_fitting
 from lofistream.engine.passes import Features
 from lofistream.engine.resources import Resources
 from lofistream.engine.runner import Runner
-from lofistream.errors import BudgetError, InputError
+from lofistream.errors import InputError
 from lofistream.features.base import FeatureMap
 from lofistream.features.weights import Weigh
 from lofistream.lofi.labelling import constant_label, label_spread
-from lofistream.multiindex.classical.matrices import RandomSigns
-from lofistream.multiindex.classical.routes import Formed, Labellings, Means, Route, Streamed
+from lofistream.lofi.layers.routes import route_names
+from lofistream.multiindex.classical.matrices import RandomHalves
+from lofistream.multiindex.classical.routes import (
+    FormedHessian,
+    FormedVariances,
+    Means,
+    Route,
+    Streamed,
+)
 from lofistream.multiindex.eigenvectors.search import unconverged
-from lofistream.multiindex.estimator import EstimatorSettings, EstimatorTask, Recovery, Setup, Steps
+from lofistream.multiindex.estimator import (
+    EstimatorSettings,
+    EstimatorTask,
+    Recovery,
+    Setup,
+    Steps,
+    check_sizes,
+)
 from lofistream.multiindex.slices import (
     MOST_SLICES,
     SliceNumbers,
@@ -28,14 +43,12 @@ from lofistream.multiindex.slices import (
     slice_edges,
     sorted_labels,
 )
-from lofistream.multiindex.whitening import check_sizes, planned_output
+from lofistream.multiindex.whitening import planned_output
 from lofistream.settings import Count
 
 _NAMES = {"sir": "SIR", "save": "SAVE", "phd": "pHd"}
 _POOL = 4096
-_SLACK = (
-    3.0  # standard deviations, by which a singular value of Gaussian noise may be above its mean
-)
+_SLACK = 3.0  # standard deviations, by which noise's top singular value may be above its mean
 
 
 class ClassicalSettings(EstimatorSettings):
@@ -48,8 +61,8 @@ class ClassicalSettings(EstimatorSettings):
     whiten: bool = True
     """Whiten x, and drop constant and dependent columns. With false, x is taken to be white."""
     null_labels: bool = True
-    """SAVE and pHd solve again with null labels, to measure their noise edge. False halves the
-    work, but heavy tails can then pass for directions."""
+    """SAVE and pHd solve again with null labels, to measure their noise edge. False saves up to
+    half the work, but heavy tails can then pass for directions."""
 
     def task(self, setup: Setup) -> "ClassicalTask":
         return ClassicalTask(self, setup)
@@ -91,12 +104,11 @@ class ClassicalTask(EstimatorTask):
         route, steps = self._route(features, runner.resources, edges, pool, mean)
         runner.progress.step(f"estimator: {_NAMES[kind]}, {steps['estimator'][0]} route")
         solved = route.solve(features, runner)
-        pairs, *nulls = solved.pairs
-        width = len(pairs.vectors)
+        pairs, width = solved.pairs, len(solved.pairs.vectors)
         edge = scale * _gaussian_edge(kind, width, features.rows, len(edges) + 1)
-        for null in nulls:  # two draws of a largest eigenvalue differ by about d^(−2/3)
-            margin = math.exp((3 if kind == "phd" else 5) * max(width, 8) ** (-2 / 3))
-            edge = max(edge, margin * abs(null.values[0]))
+        # Two draws of a largest eigenvalue differ by about d^(−2/3).
+        margin = math.exp((3 if kind == "phd" else 5) * max(width, 8) ** (-2 / 3))
+        edge = max(edge, margin * solved.null)
         found = int((abs(pairs.values) > edge).sum())
         facts: dict[str, Any] = {
             "route": steps["estimator"][0],
@@ -114,8 +126,8 @@ class ClassicalTask(EstimatorTask):
                 f"inside the noise edge, {edge:.3g}. Its directions may be noise; more rows, or "
                 "another estimator, may reveal some.",
             )
-        maps = solved.frame.maps(features.fields["x"].dtype, pairs.vectors)
-        return Recovery(kind, maps, solved.frame.basis(pairs.vectors), facts, doubts=doubts)
+        maps = solved.whitening.maps(features.fields["x"].dtype, pairs.vectors)
+        return Recovery(kind, maps, solved.whitening.basis(pairs.vectors), facts, doubts=doubts)
 
     def _check_slices(self, slices: int) -> None:
         if self.settings.kind == "sir" and self.settings.rank >= slices:
@@ -134,22 +146,23 @@ class ClassicalTask(EstimatorTask):
     ) -> tuple[Route, Steps]:
         """Dense, where that fits."""
         settings, solver, seed = self.settings, self.setup.solver, self.setup.seed("solver")
-        slices, null = len(edges) + 1, self.setup.seed("rows", "null")
-        labellings: Labellings = [(SliceNumbers(edges),), (SliceNumbers(edges, pool, null),)]
-        if settings.kind == "phd":
-            labellings = [(Weigh(offset=mean),), (Weigh(offset=mean), RandomSigns(null))]
-        labellings = labellings[: 1 + settings.null_labels]
-        ways: dict[str, Any] = {"dense": Formed, "matrix-free": Streamed}
-        if settings.kind == "sir":
-            labellings, ways = [(SliceWeights(edges, np.eye(slices)),)], dict.fromkeys(ways, Means)
-        how = (settings.kind, settings.rank, settings.whiten, slices, labellings, solver, seed)
-        if solver.route != "matrix-free":
-            try:
-                return (route := ways["dense"](*how)), route.plan(features, resources)
-            except BudgetError:
-                if solver.route == "dense":
-                    raise
-        return (route := ways["matrix-free"](*how)), route.plan(features, resources)
+        slices, random = len(edges) + 1, (self.setup.seed("rows", "null"), self.setup.copies)
+        kinds: dict[str, tuple[Any, ...]] = {
+            "sir": (Means, Means, SliceWeights(edges, np.eye(slices)), None),
+            "save": (
+                FormedVariances,
+                Streamed,
+                SliceNumbers(edges),
+                SliceNumbers(edges, pool, *random),
+            ),
+            "phd": (FormedHessian, Streamed, Weigh(offset=mean), RandomHalves(*random)),
+        }
+        dense, matrix_free, labelling, null = kinds[settings.kind]
+        null = null if settings.null_labels else None
+        how = (settings.kind, settings.rank, settings.whiten, slices, labelling, null, solver, seed)
+        routes = {"dense": dense(*how), "matrix-free": matrix_free(*how)}
+        ways = [routes[name] for name in route_names(solver.route)]
+        return first_fitting(ways, lambda route: (route, route.plan(features, resources)))
 
 
 def _gaussian_edge(kind: str, width: int, rows: int, slices: int) -> float:

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from lofistream.arrays.cost import Cost, sum_cost
-from lofistream.arrays.counter import random_choices
 from lofistream.arrays.device import Array, namespace, to_host
 from lofistream.arrays.kernels import matmul
 from lofistream.arrays.tile import Field, Fields, Tile
 from lofistream.engine.passes import Statistic
 from lofistream.features.base import FeatureMap
+from lofistream.features.fluctuations import row_choices
 from lofistream.multiindex.slices import slice_of
 
 _DOUBLE = np.dtype(np.float64)
@@ -27,8 +27,7 @@ class Fold(FeatureMap):
     copies: int = 1  # consecutive rows that are one example
 
     def __call__(self, tile: Tile) -> Tile:
-        numbers = namespace(tile["y"]).arange(tile.start, tile.start + len(tile)) // self.copies
-        held = random_choices(self.seed, numbers, 1, self.folds) == self.index
+        held = row_choices(tile, self.seed, self.copies, 1, self.folds) == self.index
         return tile.updated(held=held[:, 0], w=tile["w"] * ~held)
 
     def fields(self, before: Fields) -> Fields:

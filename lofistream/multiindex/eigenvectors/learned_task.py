@@ -16,9 +16,16 @@ from lofistream.engine.stream import Stream
 from lofistream.features.base import FeatureMap
 from lofistream.multiindex.eigenvectors.search import unconverged
 from lofistream.multiindex.eigenvectors.weight_learning import MOST_MATRIX_RANK, ROUNDS, Learning
-from lofistream.multiindex.estimator import EstimatorSettings, EstimatorTask, Recovery, Setup, Steps
+from lofistream.multiindex.estimator import (
+    EstimatorSettings,
+    EstimatorTask,
+    Recovery,
+    Setup,
+    Steps,
+    check_sizes,
+)
 from lofistream.multiindex.slices import MOST_SLICES
-from lofistream.multiindex.whitening import check_sizes, fit_frame, plan_frame, planned_output
+from lofistream.multiindex.whitening import find_whitening, plan_whitening, planned_output
 from lofistream.settings import Count
 
 
@@ -59,15 +66,14 @@ class LearnedTask(EstimatorTask):
     def plan(self, features: Features, resources: Resources) -> Steps:
         learning = self.learning
         check_sizes(features, self.setup, learning.rank, whiten=learning.whitened)
-        steps, white = plan_frame(features, resources, whiten=learning.whitened)
-        search, plan = learning.choose(white, resources, last=True)
+        steps, whitening = plan_whitening(features, resources, whiten=learning.whitened)
+        search, plan = learning.choose(features, resources, whitening, last=True)
         return steps | {"estimator": (search.name, plan)}
 
     def fit(self, features: Features, runner: Runner, scratch: Path | None) -> Recovery:
         learning, dtype = self.learning, features.fields["x"].dtype
-        frame = fit_frame(features, runner, learning.rank, whiten=learning.whitened)
-        white = features.then(*frame.maps(dtype))
-        search, plan = learning.choose(white, runner.resources, last=True)
+        whitening = find_whitening(features, runner, learning.rank, whiten=learning.whitened)
+        search, plan = learning.choose(features, runner.resources, whitening, last=True)
         with Stream(search.features, plan, runner) as stream:
             learned = learning.learn(stream, search, runner)
             runner.progress.step("estimator: finding eigenvectors on all the rows")
@@ -91,5 +97,5 @@ class LearnedTask(EstimatorTask):
                 'needs "sir".',
             )
         history = {"held_out_overlap": np.array([each.overlap for each in learned.rounds])}
-        maps = frame.maps(dtype, directions)
-        return Recovery("learned", maps, frame.basis(directions), facts, history, doubts)
+        maps = whitening.maps(dtype, directions)
+        return Recovery("learned", maps, whitening.basis(directions), facts, history, doubts)

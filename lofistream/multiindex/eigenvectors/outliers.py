@@ -31,6 +31,7 @@ from lofistream.multiindex.estimator import Setup
 from lofistream.multiindex.slices import sorted_labels
 from lofistream.multiindex.theory.preprocessing import CLIP, OptimalWeights, optimal_weights
 from lofistream.multiindex.theory.recovery import threshold
+from lofistream.multiindex.whitening import Whitening
 
 _NODES = 1024  # quantiles of the label that stand for its law
 
@@ -116,7 +117,9 @@ class OptimalSearch:
         weighing = (*decoding(self.setup.labels), OptimalWeigh(weights, form, len(units)))
         return Problem(weighing, units, count)
 
-    def choose(self, features: Features, resources: Resources) -> tuple[Search, Plan]:
+    def choose(
+        self, features: Features, whitening: Whitening, resources: Resources
+    ) -> tuple[Search, Plan]:
         problem = self.problem
 
         def plan(search: Search) -> Plan:
@@ -125,10 +128,12 @@ class OptimalSearch:
             checking = self._pulling(search, vectors, placeholder(count, coordinates, coordinates))
             return search.plan([problem], [(checking, 1)], resources)
 
-        return choose_search(features, self.setup.solver, self.setup.seed("solver"), plan)
+        return choose_search(
+            features, whitening, self.setup.solver, self.setup.seed("solver"), plan
+        )
 
-    def fit(self, features: Features, runner: Runner) -> Outliers:
-        search, plan = self.choose(features, runner.resources)
+    def fit(self, features: Features, whitening: Whitening, runner: Runner) -> Outliers:
+        search, plan = self.choose(features, whitening, runner.resources)
         with Stream(search.features, plan, runner) as stream:
             return stream.once("outliers", partial(self._find, stream, search, runner))
 
@@ -157,6 +162,5 @@ class OptimalSearch:
         return Outliers(problem, pairs, separations, count, *facts, stream.passes)
 
     def _pulling(self, search: Search, vectors: np.ndarray, reactions: np.ndarray) -> Pass:
-        dtype = search.features.fields["x"].dtype
-        scoring = search.view.projection(vectors.reshape(search.width, -1).astype(dtype, "C"))
+        scoring = search.scoring(vectors.reshape(search.width, -1))
         return Pass((Pulls(self.problem.units, reactions),), (*self.problem.weighing, scoring))

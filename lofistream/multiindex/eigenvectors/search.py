@@ -6,6 +6,7 @@ T(y) = Σ_a w_a(y) E_a for fixed symmetric `units` E_a. With one coordinate, L i
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
@@ -13,17 +14,20 @@ from lofistream.arrays.cost import Cost
 from lofistream.arrays.device import Array, to_device
 from lofistream.arrays.tile import Fields, Tile, placeholder
 from lofistream.engine import rates
+from lofistream.engine.choosing import all_fitting, first_fitting
 from lofistream.engine.passes import Features, Pass, Statistic
 from lofistream.engine.plan import Plan
 from lofistream.engine.planner import Client, plan_passes
 from lofistream.engine.resources import Resources, client_threads
 from lofistream.engine.stream import Stream
-from lofistream.errors import BudgetError
 from lofistream.features.base import FeatureMap
 from lofistream.features.views import View
 from lofistream.linalg.convergence import Goal
 from lofistream.linalg.lanczos import Eigenpairs, Lanczos
+from lofistream.linalg.operator import SymmetricOperator
+from lofistream.lofi.layers.routes import DENSE_STEPS, route_names, streamed_on
 from lofistream.lofi.settings import SolverSettings
+from lofistream.multiindex.whitening import Whitening
 from lofistream.sums.moments import Product, Quadratic
 
 SCALAR = np.ones((1, 1, 1))  # the units of a scalar weight
@@ -64,7 +68,7 @@ class MatrixProduct(Product):
 
 
 @dataclass(frozen=True)
-class Applied:
+class _Applied:
     """A function of a block, as a SymmetricOperator."""
 
     function: Callable[[Array], Array]
@@ -90,35 +94,52 @@ class Search:
     view: View
     solver: SolverSettings
     seed: int
+    whitening: Whitening  # of x, whose features are only centred
     roomy: bool = True  # whether the Lanczos basis may grow well past its least size
 
     @property
     def width(self) -> int:
+        """Of the white features, which eigenvectors are in."""
+        return self.whitening.width(self._streamed_width)
+
+    @property
+    def _streamed_width(self) -> int:
         return self.view.feature_count(self.features.fields["x"])
+
+    def scoring(self, directions: np.ndarray) -> FeatureMap:
+        """From the streamed rows to their scores along white directions."""
+        dtype = self.features.fields["x"].dtype
+        return self.view.projection(self.whitening.outward(directions).astype(dtype, "C"))
 
     def solve(self, stream: Stream, problem: Problem, name: str) -> Eigenpairs:
         """Vectors are [feature · coordinate, direction]. `name` is that of its checkpoints."""
-        units, width = to_device(problem.units, stream.device), self.width
+        units, root = to_device((problem.units, self.whitening.root), stream.device)
+
+        def streamed(block: Array) -> Array:
+            work = Pass((self._product(block, units),), problem.weighing)
+            return stream.run_on_device(work)[0]
+
+        def formed(moments: list[Array], block: Array) -> Array:
+            shape = (len(block), units.shape[1], -1)
+            terms = (units[a] @ (c @ block).reshape(shape) for a, c in enumerate(moments))
+            return sum(term.reshape(block.shape) for term in terms)
+
+        def whitened(multiply: Callable[[Array], Array], block: Array) -> Array:
+            flat = block.reshape(self.width, -1)  # [feature, coordinate · column]
+            product = multiply(flat) if root is None else root.T @ multiply(root @ flat)
+            return product.reshape(block.shape)
 
         def compute() -> Eigenpairs:
-            def streamed(block: Array) -> Array:
-                work = Pass((self._product(block.reshape(width, -1), units),), problem.weighing)
-                return stream.run_on_device(work)[0].reshape(block.shape)
-
-            def formed(block: Array) -> Array:
-                flat, shape = block.reshape(width, -1), (width, units.shape[1], -1)
-                terms = (units[a] @ (c @ flat).reshape(shape) for a, c in enumerate(moments))
-                return sum(term.reshape(block.shape) for term in terms)
-
-            dense = self.name == "dense"
-            moments = stream.run_on_device(_forming(problem)) if dense else []
-            return self.iterate(stream, Applied(formed if dense else streamed), problem)
+            multiply: Callable[[Array], Array] = streamed
+            if self.name == "dense":
+                multiply = partial(formed, stream.run_on_device(_forming(problem)))
+            return self.iterate(stream, _Applied(partial(whitened, multiply)), problem)
 
         return stream.once(f"{name}-{self.name}", compute)
 
-    def iterate(self, stream: Stream, operator: Applied, problem: Problem) -> Eigenpairs:
+    def iterate(self, stream: Stream, operator: SymmetricOperator, problem: Problem) -> Eigenpairs:
         lanczos = self.lanczos(problem)
-        most = 10_000 if self.name == "dense" else self.solver.max_passes
+        most = DENSE_STEPS if self.name == "dense" else self.solver.max_passes
         with client_threads(self.step_work(problem)), stream.keeping("lanczos") as keeper:
             return lanczos.solve(operator, lanczos.start(stream.device), most, keeper=keeper)
 
@@ -138,9 +159,9 @@ class Search:
     def step_work(self, problem: Problem) -> float:
         """The solver's float32 operations from one product to the next."""
         lanczos = self.lanczos(problem)
-        work = 16 * lanczos.dimension * lanczos.capacity * lanczos.block + 4 * lanczos.capacity**3
-        products = 4 * len(problem.units) * self.width * lanczos.dimension * max(lanczos.block, 32)
-        return work + products * (self.name == "dense")
+        work = lanczos.step_work(_TYPICAL_STEPS // 2)
+        matrices = len(problem.units) * (self.name == "dense") + 2 * bool(self.whitening.nbytes)
+        return work + 4 * matrices * self.width * lanczos.dimension * max(lanczos.block, 32)
 
     def plan(self, problems: Sequence[Problem], further: Passes, resources: Resources) -> Plan:
         passes, held, between, seconds = list(further), 0, 0, 0.0
@@ -153,11 +174,12 @@ class Search:
                 passes.append((_forming(problem), 1))
                 between = max(between, lanczos.nbytes)
                 continue
-            block = placeholder(self.width, problem.units.shape[1] * lanczos.block)
+            block = placeholder(self._streamed_width, problem.units.shape[1] * lanczos.block)
             product = Pass((self._product(block, problem.units),), problem.weighing)
             passes.append((product, min(steps, self.solver.max_passes)))
             held = max(held, lanczos.nbytes)
-        return plan_passes(self.features, passes, resources, Client(held, between, seconds))
+        client = Client(held + self.whitening.nbytes, between, seconds)
+        return plan_passes(self.features, passes, resources, client)
 
     def _product(self, block: Array, units: Array) -> Statistic[Array]:
         block = block.astype(self.features.fields["x"].dtype, order="C")
@@ -171,21 +193,20 @@ def _forming(problem: Problem) -> Pass:
 
 
 def choose_search(
-    features: Features, solver: SolverSettings, seed: int, plan: Callable[[Search], Plan]
+    features: Features,
+    whitening: Whitening,
+    solver: SolverSettings,
+    seed: int,
+    plan: Callable[[Search], Plan],
 ) -> tuple[Search, Plan]:
     """The faster of the routes for which `plan` finds room."""
-    fitting, refusals = [], []
-    for name in ["dense", "matrix-free"] if solver.route == "auto" else [solver.route]:
-        streamed, view = (features, View()) if name == "dense" else features.viewed()
-        search = Search(name, streamed, view, solver, seed)
-        for each in (search, replace(search, roomy=False)):
-            try:
-                fitting.append((each, plan(each)))
-                break
-            except BudgetError as error:
-                refusals.append(error)
-    if not fitting:
-        raise min(refusals, key=lambda error: error.needed)
+    centred = whitening.centred(features)
+
+    def roomiest(name: str) -> tuple[Search, Plan]:
+        search = Search(name, *streamed_on(name, centred), solver, seed, whitening)
+        return first_fitting((search, replace(search, roomy=False)), lambda way: (way, plan(way)))
+
+    fitting = all_fitting(route_names(solver.route), roomiest)
     return min(fitting, key=lambda pair: pair[1].estimate.seconds)
 
 

@@ -24,12 +24,12 @@ from lofistream.multiindex.assumed_link import (
 from lofistream.multiindex.eigenvectors.bulk import leading_span
 from lofistream.multiindex.eigenvectors.outliers import OptimalSearch
 from lofistream.multiindex.eigenvectors.search import unconverged
-from lofistream.multiindex.estimator import EstimatorTask, Recovery, Setup, Steps
+from lofistream.multiindex.estimator import EstimatorTask, Recovery, Setup, Steps, check_sizes
 from lofistream.multiindex.second_fit import SecondFit
 from lofistream.multiindex.theory.preprocessing import CLIP, optimal_weights
 from lofistream.multiindex.theory.recovery import threshold
 from lofistream.multiindex.theory.spectrum import spectral_limit
-from lofistream.multiindex.whitening import check_sizes, fit_frame, plan_frame, planned_output
+from lofistream.multiindex.whitening import find_whitening, plan_whitening, planned_output
 from lofistream.user_code import UserFunction
 
 
@@ -68,15 +68,15 @@ class SpectralTask(EstimatorTask):
     def _plan_fit(self, features: Features, resources: Resources) -> Steps:
         search = self.search
         check_sizes(features, search.setup, search.link.rank, whiten=search.whitened)
-        steps, white = plan_frame(features, resources, whiten=search.whitened)
-        chosen, plan = search.choose(white, resources)
+        steps, whitening = plan_whitening(features, resources, whiten=search.whitened)
+        chosen, plan = search.choose(features, whitening, resources)
         return steps | {"estimator": (chosen.name, plan)}
 
     def _fit(self, features: Features, runner: Runner) -> Recovery:
         search, dtype, rank = self.search, features.fields["x"].dtype, self.search.link.rank
-        frame = fit_frame(features, runner, rank, whiten=search.whitened)
-        white = features.then(*frame.maps(dtype))
-        found, width = search.fit(white, runner), white.fields["x"].width
+        whitening = find_whitening(features, runner, rank, whiten=search.whitened)
+        found = search.fit(features, whitening, runner)
+        width = whitening.width(features.fields["x"].width)
         sizes = np.pad(np.sqrt(found.overlaps), (0, len(found.separations) - len(found.overlaps)))
         directions, sizes = leading_span(found.pairs.vectors, sizes, width, rank)
         count = found.directions
@@ -101,8 +101,8 @@ class SpectralTask(EstimatorTask):
             "eigenvalues": found.pairs.values,
             "separations": found.separations,
         } | ({"estimated_overlap": float((sizes**2).clip(0, 1).mean())} if count else {})
-        maps = frame.maps(dtype, directions)
-        return Recovery("spectral", maps, frame.basis(directions), facts, doubts=doubts)
+        maps = whitening.maps(dtype, directions)
+        return Recovery("spectral", maps, whitening.basis(directions), facts, doubts=doubts)
 
     def theory(self, dimension: int, rows: int) -> dict[str, Any]:
         search = self.search

@@ -37,6 +37,7 @@ from lofistream.multiindex.slices import (
     sorted_labels,
 )
 from lofistream.multiindex.theory.preprocessing import CLIP
+from lofistream.multiindex.whitening import Whitening
 from lofistream.naming import split_seed
 
 ROUNDS, MOST_MATRIX_RANK = 4, 4
@@ -99,12 +100,12 @@ class Learning:
         return cls(max(rank, 1), labels, rough, split_seed(seed, "learning"), copies=copies)
 
     def plan(self, features: Features, resources: Resources) -> Plan:
-        return self.choose(features, resources)[1]
+        return self.choose(features, resources, Whitening())[1]
 
     def table(self, features: Features, runner: Runner) -> tuple[np.ndarray, np.ndarray]:
         """The edges of the slices, and a filter's weight in each. Weights that are not centred go
         astray on features that are far from white, and only then are centred ones returned."""
-        search, plan = self.choose(features, runner.resources)
+        search, plan = self.choose(features, runner.resources, Whitening())
         with Stream(search.features, plan, runner) as stream:
             learned = self.learn(stream, search, runner)
         first, *later = (each.profile.energy.trace() for each in learned.rounds)
@@ -115,7 +116,12 @@ class Learning:
         return learned.edges, weights - learned.shares @ weights
 
     def choose(
-        self, features: Features, resources: Resources, *, last: bool = False
+        self,
+        features: Features,
+        resources: Resources,
+        whitening: Whitening,
+        *,
+        last: bool = False,
     ) -> tuple[Search, Plan]:
         """With `last`, for one more solve on all the rows."""
         edges = placeholder(slice_count(self.labels, self._wanted(features.rows)) - 1)
@@ -131,7 +137,7 @@ class Learning:
             measuring = _measuring(search, problems[0], basis, edges)
             return search.plan(problems, [(measuring, self.rounds)], resources)
 
-        return choose_search(features, self.solver, self.seed, plan)
+        return choose_search(features, whitening, self.solver, self.seed, plan)
 
     def learn(self, stream: Stream, search: Search, runner: Runner) -> Learned:
         ordered = sorted_labels(stream.features.source, split_seed(self.seed, "labels"), runner)
@@ -216,8 +222,7 @@ class Learning:
 
 
 def _measuring(search: Search, problem: Problem, basis: np.ndarray, edges: np.ndarray) -> Pass:
-    scoring = search.view.projection(basis.astype(search.features.fields["x"].dtype, "C"))
-    return Pass((HeldProfile(edges),), (*problem.weighing, scoring))
+    return Pass((HeldProfile(edges),), (*problem.weighing, search.scoring(basis)))
 
 
 def _overlap(bulk: Bulk, value: float, profile: Profile) -> float:

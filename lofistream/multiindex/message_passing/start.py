@@ -14,7 +14,7 @@ from lofistream.features.base import FeatureMap
 from lofistream.multiindex.eigenvectors.outliers import OptimalSearch
 from lofistream.multiindex.estimator import Setup, Steps, as_columns, nearest_basis
 from lofistream.multiindex.message_passing.iteration import Update
-from lofistream.multiindex.whitening import Frame
+from lofistream.multiindex.whitening import Whitening
 
 _RANDOM_OVERLAP = 0.01  # that a random start claims
 
@@ -40,7 +40,7 @@ class Starting:
     guess: np.ndarray | None
     side: np.ndarray | None
 
-    def plan(self, features: Features, resources: Resources) -> Steps:
+    def plan(self, features: Features, whitening: Whitening, resources: Resources) -> Steps:
         """Also refuses what needs a truth that is not known."""
         shape = (features.fields["x"].width, self.link.rank)
         if self.side is not None and not self.share:
@@ -64,12 +64,12 @@ class Starting:
                 )
         if self.kind != "spectral":
             return {}
-        search, plan = self._spectral.choose(features, resources)
+        search, plan = self._spectral.choose(features, whitening, resources)
         return {"estimator start": (search.name, plan)}
 
-    def point(self, features: Features, frame: Frame, runner: Runner) -> Start:
-        shape = (features.fields["x"].width, self.link.rank)
-        frame_width = shape[0] if frame.root is None else len(frame.root)
+    def point(self, features: Features, whitening: Whitening, runner: Runner) -> Start:
+        width = features.fields["x"].width
+        shape = (whitening.width(width), self.link.rank)
         root, identity = math.sqrt(shape[0]), np.eye(shape[1])
 
         def noise(name: str) -> np.ndarray:
@@ -78,13 +78,14 @@ class Starting:
         def hidden(directions: np.ndarray | None, share: float, name: str) -> np.ndarray:
             """√share·W + √(1 − share)·noise, at the size of W."""
             own = directions is not None
-            given = as_columns(directions if own else self.setup.teacher(), frame_width, name)
-            exact = root * nearest_basis(frame.inward(given))
+            given = as_columns(directions if own else self.setup.teacher(), width, name)
+            exact = root * nearest_basis(whitening.inward(given))
             return exact if own else math.sqrt(share) * exact + math.sqrt(1 - share) * noise(name)
 
         side = hidden(self.side, self.share, "side") if self.share else None
         prior = Update.prior(side, self.share, noise("field"))
-        if self.kind == "spectral" and (found := self._spectral.fit(features, runner)).count:
+        found = self._spectral.fit(features, whitening, runner) if self.kind == "spectral" else None
+        if found and found.count:
             estimate = root * found.posterior_mean()
             variance = identity - estimate.T @ estimate / shape[0]
             units = found.reaction @ found.problem.units

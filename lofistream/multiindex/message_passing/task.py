@@ -28,7 +28,14 @@ from lofistream.multiindex.assumed_link import (
     link_functions,
     too_few_rows,
 )
-from lofistream.multiindex.estimator import EstimatorTask, Recovery, Setup, Steps, overlap
+from lofistream.multiindex.estimator import (
+    EstimatorTask,
+    Recovery,
+    Setup,
+    Steps,
+    check_sizes,
+    overlap,
+)
 from lofistream.multiindex.message_passing.iteration import Iterate, Update
 from lofistream.multiindex.message_passing.maps import CavityScores, Denoise, Mean
 from lofistream.multiindex.message_passing.row_state import (
@@ -41,10 +48,9 @@ from lofistream.multiindex.second_fit import SecondFit
 from lofistream.multiindex.theory.evolution import bayes_error, state_evolution
 from lofistream.multiindex.theory.recovery import threshold
 from lofistream.multiindex.whitening import (
-    Frame,
-    check_sizes,
-    fit_frame,
-    plan_frame,
+    Whitening,
+    find_whitening,
+    plan_whitening,
     planned_output,
 )
 from lofistream.settings import Count
@@ -103,9 +109,9 @@ class AmpTask(EstimatorTask):
 
     def _plan_fit(self, features: Features, resources: Resources) -> Steps:
         check_sizes(features, self.setup, self.link.rank, whiten=self.settings.whiten)
-        steps, white = plan_frame(features, resources, whiten=self.settings.whiten)
-        steps |= self._starting.plan(white, resources)
-        steps["estimator"] = "", self._plan(white.then(*decoding(self.setup.labels)), resources)
+        steps, whitening = plan_whitening(features, resources, whiten=self.settings.whiten)
+        steps |= self._starting.plan(features, whitening, resources)
+        steps["estimator"] = "", self._plan(features, whitening, resources)
         if readout := self.setup.readout:
             x = features.fields["x"]
             scores = features.then(*self.planned(x))
@@ -116,10 +122,9 @@ class AmpTask(EstimatorTask):
 
     def _fit(self, features: Features, runner: Runner, scratch: Path) -> Recovery:
         dtype, rank = features.fields["x"].dtype, self.link.rank
-        frame = fit_frame(features, runner, rank, whiten=self.settings.whiten)
-        white = features.then(*frame.maps(dtype))
+        whitening = find_whitening(features, runner, rank, whiten=self.settings.whiten)
         teacher = self.setup.teacher()
-        start = self._starting.point(white, frame, runner)
+        start = self._starting.point(features, whitening, runner)
         update = Update(
             features.rows / len(start.estimate),
             self.settings.damping,
@@ -127,20 +132,20 @@ class AmpTask(EstimatorTask):
             not (self.link.noise or self.link.levels or self.link.sampler),
             *start.prior,
         )
-        streamed = white.then(*decoding(self.setup.labels))
-        with Stream(streamed, self._plan(streamed, runner.resources), runner) as stream:
-            state = self._iterate(stream, start, update, frame, teacher, scratch, runner)
+        plan = self._plan(features, whitening, runner.resources)
+        with Stream(self._streamed(features, whitening), plan, runner) as stream:
+            state = self._iterate(stream, start, update, whitening, teacher, scratch, runner)
         readout = None
         if self.setup.readout:  # on scores that are distributed as those of new rows
-            cavity = replace(_cavity(state, dtype), alone=True)
-            readout = self.setup.readout.fit(white.then(cavity), runner)
+            cavity = replace(_cavity(state, whitening, dtype), alone=True)
+            readout = self.setup.readout.fit(whitening.centred(features).then(cavity), runner)
         directions, strengths = state.strengths()
         facts, doubts = self._judged(state, update, strengths, features.rows)
         facts["passes"] = stream.passes
         names = ("estimated_overlap", "variance", "overlap", "overlaps", "overlap_matrix")
         history = dict(zip(names, state.history, strict=False))
-        maps = frame.maps(dtype, state.estimate / math.sqrt(len(state.estimate)))
-        return Recovery("amp", maps, frame.basis(directions), facts, history, doubts, readout)
+        maps = whitening.maps(dtype, state.estimate / math.sqrt(len(state.estimate)))
+        return Recovery("amp", maps, whitening.basis(directions), facts, history, doubts, readout)
 
     def theory(self, dimension: int, rows: int) -> dict[str, Any]:
         settings = self.settings
@@ -166,7 +171,11 @@ class AmpTask(EstimatorTask):
         asked = (settings.start, settings.start_overlap, settings.side_information, settings.whiten)
         return Starting(*asked, self.link, self.setup, self.guess, self.side)
 
-    def _plan(self, features: Features, resources: Resources) -> Plan:
+    def _streamed(self, features: Features, whitening: Whitening) -> Features:
+        return whitening.centred(features).then(*decoding(self.setup.labels))
+
+    def _plan(self, features: Features, whitening: Whitening, resources: Resources) -> Plan:
+        features = self._streamed(features, whitening)
         x, rank = features.fields["x"], self.link.rank
         scores = CavityScores(placeholder(x.width, rank, dtype=x.dtype))
         denoising = partial(Denoise, self.link, placeholder(rank, rank))
@@ -175,14 +184,15 @@ class AmpTask(EstimatorTask):
             for baseline in (True, False)
         )
         passes = [(first, 1), (later, min(self.settings.max_passes, _TYPICAL_PASSES) - 1)]
-        return plan_passes(features, passes, resources, Client(held=100 * x.width * rank))
+        client = Client(held=100 * x.width * rank + whitening.nbytes)
+        return plan_passes(features, passes, resources, client)
 
     def _iterate(
         self,
         stream: Stream,
         start: Start,
         update: Update,
-        frame: Frame,
+        whitening: Whitening,
         teacher: np.ndarray | None,
         scratch: Path,
         runner: Runner,
@@ -193,8 +203,8 @@ class AmpTask(EstimatorTask):
             own = (1 - state.variance.trace() / rank, state.variance)
             if teacher is None:
                 return state.recorded(*own)
-            basis = frame.basis(state.estimate)
-            matrix = frame.outward(state.estimate).T @ teacher / math.sqrt(len(state.estimate))
+            basis = whitening.basis(state.estimate)
+            matrix = whitening.outward(state.estimate).T @ teacher / math.sqrt(len(state.estimate))
             each = ((basis.T @ teacher) ** 2).sum(axis=0)
             return state.recorded(*own, overlap(basis, teacher), each, matrix)
 
@@ -206,13 +216,14 @@ class AmpTask(EstimatorTask):
                 state = recorded(Iterate(start.estimate, start.variance))
             while not update.settled(state) and state.passes < self.settings.max_passes:
                 keeper.keep(state)
-                scores = _cavity(state, dtype)
+                scores = _cavity(state, whitening, dtype)
                 denoising = Denoise(self.link, state.variance, baseline=not state.passes)
                 work = _summing(scores, denoising)
                 if not state.passes:
                     work = _summing(*start.weighing, replace(scores, units=start.units), denoising)
-                sums, rows = passes.run(work, state.passes)
-                state = recorded(replace(update(state, *sums), rows=rows))
+                (linear, terms), rows = passes.run(work, state.passes)
+                moved = update(state, whitening.whitened(linear), terms)
+                state = recorded(replace(moved, rows=rows))
                 claimed = f"estimated overlap {state.history[0][-1]:.3f}"
                 runner.progress.step(f"estimator: {claimed} after pass {state.passes}")
         return state
@@ -262,9 +273,9 @@ def _summing(*maps: FeatureMap) -> Pass:
     return Pass((Linear(), Mean("terms")), maps)
 
 
-def _cavity(state: Iterate, dtype: np.dtype) -> CavityScores:
-    estimate = (state.estimate / math.sqrt(len(state.estimate))).astype(dtype, "C")
-    return CavityScores(estimate, state.rows, state.mixing)
+def _cavity(state: Iterate, whitening: Whitening, dtype: np.dtype) -> CavityScores:
+    estimate = whitening.outward(state.estimate / math.sqrt(len(state.estimate)))
+    return CavityScores(estimate.astype(dtype, "C"), state.rows, state.mixing)
 
 
 @lru_cache(maxsize=256)  # a sweep asks again for each seed
