@@ -50,8 +50,9 @@ def test_a_run_of_amp_is_scored_beside_its_theory_and_loads_again(tmp_path):
 
 def test_layers_follow_an_estimator_which_is_kept_when_they_change(tmp_path, caplog):
     caplog.set_level("INFO", "lofistream")
-    train = RECIPE | {"link": "monomial", "noise": 0.1, "dimension": 10, "rows": 3000}
-    stacked = pipeline("save", train, {"layers": [{"width": 60, "bias": 1}]}, rank=2)
+    train = RECIPE | {"link": "monomial", "dimension": 10, "rows": 3000}
+    after = {"layers": [{"width": 60, "bias": 1}], "readout": {"penalty": 1e-4}}
+    stacked = pipeline("save", train, after, rank=2)
     assert list(lofistream.plan(stacked).steps)[:2] == ["estimator", "layer 0"]
     assert lofistream.run(stacked, tmp_path).result["test"]["mse"] < 0.1
     model = lofistream.run(stacked, tmp_path, set={"layers.0.width": 20})
