@@ -4,7 +4,7 @@ With G = ZᵀZ, t = Zᵀy and T = ‖y‖² for centred Z and y, the fit a = (G 
 ‖y − Z a‖² + α‖a‖², and GCV(α) = n·RSS/(n − df)², where df = tr G(G + α)⁻¹.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -30,6 +30,32 @@ class RidgeFit:
 
 
 @dataclass(frozen=True)
+class Eigenbasis:
+    """The problem along G's eigenvectors, where every penalty is solved at once."""
+
+    values: Array
+    cross: Array  # t, [eigenvector, output]
+    total: float
+
+    def curve(self, penalties: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """RSS and df for each penalty."""
+        s, squares = to_host((self.values, (self.cross.astype(np.float64) ** 2).sum(axis=1)))
+        s, alpha = s.astype(np.float64).clip(0), penalties[:, None]
+        explained = (squares * (s + 2 * alpha) / (s + alpha) ** 2).sum(axis=1)
+        return self.total - explained, (s / (s + alpha)).sum(axis=1)
+
+    def solve(self, penalty: float) -> RidgeFit:
+        """Its coefficients are along the eigenvectors too."""
+        coefficients = self.cross / (self.values.clip(0)[:, None] + penalty)
+        explained = _dot(coefficients, self.cross + penalty * coefficients)
+        return RidgeFit(coefficients, penalty, max(self.total - explained, 0.0))
+
+    def fit(self, penalties: np.ndarray, examples: int) -> RidgeFit:
+        """The fit at the best of the ascending `penalties`."""
+        return self.solve(float(penalties[_least(_gcv(examples, *self.curve(penalties)))]))
+
+
+@dataclass(frozen=True)
 class Ridge:
     gram: Array  # G, float64
     cross: Array  # t, [feature, output]
@@ -47,15 +73,15 @@ class Ridge:
         copies = 2 * (device == "cuda")
         if width <= _EXACT_WIDTH or exact:
             return (5 + copies) * 8 * width**2
-        return (
-            1 + copies if _is_tall(width, rows) else 4 + 2 * copies
-        ) * dtype.itemsize * width**2 + 2000 * width
+        matrices = 1 + copies if _is_tall(width, rows) else 4 + 2 * copies
+        return matrices * dtype.itemsize * width**2 + 2000 * width
 
     @staticmethod
-    def work(width: int, rows: int, dtype: np.dtype) -> float:
+    def work(width: int, rows: int, dtype: np.dtype, *, choosing: bool) -> float:
         """Roughly, in float32 operations at the speed of a matrix product."""
-        size = width if _is_tall(width, rows) or 2 * rows > width else 1.5 * rows
-        return (width**3 + (0 if _is_tall(width, rows) else 8 * size**3)) * dtype.itemsize / 4
+        if choosing and (width <= _EXACT_WIDTH or not _is_tall(width, rows)):
+            return eigh_work(width, dtype if width > _EXACT_WIDTH else np.dtype(np.float64))
+        return (1 + choosing) * width**3 * dtype.itemsize / 8
 
     def fit(self, penalties: np.ndarray, seed: int) -> RidgeFit:
         """The fit at the best of the ascending `penalties`."""
@@ -78,9 +104,9 @@ class Ridge:
 
     def _scores(self, penalties: np.ndarray, seed: int) -> np.ndarray:
         """GCV for each penalty; infinite where it was not looked at or nearly interpolates."""
-        width = len(self.gram)
+        width, examples = len(self.gram), self.rows // self.copies
         if width <= _EXACT_WIDTH or not _is_tall(width, self.rows):
-            return self._gcv(*self._exact_curve(penalties, seed))
+            return _gcv(examples, *self._eigenbasis().curve(penalties))
         # Slide a window of penalties until the least score is not at its edge.
         scores = np.full(len(penalties), np.inf)
         seen = np.zeros(len(penalties), bool)
@@ -88,7 +114,7 @@ class Ridge:
         anchor = float(penalties[np.abs(np.log(penalties / guess)).argmin()])
         while True:
             window = (penalties >= anchor / _REACH) & (penalties <= anchor * _REACH)
-            scores[window] = self._gcv(*self._local_curve(anchor, penalties[window], seed))
+            scores[window] = _gcv(examples, *self._local_curve(anchor, penalties[window], seed))
             seen |= window
             best = _least(scores)
             unseen = [i for i in (best - 1, best + 1) if 0 <= i < len(seen) and not seen[i]]
@@ -97,27 +123,10 @@ class Ridge:
             edge = float(penalties[unseen[0]])
             anchor = max(edge * (_REACH / 2) ** (unseen[0] - best), float(penalties[0]))
 
-    def _gcv(self, residual: np.ndarray, freedom: np.ndarray) -> np.ndarray:
-        examples = self.rows // self.copies
-        left = examples - freedom
-        allowed = left >= max(1, 0.05 * examples)
-        return np.where(allowed, examples * residual.clip(0) / left.clip(1) ** 2, np.inf)
-
-    def _exact_curve(self, penalties: np.ndarray, seed: int) -> tuple[np.ndarray, np.ndarray]:
-        """RSS and df from G's eigenvalues."""
-        xp, width = namespace(self.gram), len(self.gram)
-        gram, cross = self.gram, self.cross
-        if width > _EXACT_WIDTH and 2 * self.rows <= width:
-            # G has rank below n, so a sketch of n columns holds all of its range.
-            span = xp.linalg.qr(matmul(gram, gaussian_like(gram, (width, self.rows), seed)))[0]
-            gram, cross = span.T @ matmul(gram, span), span.T @ cross
-        if len(gram) > _EXACT_WIDTH:
-            gram, cross = gram.astype(self.dtype), cross.astype(self.dtype)
-        values, vectors = eigh(gram)
-        s, squares = to_host((values, ((vectors.T @ cross).astype(np.float64) ** 2).sum(axis=1)))
-        s, alpha = s.astype(np.float64).clip(0), penalties[:, None]
-        explained = (squares * (s + 2 * alpha) / (s + alpha) ** 2).sum(axis=1)
-        return self.total - explained, (s / (s + alpha)).sum(axis=1)
+    def _eigenbasis(self) -> Eigenbasis:
+        dtype = self.dtype if len(self.gram) > _EXACT_WIDTH else np.dtype(np.float64)
+        values, vectors = eigh(self.gram.astype(dtype, copy=False))
+        return Eigenbasis(values, vectors.T @ self.cross.astype(dtype), self.total)
 
     def _local_curve(
         self, anchor: float, penalties: np.ndarray, seed: int
@@ -162,10 +171,20 @@ class Ridge:
         """For a penalty under even float64's rounding: leave out the directions lost in it."""
         values, vectors = eigh(self.gram)
         kept = values > self.rounding
-        projected = vectors.T @ self.cross
-        coefficients = vectors[:, kept] @ (projected[kept] / (values[kept, None] + penalty))
-        explained = _dot(coefficients, self.cross + penalty * coefficients)
-        return RidgeFit(coefficients, penalty, max(self.total - explained, 0.0))
+        vectors = vectors[:, kept]
+        fit = Eigenbasis(values[kept], vectors.T @ self.cross, self.total).solve(penalty)
+        return replace(fit, coefficients=vectors @ fit.coefficients)
+
+
+def eigh_work(width: int, dtype: np.dtype) -> float:
+    """The float32 operations of a matrix product that takes as long as an eigendecomposition."""
+    return 2.5 * width**3 * dtype.itemsize
+
+
+def _gcv(examples: int, residual: np.ndarray, freedom: np.ndarray) -> np.ndarray:
+    left = examples - freedom
+    allowed = left >= max(1, 0.05 * examples)
+    return np.where(allowed, examples * residual.clip(0) / left.clip(1) ** 2, np.inf)
 
 
 def _is_tall(width: int, rows: int) -> bool:

@@ -20,7 +20,8 @@ from lofistream.engine.runner import Runner
 from lofistream.errors import InputError
 from lofistream.features.base import FeatureMap
 from lofistream.lofi.layers.routes import check_rank
-from lofistream.lofi.readouts.task import Readout, ReadoutTask
+from lofistream.lofi.readouts.readout import Readout
+from lofistream.lofi.readouts.task import ReadoutTask
 from lofistream.lofi.settings import SolverSettings
 from lofistream.settings import Settings
 from lofistream.user_code import UserFunction

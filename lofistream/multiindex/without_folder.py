@@ -22,7 +22,8 @@ from lofistream.errors import LofiWarning
 from lofistream.features.affine import Cast, working_dtype
 from lofistream.lofi.labelling import read_labels, target_variance
 from lofistream.lofi.models.model import Intake
-from lofistream.lofi.readouts.task import Readout, ReadoutTask
+from lofistream.lofi.readouts.readout import Readout
+from lofistream.lofi.readouts.task import ReadoutTask
 from lofistream.lofi.settings import ReadoutSettings, SolverSettings
 from lofistream.multiindex.estimator import (
     EstimatorTask,

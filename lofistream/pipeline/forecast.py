@@ -4,8 +4,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from lofistream.arrays.device import array_bytes
 from lofistream.arrays.tile import placeholder, row_bytes
 from lofistream.data.sink import planned_store
@@ -126,7 +124,7 @@ def forecast(job: Job, resources: Resources) -> Forecast:
         expansion = job.readout.planned_expansion(features.fields["x"])
         features, maps = features.then(*expansion), maps + expansion
         with _naming("readout"):
-            chosen = job.readout.plan(features, resources, np.dtype(precision))
+            chosen = job.readout.plan(features, resources)
         steps["readout"] = chosen.name, chosen.plan
     if test := job.test():
         scores = planned_scores(features.fields["x"], job.labels)

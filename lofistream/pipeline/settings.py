@@ -9,7 +9,7 @@ from lofistream.data.generators.base import Recipe
 from lofistream.data.generators.recipes import recipe_type
 from lofistream.data.reading import Files, Reading
 from lofistream.lofi.correction.settings import CorrectionSettings
-from lofistream.lofi.readouts.task import GRID
+from lofistream.lofi.readouts.method import GRID
 from lofistream.lofi.settings import LayerSettings, ReadoutSettings, SolverSettings
 from lofistream.lofi.tensor_cores import Precision
 from lofistream.multiindex.kinds import estimator_settings

@@ -37,7 +37,6 @@ def test_a_fixed_penalty_matches_scikit_learn(rows, width, dtype, device):
         (300, 40, 0.5, 1),
         (300, 40, 0.5, 3),
         (30, 40, 0.5, 1),  # without the limit on df, GCV would interpolate
-        (300, 1100, 0.5, 1),  # a sketch of the range
         (1200, 1100, 0.5, 1),  # a whole eigendecomposition
         (1700, 1100, 0.1, 1),  # quadrature, from here on
         (2500, 1100, 1.0, 2),

@@ -17,6 +17,7 @@ from lofistream.data.labels import Encoded, Labels
 from lofistream.engine.inputs import open_data
 from lofistream.engine.passes import Features
 from lofistream.features.draws import HoldOut
+from lofistream.lofi.readouts.few_rows import FewRows
 from lofistream.lofi.readouts.task import ReadoutTask
 from lofistream.lofi.settings import ReadoutSettings
 
@@ -45,6 +46,14 @@ def readout_of(z, y, labels=None, **keys):
     task = ReadoutTask(ReadoutSettings(**{"kind": "logistic", **keys}), labels, 0)
     with Execution().runner() as runner:
         return task.fit(Features(Encoded(open_data((z, y)), labels)), runner)
+
+
+def on_few_rows(z, y, **keys):
+    labels = Labels((), tuple(range(y.max() + 1)))
+    method = FewRows(ReadoutSettings(kind="logistic", **keys), labels, 0, 1)
+    features = Features(Encoded(open_data((z, y)), labels))
+    with Execution().runner() as runner:
+        return method.fit(features, method.plan(features, runner.resources), runner)
 
 
 def parameters(readout):
@@ -136,7 +145,7 @@ def test_running_out_of_passes_is_reported():
 @pytest.mark.usefixtures("device")
 @pytest.mark.parametrize("rank", [8, 512])
 def test_ridge_without_the_gram_matrix_matches_the_twin(rank, monkeypatch):
-    monkeypatch.setattr("lofistream.lofi.readouts.descent._SKETCH_RANKS", (rank,))
+    monkeypatch.setattr("lofistream.lofi.readouts.task._SKETCH_RANKS", (rank,))
     z, _ = problem(300, 30, 2)
     y = np.column_stack([np.sin(3 * z[:, 0]), 5 + z[:, 1] * z[:, 2]])
     keys = {"kind": "ridge", "route": "matrix-free", "penalty": 0.3, "tolerance": 1e-13}
@@ -145,6 +154,45 @@ def test_ridge_without_the_gram_matrix_matches_the_twin(rank, monkeypatch):
     np.testing.assert_allclose(z @ coefficients + intercept, expected, atol=1e-5)
     assert readout.train_mse == pytest.approx(((y - expected) ** 2).mean() / y.var(0).mean(), 1e-4)
     assert (readout.passes <= 6) == (rank == 512)  # a whole sketch makes it Newton's method
+
+
+@pytest.mark.usefixtures("device")
+@pytest.mark.parametrize("penalty", ["gcv", 0.3, 0])
+def test_ridge_on_fewer_rows_than_features_needs_no_gram_matrix(penalty):
+    z, _ = problem(40, 1500, 2)
+    z[1], y = z[0], np.column_stack([np.sin(3 * z[:, 0]), 5 + z[:, 1] * z[:, 2]])
+    task = ReadoutTask(ReadoutSettings(penalty=penalty), Labels((2,)), 0)
+    with Execution().runner() as runner:
+        features = Features(open_data((z, y)))
+        assert task.plan(features, runner.resources).plan.estimate.operations < 1500**2
+        readout = task.fit(features, runner)
+    centred, targets = z - z.mean(0), y - y.mean(0)
+    if penalty == "gcv":
+        grid = np.logspace(-6, 6, 50) * z.var(0).sum()
+        narrow = centred @ np.linalg.qr(centred.T)[0]
+        penalty = grid[twin.gcv_curve(narrow, targets, grid).argmin()]
+    duals = np.linalg.pinv(centred @ centred.T + penalty * np.eye(40), 1e-12) @ targets
+    coefficients, intercept = parameters(readout)
+    assert readout.penalty == pytest.approx(penalty)
+    np.testing.assert_allclose(coefficients, centred.T @ duals, atol=1e-8)
+    errors = z @ coefficients + intercept - y
+    np.testing.assert_allclose(errors.mean(0), 0, atol=1e-8)
+    assert readout.train_mse == pytest.approx((errors**2).mean() / y.var(0).mean())
+
+
+@pytest.mark.usefixtures("device")
+@pytest.mark.parametrize("classes", [2, 3])
+def test_a_logistic_readout_on_few_wide_rows_matches_scikit_learn(classes):
+    z, y = problem(60, 20, classes)
+    axes = np.linalg.qr(np.random.default_rng(0).standard_normal((1100, 20)))[0]
+    readout = on_few_rows(3 + z @ axes.T, y, penalty=0.05, tolerance=1e-12)
+    best = LogisticRegression(C=20, solver="newton-cholesky", tol=1e-12).fit(z, y)
+    coefficients, intercept = parameters(readout)
+    np.testing.assert_allclose(coefficients, axes @ best.coef_.T, atol=1e-5)
+    missed = 3 * coefficients.sum(0) + intercept - best.intercept_
+    np.testing.assert_allclose(missed - missed.mean() * (classes > 2), 0, atol=1e-4)
+    constant = on_few_rows(np.ones((12, 40), "f4"), np.arange(12) % classes)
+    np.testing.assert_allclose(constant.scores.coefficients, 0)
 
 
 def test_a_readout_too_wide_for_memory_is_planned_without_its_gram_matrix():

@@ -103,7 +103,7 @@ class CorrectionTask:
         scores = planned_scores(x, self.readout.labels)
         search = _Search((), 1, weights, scores)
         route, plan = self._swapping(fitted, layers, search, scores.intercept).plan(resources)
-        judging = self.readout.plan(fitted.then(*maps), resources, x.dtype).plan.estimate
+        judging = self.readout.plan(fitted.then(*maps), resources).plan.estimate
         if held:
             work = scoring(self.readout.labels, scores, logistic=self._logistic)
             judging += plan_passes(held.then(*maps), [(work, 1)], resources).estimate

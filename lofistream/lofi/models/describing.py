@@ -11,7 +11,7 @@ from lofistream.features.hermite import HermiteLift
 from lofistream.features.nystrom import KernelLift
 from lofistream.lofi.layers.geometry import shape_text
 from lofistream.lofi.layers.layer import Layer
-from lofistream.lofi.readouts.task import Readout
+from lofistream.lofi.readouts.readout import Readout
 
 _SHOWN_EIGENVALUES, _SHOWN_NAMES, _SHOWN_DIRECTIONS = 4, 8, 2
 

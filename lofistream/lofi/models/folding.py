@@ -17,7 +17,7 @@ from lofistream.features.positions import Normalize, PerPosition, Pool
 from lofistream.features.structured import StructuredLift
 from lofistream.lofi.layers.layer import Layer
 from lofistream.lofi.outputs import Scores
-from lofistream.lofi.readouts.task import Readout
+from lofistream.lofi.readouts.readout import Readout
 
 MOST_WEIGHTS = 2**29  # of one layer
 PLAIN = "plain"  # the route of a readout that no solver of ours chose

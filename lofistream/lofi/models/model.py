@@ -32,7 +32,7 @@ from lofistream.lofi.models.exporting import export
 from lofistream.lofi.models.folding import PLAIN, as_layers, plain_network
 from lofistream.lofi.models.named_weights import layer_numbers, named_weights, with_named_weights
 from lofistream.lofi.outputs import Predictions, Probabilities, scoring
-from lofistream.lofi.readouts.task import Readout
+from lofistream.lofi.readouts.readout import Readout
 from lofistream.sums.rows import Collect
 from lofistream.sums.saliency import Saliency
 

@@ -7,59 +7,45 @@ import numpy as np
 
 from lofistream.arrays.device import Array, to_device, to_host
 from lofistream.arrays.tile import Field, placeholder
-from lofistream.data.labels import Labels
 from lofistream.engine.passes import Features, Pass
 from lofistream.engine.plan import Plan
 from lofistream.engine.planner import plan_passes
 from lofistream.engine.progress import Progress
 from lofistream.engine.resources import Resources
+from lofistream.engine.runner import Runner
 from lofistream.engine.stream import Stream
-from lofistream.errors import BudgetError
 from lofistream.features.affine import Standardize
 from lofistream.features.base import FeatureMap
 from lofistream.features.draws import HoldOut
 from lofistream.features.logistic import CurvatureWeights
 from lofistream.linalg.lbfgs import HISTORY
 from lofistream.linalg.penalty_path import Gram, Losses, PenaltyPath, Walk
-from lofistream.lofi.outputs import Scores, Targets
+from lofistream.lofi.labelling import target_spread
+from lofistream.lofi.outputs import Targets
+from lofistream.lofi.readouts.method import Method, grid_end, scores_about
 from lofistream.lofi.readouts.preconditioning import Preconditioning
-from lofistream.lofi.settings import ReadoutSettings
+from lofistream.lofi.readouts.readout import Readout
 from lofistream.sums.gradients import Gradient
 from lofistream.sums.spread import Columns, Spread
 
 _GRID = np.logspace(-6, 6, 25)  # times tr G / n
-_SKETCH_RANKS = (512, 256, 128, 32, 8)
 _HELD_SHARE, _MOST_HELD, _LEAST_ROWS = 0.2, 20_000, 50
 _FAR = 30  # deviations from zero, beyond which a feature's mean costs float32 too many digits
 _CHOOSING_PASSES, _FITTING_PASSES = 20, 15  # typically; a softmax takes twice as many to fit
 
 
 @dataclass(frozen=True)
-class Descended:
-    scores: Scores
-    penalty: float
-    grid_end: str | None
-    train_mse: float
-    passes: int
-    converged: bool
-
-
-@dataclass(frozen=True)
-class DescentTask:
-    settings: ReadoutSettings
-    labels: Labels
-    seed: int
-    copies: int = 1  # consecutive rows that are one example
+class Descending(Method):
     sketch_rank: int = 0  # of the preconditioner; 0 for the Gram matrix itself
 
     @property
-    def logistic(self) -> bool:
-        return self.settings.kind == "logistic"
+    def route(self) -> str:
+        return "matrix-free" if self.sketch_rank else "dense"
 
     def plan(self, features: Features, resources: Resources) -> Plan:
-        x, outputs, penalty = features.fields["x"], self.labels.outputs, self.settings.penalty
+        x, outputs = features.fields["x"], self.labels.outputs
         steps = _FITTING_PASSES * (1 + (self.logistic and outputs > 1))
-        steps += _CHOOSING_PASSES * (penalty == "gcv" or len(np.unique(penalty)) > 1)
+        steps += _CHOOSING_PASSES * self.chooses
         steps = min(steps, self._most_steps)
         block = placeholder(x.width, outputs, dtype=x.dtype)
         centring = _centring(placeholder(x.width), x)
@@ -75,18 +61,12 @@ class DescentTask:
         walk = 8 * block.size * (4 * HISTORY + 16) + 48 * outputs**2
         return plan_passes(features, passes, resources, replace(client, held=client.held + walk))
 
-    def sketched(self, features: Features, resources: Resources) -> tuple["DescentTask", Plan]:
-        """With the largest sketch that fits, since each doubling saves passes."""
-        most = min(features.fields["x"].width, features.rows)
-        for rank in _SKETCH_RANKS:
-            task = replace(self, sketch_rank=min(rank, most))
-            try:
-                return task, task.plan(features, resources)
-            except BudgetError as error:
-                refusal = error
-        raise refusal
+    def fit(self, features: Features, plan: Plan, runner: Runner) -> Readout:
+        targets = target_spread(features.source, self.labels, runner)
+        with Stream(features, plan, runner) as stream:
+            return self._fit(stream, targets, runner.progress)
 
-    def fit(self, stream: Stream, targets: Columns, progress: Progress) -> Descended:
+    def _fit(self, stream: Stream, targets: Columns, progress: Progress) -> Readout:
         progress.step("readout: summing the Gram matrix")
         passes = _Passes(self, stream, stream.once("mean", lambda: stream.sum(Spread())))
         penalties, first = self._penalties(passes.columns, targets)
@@ -115,15 +95,17 @@ class DescentTask:
 
         assert walk.fit
         block = to_host(walk.fit.descent.position).reshape(-1, outputs)
-        mean, dtype = passes.columns.mean, passes.x.dtype
-        origin, last = mean.astype(dtype), len(penalties) - 1
-        return Descended(
-            Scores(origin, block[:-1].astype(dtype), block[-1] + (origin - mean) @ block[:-1]),
-            float(penalties[walk.fit.index]),
-            {0: "lowest", last: "highest"}.get(walk.fit.index) if last else None,
+        penalty, dtype = float(penalties[walk.fit.index]), passes.x.dtype
+        return Readout(
+            scores_about(passes.columns.mean, block[:-1], block[-1], dtype),
+            penalty,
+            grid_end(penalty, penalties),
+            dtype.name,
             walk.fit.losses.squared_error / (targets.rows * float(targets.variance.mean())),
-            stream.passes,
-            walk.trial is None and not walk.hurried,
+            logistic=self.logistic,
+            route=self.route,
+            passes=stream.passes,
+            converged=walk.trial is None and not walk.hurried,
         )
 
     @property
@@ -136,10 +118,8 @@ class DescentTask:
 
     def _penalties(self, columns: Columns, targets: Columns) -> tuple[np.ndarray, int]:
         """The ascending choices, and the one to start from."""
-        settings = self.settings
         trace = float(columns.variance.sum()) or 1.0
-        listed = _GRID * trace if settings.penalty == "gcv" else settings.penalty
-        penalties = np.unique(listed).astype(np.float64)
+        penalties = self.penalties(trace, _GRID)
         # The walk starts near the Hessian's mean eigenvalue, where few passes are enough.
         h = float(targets.variance.mean()) / (1 + 3 * self.labels.binary) if self.logistic else 1
         guess = 0.3 * h * trace * max(columns.rows / len(columns.mean), 1)
@@ -163,7 +143,7 @@ class DescentTask:
 class _Passes:
     """What the walk asks of the rows. Its positions are for features less their mean."""
 
-    def __init__(self, task: DescentTask, stream: Stream, columns: Columns) -> None:
+    def __init__(self, task: Descending, stream: Stream, columns: Columns) -> None:
         self._task, self._stream, self.columns = task, stream, columns
         self.x = stream.features.fields["x"]
         self._centring = _centring(columns.mean, self.x)

@@ -20,7 +20,7 @@ def ridge_limits(
     rows: int,
 ) -> dict[str, Any]:
     """Where the penalty is chosen from several, the errors at the best of them."""
-    from lofistream.lofi.readouts.task import GRID
+    from lofistream.lofi.readouts.method import GRID
     from lofistream.multiindex.theory.random_features import random_features_error
 
     if not (setup.link and setup.readout and _predicts_ridge(settings, setup)):

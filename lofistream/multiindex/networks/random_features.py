@@ -12,7 +12,7 @@ from lofistream.engine.resources import Resources
 from lofistream.engine.runner import Runner
 from lofistream.features.base import FeatureMap
 from lofistream.features.lift import RandomLift
-from lofistream.lofi.readouts.task import Readout
+from lofistream.lofi.readouts.readout import Readout
 from lofistream.multiindex.estimator import EstimatorTask, Recovery, Setup, Steps
 from lofistream.multiindex.networks.limits import ridge_limits
 from lofistream.multiindex.networks.settings import NetworkSettings

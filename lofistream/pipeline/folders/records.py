@@ -29,7 +29,7 @@ from lofistream.lofi.layers.refinement import Refinement
 from lofistream.lofi.layers.significance import Significance
 from lofistream.lofi.models.model import Intake
 from lofistream.lofi.outputs import Scores
-from lofistream.lofi.readouts.task import Readout
+from lofistream.lofi.readouts.readout import Readout
 from lofistream.multiindex.estimator import Recovery
 from lofistream.naming import digest
 from lofistream.user_code import UserFunction

@@ -1,0 +1,82 @@
+"""Ridge by one pass for the centred sums, and then a solve."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from lofistream.arrays.kernels import square_norms
+from lofistream.engine import rates
+from lofistream.engine.passes import Features, Pass
+from lofistream.engine.plan import Plan
+from lofistream.engine.planner import Client, plan_passes
+from lofistream.engine.resources import Resources, client_threads
+from lofistream.engine.runner import Runner
+from lofistream.engine.stream import Stream
+from lofistream.linalg.ridge import Ridge
+from lofistream.lofi.outputs import Targets, planned_scores, scoring
+from lofistream.lofi.readouts.method import Method, grid_end, scores_about
+from lofistream.lofi.readouts.readout import Readout
+from lofistream.sums.spread import Covariance, Scatter
+
+_TF32_TOLERANCE = 1e-3  # of the mean squared error
+
+
+@dataclass(frozen=True)
+class Solving(Method):
+    """Raises BelowRounding if the best penalty needs products of a higher precision."""
+
+    dtype: np.dtype  # of the products
+    tensor_cores: bool
+
+    def plan(self, features: Features, resources: Resources) -> Plan:
+        x, device = features.fields["x"], resources.device
+        exact = self.dtype == np.float64 and self.penalties(1.0)[0] == 0
+        client = Client(
+            between=Ridge.nbytes(x.width, features.rows, self.dtype, device, exact=bool(exact)),
+            seconds=rates.solver_seconds(self._work(features), 10, device),
+        )
+        checking = [(scoring(self.labels, planned_scores(x, self.labels)), 1)] * self.tensor_cores
+        return plan_passes(features, [(self._summing, 1), *checking], resources, client)
+
+    def fit(self, features: Features, plan: Plan, runner: Runner) -> Readout:
+        with Stream(features, plan, runner) as stream:
+            readout, predicted = self._sum_and_solve(stream, runner)
+            if not self.tensor_cores:
+                return readout
+            # Rounding that misleads the solve also makes it mistake its own error.
+            losses, _ = stream.run(scoring(self.labels, readout.scores))
+            if abs(losses.mean[0] - predicted) <= _TF32_TOLERANCE * predicted:
+                return replace(readout, precision="tf32")
+            runner.progress.note("readout: TF32 moved the fit; using float32.")
+            return replace(self, tensor_cores=False)._sum_and_solve(stream, runner)[0]
+
+    @property
+    def _summing(self) -> Pass:
+        statistic = Covariance(("x", "target"), self.dtype.name)
+        return Pass((statistic,), (Targets(self.labels),), tensor_cores=self.tensor_cores)
+
+    def _work(self, features: Features) -> float:
+        width = features.fields["x"].width
+        return Ridge.work(width, features.rows, self.dtype, choosing=self.chooses)
+
+    def _sum_and_solve(self, stream: Stream, runner: Runner) -> tuple[Readout, float]:
+        runner.progress.step("readout: summing the Gram matrix")
+        (scatter,) = stream.run_on_device(self._summing)
+        runner.progress.step("readout: solving")
+        with client_threads(self._work(stream.features)):
+            return self._solve(scatter, stream.features.fields["x"].width)
+
+    def _solve(self, scatter: Scatter, width: int) -> tuple[Readout, float]:
+        """The readout, and the mean squared error that the sums say it has."""
+        gram, cross = scatter.matrix[:width, :width], scatter.matrix[:width, width:]
+        total, dtype = float(scatter.matrix[width:, width:].trace()), self.dtype
+        summed = math.sqrt(square_norms(gram).sum()) + float(scatter.offsets[:width].sum())
+        rounding = 4 * float(np.finfo(dtype).eps) * summed
+        penalties = self.penalties(float(gram.trace()) / scatter.rows)
+        ridge = Ridge(gram, cross, total, scatter.rows, dtype, rounding, self.copies)
+        fit = ridge.fit(penalties, self.seed)
+        scores = scores_about(scatter.mean[:width], fit.coefficients, scatter.mean[width:], dtype)
+        end = grid_end(fit.penalty, penalties)
+        readout = Readout(scores, fit.penalty, end, dtype.name, fit.residual / total)
+        return readout, fit.residual / (scatter.rows * self.labels.outputs)
