@@ -1,6 +1,14 @@
 """Zarr chunks, read so that a lost or damaged one is an error, never a run of zeros."""
 
+import math
+import operator
+import os
+import struct
 import uuid
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+from io import FileIO
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +18,13 @@ import zarr
 from zarr.abc.store import ByteRequest
 from zarr.core.buffer import Buffer, BufferPrototype
 from zarr.storage import LocalStore, WrapperStore
+
+Index = tuple[int, ...]  # of a chunk or a shard, along each axis
+Decoder = Callable[[Index, np.ndarray], bool]
+_CODECS = {"zstd": numcodecs.Zstd(), "blosc": numcodecs.Blosc()}
+_USUAL_INDEX = ["bytes", "crc32c", "end"]  # a shard's: its codecs, and where it lies
+_LEFT_OUT = 2**64 - 1  # in a shard's index
+_REMEMBERED_SHARDS = 64
 
 
 class AbsentChunk(LookupError):
@@ -40,73 +55,166 @@ def strict(array: zarr.Array, *, fill: bool) -> zarr.Array:
 
 
 def codec_names(array: zarr.Array) -> list[str]:
-    """The array's codecs, in the order that encodes."""
+    """The array's codecs, in the order that encodes. With shards, those of the chunks inside."""
     metadata: dict[str, Any] = array.metadata.to_dict()
     if array.metadata.zarr_format == 3:
-        return [codec["name"] for codec in metadata["codecs"]]
+        return _names((_sharding(array) if array.shards else metadata)["codecs"])
     filters = ["filters"] if metadata["filters"] or metadata["order"] != "C" else []
     return [*filters, "bytes", *(codec.codec_id for codec in array.compressors)]  # type: ignore[union-attr]
 
 
-class PlainChunks:
-    """Local chunks of plain numbers, with or without zstd and a checksum.
+def _sharding(array: zarr.Array) -> dict[str, Any]:
+    metadata: dict[str, Any] = array.metadata.to_dict()
+    return metadata["codecs"][0]["configuration"]
 
-    These are coded in the calling thread, straight to their destination: twice the speed of Zarr's
-    own way, which makes two more copies and passes every thread's chunks through one loop.
+
+def _names(codecs: Iterable[dict[str, Any]]) -> list[str]:
+    """With "bytes" only where they are in this machine's order."""
+    return [
+        "swapped" if codec.get("configuration", {}).get("endian") == "big" else codec["name"]
+        for codec in codecs
+    ]
+
+
+@dataclass(frozen=True)
+class PlainChunks:
+    """Local chunks of plain numbers, with or without shards, zstd or blosc, and a checksum.
+
+    These are coded in the calling thread, straight to their destination. Zarr's own way makes two
+    more copies, and passes every thread's chunks through one loop.
     """
 
-    def __init__(self, array: zarr.Array, codecs: list[str]) -> None:
-        self._array, self._codecs = array, codecs
-        self._folder = Path(array.store.root, array.path)  # type: ignore[attr-defined]
+    folder: str
+    key: Callable[[Index], str]  # of a stored object
+    compressor: str | None
+    checksum: bool
+    chunks_in_shard: Index | None  # along each axis
 
     @classmethod
     def of(cls, array: zarr.Array) -> "PlainChunks | None":
-        if not isinstance(array.store, LocalStore) or array.dtype.kind not in "biuf":
+        numbers = array.dtype.kind in "biuf" and array.dtype.isnative and np.little_endian
+        if not (isinstance(array.store, LocalStore) and numbers):
             return None
-        first, *rest = codec_names(array)
-        endian = getattr(getattr(array.serializer, "endian", None), "value", "little")
-        little = np.little_endian and array.dtype.isnative and endian == "little"
-        plain = first == "bytes" and rest in ([], ["zstd"], ["crc32c"], ["zstd", "crc32c"])
-        return cls(array, rest) if little and plain else None
+        names, counts = codec_names(array), None
+        if array.shards:
+            shard = _sharding(array)
+            if [*_names(shard["index_codecs"]), shard["index_location"]] != _USUAL_INDEX:
+                return None
+            counts = tuple(map(operator.floordiv, array.shards, array.chunks))
+        checksum = names[-1] == "crc32c"
+        if names[: len(names) - checksum] not in (["bytes"], ["bytes", "zstd"], ["bytes", "blosc"]):
+            return None
+        compressor = names[1] if len(names) - checksum > 1 else None
+        folder = str(Path(array.store.root, array.path))
+        return cls(folder, array.metadata.encode_chunk_key, compressor, checksum, counts)
 
-    def encode(self, index: tuple[int, ...], chunk: np.ndarray) -> None:
-        """Store a whole, C-ordered chunk. A repeated task may write it twice, so it is renamed."""
-        path = self._folder / self._array.metadata.encode_chunk_key(index)
+    def key_of(self, chunk: Index) -> str:
+        """Of the object that holds a chunk."""
+        counts = self.chunks_in_shard
+        return self.key(tuple(map(operator.floordiv, chunk, counts)) if counts else chunk)
+
+    def encode(self, index: Index, rows: np.ndarray) -> None:
+        """Store one whole, C-ordered object of ours: only its rows are split, and it has checksums.
+
+        A repeated task may write it twice, so it is renamed into place.
+        """
+        path, extents = Path(self.folder, self.key(index)), []
         path.parent.mkdir(parents=True, exist_ok=True)
-        encoded: Any = chunk.reshape(-1).view(np.uint8)
-        if "zstd" in self._codecs:
-            encoded = numcodecs.Zstd().encode(encoded)
         with (draft := path.with_suffix(f".{uuid.uuid4().hex}.partial")).open("wb") as file:
-            file.write(encoded)
-            if "crc32c" in self._codecs:
-                file.write(numcodecs.CRC32C.checksum(encoded).to_bytes(4, "little"))
+            for chunk in np.split(rows, self.chunks_in_shard[0] if self.chunks_in_shard else 1):
+                content: Any = chunk.reshape(-1).view(np.uint8)
+                if self.compressor:
+                    content = _CODECS[self.compressor].encode(content)
+                extents.append((file.tell(), len(content) + 4))
+                file.writelines([content, _checksum(content)])
+            if self.chunks_in_shard:
+                content = np.array(extents, "<u8").tobytes()
+                file.writelines([content, _checksum(content)])
         draft.replace(path)
 
-    def decode(self, index: tuple[int, ...], out: np.ndarray) -> None:
-        """Fill `out`, which is C-ordered and has the chunk's shape."""
-        key = self._array.metadata.encode_chunk_key(index)
-        try:
-            encoded: Any = (self._folder / key).read_bytes()
-        except FileNotFoundError:
-            raise AbsentChunk(key) from None
-        if not encoded:
+    def decoder(self) -> Decoder:
+        """A function that fills a C-ordered array with a chunk, for one thread. It returns false
+        if the chunk's shard lists it as holding only the fill value."""
+        extents = lru_cache(_REMEMBERED_SHARDS)(self._extents)
+
+        def decode(chunk: Index, out: np.ndarray) -> bool:
+            key = self.key_of(chunk)
+            try:
+                with open(f"{self.folder}/{key}", "rb", buffering=0) as file:
+                    if counts := self.chunks_in_shard:
+                        start, size = extents(key)[tuple(map(operator.mod, chunk, counts))].tolist()
+                        if start == size == _LEFT_OUT:
+                            return False
+                        file.seek(start)
+                    else:
+                        size = os.fstat(file.fileno()).st_size
+                    self._fill(out.reshape(-1).view(np.uint8), file, size)
+            except FileNotFoundError:
+                raise AbsentChunk(key) from None
+            return True
+
+        return decode
+
+    def _fill(self, out: np.ndarray, file: FileIO, size: int) -> None:
+        if not size:
             raise ValueError("it is empty")
-        if "crc32c" in self._codecs:
-            encoded = numcodecs.CRC32C().decode(encoded)
-        destination = out.reshape(-1).view(np.uint8)
-        if "zstd" in self._codecs:
-            if _zstd_size(encoded) == out.nbytes:
-                numcodecs.Zstd().decode(encoded, out=destination)
-                return
-            encoded = numcodecs.Zstd().decode(encoded)
-        if len(encoded) != out.nbytes:
-            raise ValueError(f"it holds {len(encoded):,} bytes in place of {out.nbytes:,}")
-        destination[:] = np.frombuffer(encoded, np.uint8)
+        size -= 4 * self.checksum
+        if not self.compressor and size != len(out):
+            raise _wrong_size(size, out)
+        content = np.empty(max(size, 0), np.uint8) if self.compressor else out
+        _read_into(content, file)
+        if self.checksum and file.read(4) != _checksum(content):
+            raise ValueError("its checksum does not match")
+        if not self.compressor:
+            return
+        # Decoding into an array that is too large is silent, so the header must give the size.
+        codec, header = _CODECS[self.compressor], content[:18].tobytes().ljust(18, b"\0")
+        stated = _zstd_size(header) if self.compressor == "zstd" else _blosc_size(header, size)
+        if stated == len(out):
+            codec.decode(content, out=out)
+        elif len(decoded := codec.decode(content)) == len(out):
+            out[:] = np.frombuffer(decoded, np.uint8)
+        else:
+            raise _wrong_size(len(decoded), out)
+
+    def _extents(self, key: str) -> np.ndarray:
+        """A shard's index: where each of its chunks starts, and its size."""
+        assert self.chunks_in_shard
+        size = 16 * math.prod(self.chunks_in_shard)
+        with open(f"{self.folder}/{key}", "rb") as file:
+            file.seek(max(os.fstat(file.fileno()).st_size - size - 4, 0))
+            content = file.read()
+        if content[size:] != _checksum(content[:size]):
+            raise ValueError("its index is cut short or spoilt" if content else "it is empty")
+        return np.frombuffer(content[:size], "<u8").reshape(*self.chunks_in_shard, 2)
 
 
-def _zstd_size(frame: Any) -> int | None:
-    """The decoded size in a frame's header (RFC 8878). Decoding into a larger array is silent."""
-    header = bytes(frame[:18]).ljust(18, b"\0")
+def _read_into(out: np.ndarray, file: FileIO) -> None:
+    """One call may read less than it is asked for: on Linux, 2 GB at most."""
+    while len(out):
+        if not (count := file.readinto(out)):
+            raise ValueError("it is cut short")
+        out = out[count:]
+
+
+def _checksum(content: Any) -> bytes:
+    return numcodecs.CRC32C.checksum(content).to_bytes(4, "little")
+
+
+def _wrong_size(size: int, out: np.ndarray) -> ValueError:
+    return ValueError(f"it holds {size:,} bytes in place of {len(out):,}")
+
+
+def _blosc_size(header: bytes, stored: int) -> int:
+    """The decoded size. Blosc trusts its header, and would read past a chunk that is cut short."""
+    decoded, _, encoded = struct.unpack_from("<III", header, 4)
+    if encoded != stored:
+        raise ValueError("it is cut short")
+    return decoded
+
+
+def _zstd_size(header: bytes) -> int | None:
+    """The decoded size, if the frame states it (RFC 8878)."""
     flag, single_segment = header[4] >> 6, header[4] >> 5 & 1
     length = (single_segment, 2, 4, 8)[flag]
     start = 6 - single_segment + (0, 1, 2, 4)[header[4] & 3]

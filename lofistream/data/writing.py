@@ -73,7 +73,7 @@ class Draft:
 
 def write_rows(array: zarr.Array, start: int, rows: np.ndarray) -> None:
     """One whole stored object, from its first row."""
-    if rows.shape == array.chunks and (plain := PlainChunks.of(array)):
+    if rows.shape == (array.shards or array.chunks) and (plain := PlainChunks.of(array)):
         plain.encode((start // len(rows), *[0] * (rows.ndim - 1)), np.ascontiguousarray(rows))
     else:
         array[start : start + len(rows)] = rows

@@ -6,16 +6,18 @@ import uuid
 import zipfile
 import zlib
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import zarr
-from zarr.storage import ZipStore
+from zarr.codecs import Crc32cCodec
+from zarr.storage import MemoryStore, ZipStore
 
 from lofistream.arrays.kernels import aligned_empty
 from lofistream.arrays.tile import Field, aligned_ranges
-from lofistream.data.chunks import AbsentChunk, PlainChunks, codec_names, strict
+from lofistream.data.chunks import AbsentChunk, Decoder, Index, PlainChunks, strict
 from lofistream.data.memory import native
 from lofistream.data.places import glimpse, is_url, listing
 from lofistream.data.source import ReadCost, Reader, Source
@@ -47,15 +49,19 @@ class ZarrArray(Source):
         self.fields = {name: Field(tuple(shape), native(array.dtype))}
         self._across = math.prod(math.ceil(s / c) for s, c in zip(shape, chunks, strict=True))
         self._whole_rows = self._across <= 1
+        self._plain = None if axis else PlainChunks.of(array)
+        self._compressed = any(not isinstance(c, Crc32cCodec) for c in array.compressors)
 
     def reader(self) -> Reader:
-        plain = None if self._axis else PlainChunks.of(self._array)
-        array = strict(self._array, fill=self._fill)
+        if self._plain:
+            between = partial(self._decode, self._plain.decoder())
+        else:
+            between = partial(self._ask, strict(self._array, fill=self._fill))
         held: dict[int, np.ndarray] = {}
 
         def fetch(start: int, stop: int) -> np.ndarray:
             try:
-                return self._decode(plain, start, stop) if plain else self._ask(array, start, stop)
+                return between(start, stop)
             except AbsentChunk as error:
                 raise self._absent(error.args[0]) from None
 
@@ -78,14 +84,13 @@ class ZarrArray(Source):
         chunk = math.prod(array.chunks) * Field((), field.dtype).nbytes
         across = self._across
         repeats = 1 if self._whole_rows else max(1, self.chunk_rows / rows)
-        plain = PlainChunks.of(array) is not None or isinstance(
-            array.store, zarr.storage.MemoryStore
-        )
-        rate = 3e9 if set(codec_names(array)) <= {"bytes", "crc32c"} else 1.2e9
+        # A store that is only planned lies in memory, and will be plain.
+        plain = self._plain or (isinstance(array.store, MemoryStore) and not self._axis)
+        rate = 1.2e9 if self._compressed else 3e9
         seconds = field.nbytes / rate + across * 5e-5 / self.chunk_rows
         if is_url(self._location) and not plain:
             seconds += field.nbytes / 3e8 + across * 1e-3 / self.chunk_rows
-        if plain and not (array.shards or self._axis):
+        if plain:
             # Encoded, decoded where it is not wanted whole, and kept for the next read.
             copies = 2 if self._whole_rows and rows % self.chunk_rows == 0 else 3
             return ReadCost(seconds * repeats, rows * field.nbytes + copies * chunk)
@@ -121,29 +126,32 @@ class ZarrArray(Source):
         missing = (key for key in self._keys(0, self.rows) if key not in present)
         return list(itertools.islice(missing, 1000))
 
-    def _decode(self, plain: PlainChunks, start: int, stop: int) -> np.ndarray:
-        field, chunks = self.fields[self._name], self._array.chunks
-        out = aligned_empty((stop - start, *field.shape), field.dtype)
+    def _decode(self, decode: Decoder, start: int, stop: int) -> np.ndarray:
+        field, shape = self.fields[self._name], self._array.chunks
+        out, spare = aligned_empty((stop - start, *field.shape), field.dtype), None
         bounds = [(start, stop), *((0, size) for size in field.shape)]
-        axes = [aligned_ranges(*bound, size) for bound, size in zip(bounds, chunks, strict=True)]
-        for box in itertools.product(*axes):
-            lows, highs = np.array(box).T
-            index, inside = np.divmod(lows, chunks)
-            place = out[box[0][0] - start : box[0][1] - start, *(slice(*axis) for axis in box[1:])]
-            whole = place.shape == chunks and place.flags.c_contiguous
-            chunk = place if whole else np.empty(chunks, field.dtype)
-            try:
-                plain.decode(tuple(index.tolist()), chunk)
-            except AbsentChunk:
-                if not self._fill:
-                    raise
-                chunk[...] = self._array.fill_value or 0
-            except _DAMAGE as error:
-                key = self._array.metadata.encode_chunk_key(tuple(index.tolist()))
-                raise self._damaged([key], error) from None
-            if not whole:
-                place[...] = chunk[*map(slice, inside, inside + highs - lows)]
+        for pieces in itertools.product(*map(_pieces, bounds, shape)):
+            index, inside, outside = zip(*pieces, strict=True)
+            place = out[outside]
+            if place.shape == shape and place.flags.c_contiguous:
+                self._decode_chunk(decode, index, place)
+                continue
+            spare = np.empty(shape, field.dtype) if spare is None else spare
+            self._decode_chunk(decode, index, spare)
+            _copy(spare[inside], place)
         return out
+
+    def _decode_chunk(self, decode: Decoder, index: Index, out: np.ndarray) -> None:
+        try:
+            if decode(index, out):
+                return
+        except AbsentChunk:
+            if not self._fill:
+                raise
+        except _DAMAGE as error:
+            assert self._plain
+            raise self._damaged([self._plain.key_of(index)], error) from None
+        out[...] = self._array.fill_value or 0
 
     def _ask(self, array: zarr.Array, start: int, stop: int) -> np.ndarray:
         try:
@@ -189,3 +197,19 @@ class ZarrArray(Source):
 
     def _damaged(self, keys: list[str], error: Exception) -> Damaged:
         return Damaged(self._location, f"has a damaged chunk, {some_of(keys)}: {error}. {RESTORE}")
+
+
+def _pieces(bounds: tuple[int, int], size: int) -> list[tuple[int, slice, slice]]:
+    """Along one axis: each chunk within `bounds`, the part of it that is, and where that goes."""
+    start = bounds[0]
+    return [
+        (low // size, slice(low % size, low % size + high - low), slice(low - start, high - start))
+        for low, high in aligned_ranges(*bounds, size)
+    ]
+
+
+def _copy(source: np.ndarray, place: np.ndarray) -> None:
+    """NumPy is slow to loop over a short last axis, so that is copied as one item."""
+    if source.ndim > 1 and (size := source.shape[-1] * source.itemsize) <= 256:
+        source, place = source.view(f"V{size}"), place.view(f"V{size}")
+    place[...] = source
