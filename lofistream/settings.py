@@ -1,7 +1,9 @@
 """The base of every table of settings: strict about names, with errors that offer the fix."""
 
 import re
-from collections.abc import Collection, Mapping
+import reprlib
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -58,16 +60,27 @@ class Settings(BaseModel):
     @classmethod
     def parse(cls, values: Mapping[str, Any], origin: str) -> Self:
         """Validate `values`, or raise one InputError that names the setting and its `origin`."""
-        try:
+        with as_input_error(origin):
             return cls.model_validate(values)
-        except ValidationError as error:
-            first = error.errors()[0]
-            message = first["msg"].removeprefix("Value error, ")
-            if first["type"] == "missing":
-                message = "this setting is required."
-            elif first["type"] == "list_type" and isinstance(first["input"], dict):
-                message = f"needs a list of tables, each headed [[{first['loc'][-1]}]]."
-            elif first["type"] != "value_error":
-                message = f"{message[0].lower()}{message[1:]}, not {first['input']!r}."
-            place = ".".join(map(str, first["loc"]))
-            raise InputError(": ".join(filter(None, (origin, place, message)))) from None
+
+    def __repr_args__(self) -> Iterator[tuple[str, Any]]:
+        """Only what was given."""
+        return ((key, value) for key, value in self if key in self.model_fields_set)
+
+
+@contextmanager
+def as_input_error(origin: str) -> Iterator[None]:
+    """Pydantic's first complaint, as one sentence."""
+    try:
+        yield
+    except ValidationError as error:
+        first = error.errors()[0]
+        message = first["msg"].removeprefix("Value error, ")
+        if first["type"] == "missing":
+            message = "this setting is required."
+        elif first["type"] == "list_type" and isinstance(first["input"], dict):
+            message = f"needs a list of tables, each headed [[{first['loc'][-1]}]]."
+        elif first["type"] != "value_error":
+            message = f"{message[0].lower()}{message[1:]}, not {reprlib.repr(first['input'])}."
+        place = ".".join(map(str, first["loc"]))
+        raise InputError(": ".join(filter(None, (origin, place, message)))) from None

@@ -14,7 +14,7 @@ from lofistream.lofi.settings import LayerSettings, ReadoutSettings, SolverSetti
 from lofistream.lofi.tensor_cores import Precision
 from lofistream.multiindex.kinds import estimator_settings
 from lofistream.naming import split_seed
-from lofistream.settings import Count, Natural, Settings
+from lofistream.settings import Count, Natural, Settings, as_input_error
 
 MOST_LAYERS = 100
 
@@ -26,6 +26,11 @@ def _location(value: Any) -> str | Recipe | Files:
         return value
     if isinstance(value, dict):
         return (Files if "source" in value else recipe_type(value)).model_validate(value)
+    if isinstance(value, tuple) or hasattr(value, "sizes") or hasattr(value, "shape"):
+        raise ValueError(
+            "a pipeline reads files, so that it can resume. Write these rows first, with "
+            'lofistream.ingest((x, y), "train.zarr"), or fit them with lofistream.LoFiClassifier.'
+        )
     raise ValueError(f"needs a path, a recipe file or a recipe table, not {value!r}.")
 
 
@@ -44,6 +49,8 @@ class DataSettings(Reading):
     """Train on a uniform random subset of this size. The subsets of one seed are nested."""
     test_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
     """Hold out this share of `train` to score on. It is drawn before `rows` are chosen."""
+    stratify: bool = True
+    """Hold out that share of each class, and leave every class a training row."""
     positive: list[StrictBool | StrictInt | float | str] = Field(default=[])
     """Set these classes against all the others, as a problem of two classes."""
     standardize: bool | None = None
@@ -122,6 +129,10 @@ class Pipeline(Settings):
     """The table that turns on backward correction."""
     readout: ReadoutSettings = ReadoutSettings()
     """The table on the final, linear fit."""
+
+    def __init__(self, **settings: Any) -> None:
+        with as_input_error(""):
+            super().__init__(**settings)
 
     @model_validator(mode="after")
     def _check_whole(self) -> Self:

@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 from samples import fit, quadratic_rows
 
+import lofistream
 from lofistream import InputError
 from lofistream.pipeline.drafts import parse_assignment, read_pipeline
 
@@ -122,3 +123,12 @@ def test_seed_streams_are_independent(tmp_path):
 def test_shipped_pipelines_are_valid(file):
     pipeline = read_pipeline(file).settings({})
     assert pipeline.layers or pipeline.estimator
+
+
+def test_a_pipeline_made_in_python_gives_plain_errors_and_shows_only_what_was_given():
+    with pytest.raises(lofistream.InputError, match=r"^layers.0: there is no setting 'rnak'"):
+        lofistream.Pipeline(data={"train": "a.zarr"}, layers=[{"rnak": 3}])
+    with pytest.raises(lofistream.InputError, match=r"^data.train: .*lofistream.ingest"):
+        lofistream.Pipeline(data={"train": ([[1.0]], [1.0])})
+    shown = repr(lofistream.Pipeline(data={"train": "a.zarr"}, layers=[{"rank": 3}]))
+    assert shown == "Pipeline(data=DataSettings(train='a.zarr'), layers=[LayerSettings(rank=3)])"
