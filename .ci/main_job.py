@@ -37,20 +37,15 @@ succeed("ingest project/t.csv project/t.zarr --label y")
 
 # A file that needs an extra is read if that is installed, and otherwise names it.
 for extra, module, file in (
-    ("parquet", "pyarrow", "t.parquet"),
     ("hdf5", "h5py", "t.h5"),
     ("netcdf", "netCDF4", "t.nc"),
 ):
     path, line = Path("project", file), f"ingest project/{file} project/{extra}.zarr --label y"
     if not find_spec(module):
-        path.write_bytes(b"PAR1" if extra == "parquet" else b"\x89HDF\r\n\x1a\n")
-        assert f".[{extra}]" in command(line).stderr
+        path.write_bytes(b"\x89HDF\r\n\x1a\n")
+        assert f"lofistream[{extra}]" in command(line).stderr
         continue
-    if extra == "parquet":
-        import pandas as pd
-
-        pd.read_csv("project/t.csv").to_parquet(path)
-    elif extra == "hdf5":
+    if extra == "hdf5":
         import h5py
 
         with h5py.File(path, "w") as arrays:

@@ -3,14 +3,13 @@
 import csv
 import io
 import re
-import uuid
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from lofistream.arrays.tile import aligned_ranges
-from lofistream.data.places import is_url
+from lofistream.data.places import is_url, new_file
 from lofistream.data.source import Source
 from lofistream.data.writing import output_path
 from lofistream.errors import InputError
@@ -21,52 +20,66 @@ _FORMULA = re.compile(r"(?![-+][\d.]*\Z)\s*[-+=@]")  # but not a sign alone, or 
 
 
 def claim_csv(location: str | Path, header: list[str]) -> Path:
-    """A path that is vacant, or holds earlier output with just this header."""
+    """A path that is vacant, or holds earlier output with just this header, or predictions
+    with some of its columns."""
     if is_url(location):
         raise InputError(f"CSV is written to a file system only, not to {location}.")
     path = output_path(location)
+    if not path.exists():
+        return path
     if path.is_file():
         with path.open("rb") as file:
-            line = _header_line(header, path).encode()
-            if file.read(len(line)) in (line, b""):
-                return path
-    if path.exists():
-        raise InputError(f"{path} already holds something else. Choose another path, or remove it.")
-    return path
+            line = file.readline(len(ours := _header_line(header, path)))
+        names, known = (
+            set(each.rstrip().split(_delimiter(path).encode())) for each in (line, ours)
+        )
+        if line in (ours, b"") or (line.endswith(b"\n") and {b"prediction"} <= names <= known):
+            return path
+    raise InputError(
+        f"{path} already holds something else, or has other columns. Choose another path, or "
+        "remove it."
+    )
 
 
 def write_csv(source: Source, header: list[str], path: Path) -> None:
     """The source's arrays side by side. The file appears only when it is whole."""
-    import pandas
+    import pyarrow.csv
 
-    draft, read = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.partial"), source.reader()
-    try:
-        with draft.open("w", encoding="utf-8", newline="") as file:
-            file.write(_header_line(header, path))
-            for rows in aligned_ranges(0, source.rows, max(_STEP_VALUES // len(header), 1)):
-                arrays = (_inert(array).reshape(len(array), -1) for array in read(*rows).values())
-                frame = pandas.concat(map(pandas.DataFrame, arrays), axis=1)
-                frame.to_csv(file, sep=_delimiter(path), header=False, index=False)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    read, delimiter = source.reader(), _delimiter(path)
+    with new_file(path) as file:
+        file.write(_header_line(header, path))
+        for rows in aligned_ranges(0, source.rows, max(_STEP_VALUES // len(header), 1)):
+            arrays = read(*rows).values()
+            columns = [_cells(column) for a in arrays for column in a.reshape(len(a), -1).T]
+            table = pyarrow.table(columns, [""] * len(columns))
+            # Arrow quotes either all text or none.
+            texts = (column for column in columns if isinstance(column, list))
+            quoted = any("" in t or re.search(f'["\r\n{delimiter}]', "".join(t)) for t in texts)
+            style = {
+                "include_header": False,
+                "delimiter": delimiter,
+                "quoting_style": "needed" if quoted else "none",
+            }
+            pyarrow.csv.write_csv(table, file, pyarrow.csv.WriteOptions(**style))
 
 
-def _header_line(header: list[str], path: Path) -> str:
+def _header_line(header: list[str], path: Path) -> bytes:
     line = io.StringIO()
     writer = csv.writer(line, delimiter=_delimiter(path), lineterminator="\n")
     writer.writerow(map(as_text, header))
-    return line.getvalue()
+    return line.getvalue().encode()
 
 
 def _delimiter(path: Path) -> str:
     return DELIMITERS.get(path.suffix.lower(), ",")
 
 
-def _inert(array: np.ndarray) -> np.ndarray:
-    if array.dtype.kind not in "UT":
-        return array
-    return np.array(list(map(as_text, array.tolist())), object)
+def _cells(column: np.ndarray) -> np.ndarray | list[str]:
+    if column.dtype.kind not in "UTb":
+        return column
+    cells = column.tolist()
+    spelt = {cell: str(as_text(cell)) for cell in set(cells)}
+    return [spelt[cell] for cell in cells]
 
 
 def as_text(cell: Any) -> Any:

@@ -7,8 +7,10 @@ import numpy as np
 
 from lofistream.arrays.device import Array, namespace, to_host
 from lofistream.arrays.tile import Field
+from lofistream.data.reading import option
 from lofistream.data.source import ReadCost, Source
 from lofistream.data.wrappers import Converted
+from lofistream.errors import InputError
 
 Label: TypeAlias = str | bool | int | float
 
@@ -106,3 +108,18 @@ class Encoded(Converted):
 
     def only(self, name: str) -> Source:
         return super().only(name) if name == "y" else self.base.only(name)
+
+
+class WholeLabels(Converted):
+    """Integers again, which a fill value had made floats. Only then do they count as classes."""
+
+    def __init__(self, base: Source) -> None:
+        super().__init__(base, "y", Field(base.fields["y"].shape, np.dtype(np.int64)), "whole")
+
+    def convert(self, rows: Array) -> Array:
+        if (rows != rows.round()).any():
+            raise InputError(
+                "Some labels are missing: they hold their array's fill value. Leave such rows "
+                f"out with {option('missing', 'drop')}."
+            )
+        return rows.astype(np.int64)

@@ -69,6 +69,7 @@ class Unpacked(Converted):
         self._packing, stored = packing, base.fields[name]
         dtype = self.convert(np.zeros(1, stored.dtype)).dtype
         super().__init__(base, name, Field(stored.shape, dtype), repr(sorted(packing.items())))
+        self.whole_labels = name == "y" and dtype.kind == "f" and is_whole(stored.dtype, packing)
 
     def read_cost(self, rows: int) -> ReadCost:
         cost = super().read_cost(rows)
@@ -79,6 +80,10 @@ class Unpacked(Converted):
 
         packed = xarray.Dataset({"values": ("value", rows.ravel(), copy.copy(self._packing))})
         return xarray.decode_cf(packed)["values"].to_numpy().reshape(rows.shape)
+
+
+def is_whole(stored: Any, packing: Mapping[str, Any]) -> bool:
+    return np.dtype(stored).kind in "iu" and not {"scale_factor", "add_offset"} & packing.keys()
 
 
 class Decoded(Converted):
@@ -123,7 +128,7 @@ def open_named(container: Container, request: Request, labels: Source | None = N
     if labels:
         schema = replace(schema, labels=labels.schema.labels, text_label=labels.schema.text_label)
     opened.schema = replace(schema, dimension=dimension if axis else None)
-    opened.notes = tuple(notes)
+    opened.notes, opened.whole_labels = tuple(notes), sources[-1].whole_labels
     return opened
 
 

@@ -53,7 +53,7 @@ def place(location: str | os.PathLike[str]) -> Path:
 
 def cannot_open(location: object, error: Exception) -> InputError:
     missing = isinstance(error, ImportError) and str(location).startswith("s3")
-    fix = ' In the lofistream folder, run pip install ".[s3]".' * missing
+    fix = ' Run pip install "lofistream[s3]".' * missing
     return InputError(f"Cannot open {location}: {str(error).rstrip('.')}.{fix}")
 
 

@@ -6,12 +6,11 @@ import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from importlib import import_module
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Protocol
 
 from pydantic import BeforeValidator, Field, StrictInt, field_validator
 
 from lofistream.data.schema import Schema
-from lofistream.data.source import Source
 from lofistream.errors import InputError
 from lofistream.settings import Count, Natural, Settings
 
@@ -145,19 +144,30 @@ class Files(Reading):
         return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
+class Scanner(Protocol):
+    """What the engine does for files that take long to open."""
+
+    def summary(self, sections: Any) -> Any:
+        """The sum of a table's section summaries, from a pass."""
+
+    def once(self, name: str, compute: Callable[[], Any]) -> Any:
+        """The value of `compute`, which a command that resumes need not compute again."""
+
+    def waiting(self, step: str) -> None:
+        """Called now and then during long work outside a pass."""
+
+
 @dataclass(frozen=True)
 class Request:
     """One opening of some files."""
 
     files: Files
-    scan: Callable[[Source, str], Any]  # sums a table's block summaries, in a pass
-    waiting: Callable[[str], None]  # called now and then during long work outside a pass
+    scanner: Scanner
     labelled: bool | None = True  # None: if the files have labels
     like: Schema | None = None  # of the training rows, if these are not
     shape: tuple[int, ...] = ()  # of a training row, likewise
     identifier: str | None = None  # a column to hand on as "id"; "" for an image's file name
     role: str = "train"
-    split: tuple[float, int] | None = None  # the fraction and seed of rows that will be held out
 
     @property
     def part(self) -> str:
@@ -204,6 +214,6 @@ def optional_library(module: str, extra: str, subject: object) -> Any:
         return import_module(module)
     except ImportError:
         raise InputError(
-            f"Reading {subject} needs {module.partition('.')[0]}. In the lofistream folder, run "
-            f'pip install ".[{extra}]".'
+            f"Reading {subject} needs {module.partition('.')[0]}. "
+            f'Run pip install "lofistream[{extra}]".'
         ) from None

@@ -61,9 +61,13 @@ def lookalikes(values: Iterable[object], subject: str) -> list[str]:
     return []
 
 
+def names_rows(column: str) -> bool:
+    return bool(_IDENTIFIER.search(column))
+
+
 def row_numbers(schema: Schema) -> list[str]:
     """A warning of features that are named like identifiers. In sorted rows they tell the label."""
-    names = [c.name for c in schema.columns if not c.values and _IDENTIFIER.search(c.name)]
+    names = [c.name for c in schema.columns if not c.values and names_rows(c.name)]
     text = (
         f"The column(s) {some_of(map(repr, names))} are used as features. If they only number the "
         "rows, they can give the label away: leave them out with --drop (data.drop in a pipeline)."

@@ -1,5 +1,6 @@
 """Some of a source's rows, numbered afresh from zero."""
 
+import copy
 import math
 from abc import abstractmethod
 
@@ -155,48 +156,58 @@ class Subset(Selection):
             np.uint64(min(max(int((rows + side * margin) / base.rows * 2**64), 0), 2**64 - 1))
             for side in (-1, 1)
         )
-        spans = range(len(aligned_ranges(0, base.rows, _SPAN)))
         below, near = [], []
-        for keys in map(self._keys, spans):
+        for span in aligned_ranges(0, base.rows, _SPAN):
+            keys = self._keys_of(np.arange(*span))
             below.append(np.count_nonzero(keys < low))
             near.append(keys[(keys >= low) & (keys <= high)])
-        self._last_key = np.sort(np.concatenate(near))[rows - sum(below) - 1]
-        counts = np.add(below, [np.count_nonzero(keys <= self._last_key) for keys in near])
-        if rest:
-            counts = np.diff([*range(0, base.rows, _SPAN), base.rows]) - counts
+        self.last_key = int(np.sort(np.concatenate(near))[rows - sum(below) - 1])
+        counts = np.add(below, [np.count_nonzero(keys <= self.last_key) for keys in near])
         self._span_starts = np.append(0, np.cumsum(counts))
+        if rest:
+            self._span_starts = self._bounds() - self._span_starts
+        self._crossed = np.zeros(0, np.int64)
+
+    def others(self) -> "Subset":
+        """The rows of the base that this leaves out."""
+        other = copy.copy(self)
+        other.rows, other._rest = self._base_rows - self.rows, not self._rest
+        other._span_starts = self._bounds() - self._span_starts
+        return other
+
+    def crossed(self, rows: np.ndarray) -> "Subset":
+        """With these ascending rows of the base on the other side than their keys put them."""
+        inside = (self._keys_of(rows) <= self.last_key) != self._rest
+        before = np.append(0, np.cumsum(1 - 2 * inside))[np.searchsorted(rows, self._bounds())]
+        other = copy.copy(self)
+        other._crossed, other._span_starts = rows, self._span_starts + before
+        other.rows = int(other._span_starts[-1])
+        return other
 
     def origins(self, start: int, stop: int) -> np.ndarray:
         first, last = np.searchsorted(self._span_starts, [start, stop - 1], side="right") - 1
+        spans = aligned_ranges(first * _SPAN, min((last + 1) * _SPAN, self._base_rows), _SPAN)
         chosen = np.concatenate(
-            [
-                span * _SPAN + np.flatnonzero((self._keys(span) <= self._last_key) != self._rest)
-                for span in range(first, last + 1)
-            ]
+            [low + np.flatnonzero(self.holds(low, high)) for low, high in spans]
         )
         return chosen[start - self._span_starts[first] : stop - self._span_starts[first]]
 
     def holds(self, start: int, stop: int) -> np.ndarray:
         """Whether each of these rows of the base is in the subset."""
-        return (self._row_keys(start, stop) <= self._last_key) != self._rest
+        held = (self._keys_of(np.arange(start, stop)) <= self.last_key) != self._rest
+        held[self._crossed[slice(*np.searchsorted(self._crossed, [start, stop]))] - start] ^= True
+        return held
 
     def fingerprint(self) -> str:
-        unusual = ["rest"] * self._rest + ["copy"] * (self._copies - 1)
+        unusual = ["rest"] * self._rest + ["copy"] * (self._copies - 1) + self._crossed.tolist()
         return digest(self.base.fingerprint(), self.rows, self._seed, *unusual)
 
-    def _keys(self, span: int) -> np.ndarray:
-        return self._row_keys(span * _SPAN, min((span + 1) * _SPAN, self._base_rows))
+    def _bounds(self) -> np.ndarray:
+        return np.array([*range(0, self._base_rows, _SPAN), self._base_rows])
 
-    def _row_keys(self, start: int, stop: int) -> np.ndarray:
-        return random_bits(self._seed, np.arange(start, stop, dtype=np.uint64) // self._copies)
+    def _keys_of(self, rows: np.ndarray) -> np.ndarray:
+        return row_keys(self._seed, rows // self._copies if self._copies > 1 else rows)
 
 
-def split_rows(source: Source, test_fraction: float, seed: int) -> dict[str, Subset]:
-    """Test rows are drawn from all over, so the order of the rows does not matter."""
-    held = round(test_fraction * source.rows)
-    if not 0 < held < source.rows:
-        raise InputError(
-            f"A test fraction of {test_fraction:g} of {source.rows:,} rows leaves no "
-            f"{'training' if held else 'test'} row. Give one nearer to a half."
-        )
-    return {"train": Subset(source, held, seed, rest=True), "test": Subset(source, held, seed)}
+def row_keys(seed: int, rows: np.ndarray) -> np.ndarray:
+    return random_bits(seed, rows.astype(np.uint64))

@@ -35,6 +35,7 @@ class Source(ABC):
     # What opening the user's files found. Selections do not carry these on.
     schema = Schema()
     notes: tuple[str, ...] = ()
+    whole_labels = False  # whether y is stored as integers, and floats only to show its gaps
     dropped = 0  # rows, for their missing values
 
     @abstractmethod

@@ -3,6 +3,7 @@
 import copy
 from abc import abstractmethod
 from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 
@@ -38,7 +39,7 @@ class Wrapper(Source):
     def locate(self, name: str, row: int) -> str:
         return self.base.locate(name, row)
 
-    def over(self, base: Source) -> Source:
+    def over(self, base: Source) -> Self:
         """The same, around another form of the base."""
         other = copy.copy(self)
         other.base, other.fields, other.device = base, self._fields(base), base.device

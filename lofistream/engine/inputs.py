@@ -2,32 +2,28 @@
 
 import os
 import sys
-from collections import Counter
-from collections.abc import Callable
-from functools import partial
 from math import prod
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from array_api_compat import is_cupy_array, is_dask_array
 
 from lofistream.arrays.device import library
-from lofistream.data.files.formats import open_files
+from lofistream.data.files.formats import as_declared, open_files, open_frame
 from lofistream.data.generators.base import Generated
 from lofistream.data.memory import MemoryArray
+from lofistream.data.named_arrays import is_whole
 from lofistream.data.reading import Files, Request
 from lofistream.data.schema import Column, Schema, name_key
 from lofistream.data.source import Source, Zip
-from lofistream.data.tables.frame import Frame
-from lofistream.data.tables.rows import TableRows
 from lofistream.engine.execution import Execution
-from lofistream.engine.progress import Progress
 from lofistream.engine.runner import Runner
-from lofistream.engine.table_scan import scan_table
-from lofistream.errors import InputError, suggest
+from lofistream.engine.table_scan import TableScanner
+from lofistream.errors import InputError, some_of, suggest
 
 MOST_WIDTH = 2**24
-_QUIET_CALLS = 8
+IN_MEMORY = "the data"  # as the `source` of its options
 
 
 def open_data(data: Any, x: str = "x", y: str | None = "y", *, absent: str = "error") -> Source:
@@ -38,16 +34,63 @@ def open_data(data: Any, x: str = "x", y: str | None = "y", *, absent: str = "er
     if files := _as_files(data, {**names, "absent": absent}):
         return open_path(files, labelled=y is not None)
     arrays = _arrays_in(data, names)
-    source = Zip(*(_array_source(name, array) for name, array in arrays.items()))
-    source.schema = named_columns(arrays["x"], data)
+    if y and needs_encoding(arrays["x"]):
+        source = Zip(table := _encoded_frame(arrays["x"]), _array_source("y", arrays["y"]))
+        source.schema = table.schema
+    else:
+        source = Zip(*(_array_source(name, array) for name, array in arrays.items()))
+        source.schema = named_columns(arrays["x"], data)
+    if stored := getattr(arrays.get("y"), "encoding", {}):  # xarray has applied the fill value
+        floats = source.fields["y"].dtype.kind == "f" and "_FillValue" in stored
+        source.whole_labels = floats and is_whole(stored.get("dtype", float), stored)
     return _checked(source, names, "")
 
 
-def open_path(files: Files, runner: Runner | Execution | None = None, **request: Any) -> Source:
-    """`request` has further fields of a `Request`. A table may need a pass to be opened. Unless
-    a `runner` is up, that runs on this process's threads, so that no cluster waits for a typo."""
-    source = open_files(_request(files, runner, **request))
+def _encoded_frame(frame: Any) -> Source:
+    """Its text one-hot. A pair has no reading options, so a refusal says where they go."""
+    fix = 'store the frame with lofistream.ingest(frame, "t.zarr", y=..., {}) and give that path'
+    try:
+        table = open_path(Files(source=IN_MEMORY, missing="impute"), data=frame, labelled=False)
+    except InputError as error:
+        cause = str(error).partition(" Leave ")[0]
+        raise InputError(f"{cause} Remove them, or {fix.format('drop=[...]')}.") from None
+    if gapped := [repr(name) for name, gaps in frame.isna().any().items() if gaps]:
+        options = fix.format('missing="impute"')
+        raise InputError(
+            f"The frame lacks values in {some_of(gapped)}. Fill them in, or {options}."
+        )
+    return table
+
+
+def open_path(
+    files: Files,
+    runner: Runner | Execution | None = None,
+    checkpoints: Path | None = None,
+    data: Any = None,
+    **request: Any,
+) -> Source:
+    """The files, or `data` in memory with their options. `request` has further fields of a
+    `Request`. A table may need a pass to be opened; see `TableScanner`."""
+    asked = Request(files, TableScanner(runner, checkpoints), **request)
+    if data is None:
+        source = open_files(asked)
+    elif is_frame(data):
+        source = open_frame(data, asked)
+    else:
+        asked.refuse_other_options("in memory", ())
+        y = None if asked.labelled is False else str(files.y)
+        source = as_declared(open_data(data, files.x, y), asked)
     return _checked(source, {"x": files.x, "y": str(files.y)}, f" in {files.source}")
+
+
+def is_frame(data: Any) -> bool:
+    pandas = sys.modules.get("pandas")
+    return bool(pandas) and isinstance(data, pandas.DataFrame)  # type: ignore[union-attr]
+
+
+def needs_encoding(data: Any) -> bool:
+    """Whether it is a pandas frame with more than numbers and booleans in it."""
+    return is_frame(data) and any(dtype.kind not in "biuf" for dtype in data.dtypes)
 
 
 def open_like(
@@ -55,11 +98,10 @@ def open_like(
 ) -> Source:
     """Rows without labels, read as the training rows of `schema` and `shape` were."""
     request: dict[str, Any] = {"labelled": False, "like": schema, "identifier": identifier}
-    pandas = sys.modules.get("pandas")
     if files := _as_files(data, {"x": x, "absent": absent}):
         source = open_path(files, shape=shape, role="test", **request)
-    elif schema.columns and pandas and isinstance(data, pandas.DataFrame):
-        source = TableRows(Frame(data), _request(Files(source=Frame.where), None, **request))
+    elif schema.columns and is_frame(data):
+        source = open_path(Files(source=IN_MEMORY), data=data, **request)
     else:
         source = open_data(data, x, None, absent=absent)
     if identifier and "id" not in source.fields:
@@ -101,33 +143,6 @@ def _as_files(data: Any, defaults: dict[str, str]) -> Files | None:
     if not (isinstance(data, dict) and "source" in data):
         return None
     return Files.parse(defaults | data, "")
-
-
-def _request(files: Files, runner: Runner | Execution | None, **fields: Any) -> Request:
-    if isinstance(runner, Runner):
-        return Request(
-            files, partial(scan_table, runner=runner), _waiting(runner.progress), **fields
-        )
-
-    def scan(blocks: Any, step: str) -> Any:
-        with Execution(memory=runner.memory if runner else None, progress=False).runner() as own:
-            return scan_table(blocks, step, own)
-
-    return Request(files, scan, _waiting(Progress()), **fields)
-
-
-def _waiting(progress: Progress) -> Callable[[str], None]:
-    """Says what is being done once it has gone on for a while, and then now and again."""
-    calls: Counter[str] = Counter()
-
-    def waiting(step: str) -> None:
-        calls[step] += 1
-        if calls[step] == _QUIET_CALLS:
-            progress.step(step)
-        elif calls[step] > _QUIET_CALLS:
-            progress.advance(0)
-
-    return waiting
 
 
 def _checked(source: Source, names: dict[str, str], where: str) -> Source:
@@ -175,7 +190,7 @@ def _arrays_in(data: Any, names: dict[str, str]) -> dict[str, Any]:
     if not isinstance(data, tuple | list) or len(data) != 2:
         raise InputError(
             "Data must be the path of a store, an xarray Dataset or a pair (x, y), "
-            f"not {type(data).__name__}."
+            f"not {type(data).__name__}." + " Split it into such a pair." * is_frame(data)
         )
     return dict(zip(names, data, strict=True))
 

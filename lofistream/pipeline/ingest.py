@@ -1,5 +1,6 @@
 """The user's files -> a data set."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -9,22 +10,23 @@ import numpy as np
 
 from lofistream.arrays.tile import Fields
 from lofistream.data.labels import Label
+from lofistream.data.places import remove
 from lofistream.data.reading import Files
 from lofistream.data.schema import Schema, lookalikes, row_numbers
-from lofistream.data.selection import split_rows
-from lofistream.data.source import Source
+from lofistream.data.source import Source, Zip
 from lofistream.data.stores import finished_mark, open_arrays
 from lofistream.data.writing import Draft, claim_output, output_path
 from lofistream.engine.execution import Execution
-from lofistream.engine.inputs import check_like, open_data, open_path
+from lofistream.engine.inputs import IN_MEMORY, check_like, open_data, open_path
 from lofistream.engine.passes import Features, Pass
 from lofistream.engine.runner import Runner
 from lofistream.engine.stream import write_once
 from lofistream.errors import InputError
 from lofistream.lofi.labelling import MOST_CLASSES, distinct_labels
 from lofistream.naming import split_seed
+from lofistream.pipeline.cleaning import clean_labels, drop_bad_rows
 from lofistream.pipeline.drafts import load_files
-from lofistream.pipeline.job import drop_bad_rows, held_out_whole
+from lofistream.pipeline.splitting import split_rows, training_schema
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class Ingested:
 
 
 def ingest(
-    source: str | Path,
+    source: Any,
     store: str | Path,
     *,
     labelled: bool | None = None,
@@ -48,42 +50,50 @@ def ingest(
     set: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Ingested:
-    """Write the rows of a file, a folder or a recipe to a new data set. Run again, it resumes.
+    """Write the rows of a file, a folder, or a recipe to a new data set.
 
-    `options` are those of docs/ingest.md, such as y="species", and of `Execution`; `set` overrides
-    a recipe's keys. With `test_fraction`, that share of the rows goes to `test_store`, which is
-    by default named after `store`. `like` is an earlier store, whose encoding is used.
+    `source` may also be a pandas frame, an xarray Dataset or a pair (x, y).
+    `options` say how to read them, as y="species" does, and where to run; `set` overrides a
+    recipe's keys. With `test_fraction`, that share of the rows, and of each class, goes to
+    `test_store`, which is by default named after `store`. `like` is an earlier store, whose
+    encoding is used. Run again after a kill, it resumes. Returns what was written and noticed.
     """
     where = {key: options.pop(key) for key in Execution.__dataclass_fields__ if key in options}
-    execution, files = Execution(**where), load_files(source, {**(set or {}), **options})
+    execution, options = Execution(**where), {**(set or {}), **options}
+    if isinstance(source, str | os.PathLike):
+        files, data = load_files(os.fspath(source), options), None
+    else:
+        files, data = Files.parse({**options, "source": IN_MEMORY}, ""), source
     stores = _stores(store, test_fraction, test_store)
     # Of a split that was cut short, one store may be finished already.
     finished = {role: finished_mark(path).get("split") for role, path in stores.items()}
     kept = {} if all(finished.values()) else {r: name for r, name in finished.items() if name}
     for role in stores.keys() - kept.keys():
         claim_output(stores[role])
+    scans = stores["train"].with_name(f"{stores['train'].name}.scans.partial")
     with execution.runner() as runner:
-        split = (
-            (test_fraction, split_seed(seed, "rows", "test fraction")) if test_fraction else None
-        )
-        opened, rows = _open(files, labelled, like, split, runner)
-        parts: Mapping[str, Source] = split_rows(rows, *split) if split else {"train": rows}
+        with runner.checkpoints.stage(scans):
+            opened = _open(files, data, labelled, like, runner, scans)
+            rows, schema = _clean(opened, files, runner), opened.schema
+            parts: Mapping[str, Source] = {"train": rows}
+            if test_fraction:
+                classes = _classes(rows, schema, runner)
+                seed = split_seed(seed, "rows", "test fraction")
+                parts = split = split_rows(rows, test_fraction, seed, classes, runner)
+                schema = training_schema(schema, split["train"])
         for role, part in parts.items():
-            facts = {"split": part.fingerprint()} if len(parts) > 1 else {}
+            facts = {"split": part.fingerprint()} if test_fraction else {}
             if role not in kept or kept[role] != facts.get("split"):
-                _write(part, opened.schema, claim_output(stores[role]), runner, facts)
-        classes = _classes(stores["train"], rows.fields, opened.schema, runner)
-        tested = _classes(stores["test"], rows.fields, opened.schema, runner) if split else []
-        doubts = row_numbers(opened.schema) + held_out_whole(tested * bool(classes), classes)
-    lost = [f"Dropped {opened.rows - rows.rows:,} row(s) with NaN or infinity."]
-    notes = (
-        *opened.notes,
-        *lost * (rows is not opened),
-        *lookalikes(classes, "The label"),
-        *doubts,
-    )
+                _write(part, schema, claim_output(stores[role]), runner, facts)
+        remove(scans)
+        if not test_fraction:  # labels are read faster from the store
+            stored = open_arrays(str(stores["train"]), {name: name for name in rows.fields})
+            classes = _classes(Zip(*stored), schema, runner)
+    lost = opened.rows - rows.rows
+    dropped = [f"Dropped {lost:,} row(s) with NaN or infinity."] * bool(lost)
+    notes = (*opened.notes, *dropped, *lookalikes(classes, "The label"), *row_numbers(schema))
     counts = {str(stores[role]): part.rows for role, part in parts.items()}
-    return Ingested(counts, rows.fields, opened.schema, classes, notes)
+    return Ingested(counts, rows.fields, schema, classes, notes)
 
 
 def _stores(store: str | Path, fraction: float | None, test: str | Path | None) -> dict[str, Path]:
@@ -102,24 +112,26 @@ def _stores(store: str | Path, fraction: float | None, test: str | Path | None) 
 
 def _open(
     files: Files,
+    data: Any,
     labelled: bool | None,
     like: str | Path | None,
-    split: tuple[float, int] | None,
     runner: Runner,
-) -> tuple[Source, Source]:
-    """The rows as they were opened, and without those that are to be dropped."""
-    if like:
-        model = open_data(like, y=None)
-        shape = model.fields["x"].shape
-        opened = open_path(files, runner, labelled=labelled, like=model.schema, shape=shape)
-        check_like(opened, model.schema, shape, files.source)
-        opened.schema = replace(opened.schema, task=model.schema.task)
-    else:
-        opened = open_path(files, runner, labelled=labelled, split=split)
-    rows = opened
-    for name in opened.fields if files.missing == "drop" else ():
-        rows = drop_bad_rows(rows, name, runner)
-    return opened, rows
+    scans: Path,
+) -> Source:
+    if not like:
+        return open_path(files, runner, scans, data, labelled=labelled)
+    model = open_data(like, y=None)
+    schema, shape = model.schema, model.fields["x"].shape
+    opened = open_path(files, runner, scans, data, labelled=labelled, like=schema, shape=shape)
+    check_like(opened, schema, shape, files.source)
+    opened.schema = replace(opened.schema, task=schema.task)
+    return opened
+
+
+def _clean(rows: Source, files: Files, runner: Runner) -> Source:
+    drop = files.missing == "drop"
+    rows = clean_labels(rows, runner, drop=drop) if "y" in rows.fields else rows
+    return drop_bad_rows(rows, "x", runner) if drop else rows
 
 
 def _write(rows: Source, schema: Schema, path: Path, runner: Runner, facts: dict[str, Any]) -> None:
@@ -146,10 +158,10 @@ def _write(rows: Source, schema: Schema, path: Path, runner: Runner, facts: dict
     )
 
 
-def _classes(store: Path, fields: Fields, schema: Schema, runner: Runner) -> list[Label]:
+def _classes(rows: Source, schema: Schema, runner: Runner) -> list[Label]:
     """What a run would take the labels to be."""
-    if "y" not in fields or fields["y"].width > 1 or schema.task == "regression":
+    if not (y := rows.fields.get("y")) or y.width > 1 or schema.task == "regression":
         return []
-    values = distinct_labels(open_arrays(str(store), {"y": "y"})[0], runner)
-    counted = fields["y"].dtype.kind != "f" or len(values) == 2 or schema.task != "auto"
+    values = distinct_labels(rows, runner)
+    counted = y.dtype.kind != "f" or len(values) == 2 or schema.task != "auto"
     return values if counted and len(values) <= MOST_CLASSES else []

@@ -1,30 +1,27 @@
 """A job: a pipeline joined to its data, and checked as far as the labels allow."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from lofistream.data.generators.base import Generated, Recipe
-from lofistream.data.labels import Encoded, Label, Labels
+from lofistream.data.labels import Encoded, Labels
 from lofistream.data.reading import Files
 from lofistream.data.schema import Schema, lookalikes, row_numbers
-from lofistream.data.selection import Mirrored, Subset, Without, split_rows
+from lofistream.data.selection import Mirrored, Subset
 from lofistream.data.source import Source
 from lofistream.data.stores import origin_of
-from lofistream.data.tables.rows import TableRows
 from lofistream.engine.execution import Execution
 from lofistream.engine.inputs import check_like, open_path
-from lofistream.engine.passes import Features, Pass
+from lofistream.engine.passes import Features
 from lofistream.engine.runner import Runner
-from lofistream.engine.stream import run_once
-from lofistream.errors import InputError, some_of
+from lofistream.errors import InputError
 from lofistream.features.affine import working_dtype
 from lofistream.features.base import FeatureMap
 from lofistream.lofi.correction.task import CorrectionTask
-from lofistream.lofi.labelling import check_test_labels, distinct_labels, read_labels
+from lofistream.lofi.labelling import check_test_labels, read_labels
 from lofistream.lofi.layers.task import LayerTask, Learner
 from lofistream.lofi.models.model import Intake
 from lofistream.lofi.rank.rehearsal import Rehearsal
@@ -33,9 +30,10 @@ from lofistream.lofi.readouts.task import ReadoutTask
 from lofistream.lofi.tensor_cores import Precision, tensor_core_rule
 from lofistream.multiindex.estimator import EstimatorTask, Setup, hidden_basis
 from lofistream.multiindex.truth import known_link
+from lofistream.pipeline.cleaning import clean_labels
 from lofistream.pipeline.generate import check_apart, recipe_source, truth
 from lofistream.pipeline.settings import Pipeline
-from lofistream.sums.rows import BadRows
+from lofistream.pipeline.splitting import held_out_whole, split_rows, training_schema
 from lofistream.user_code import named_function
 
 _LONGEST_SKETCH_SCAN, _FEW_CLASSES, _AUTO_TERMS = 10**7, 10, 4096
@@ -198,7 +196,10 @@ def _learning(*how: Any) -> Learner:
 
 
 def open_sources(
-    pipeline: Pipeline, folder: Path, runner: Runner | Execution | None = None
+    pipeline: Pipeline,
+    folder: Path,
+    runner: Runner | Execution | None = None,
+    checkpoints: Path | None = None,
 ) -> dict[str, Source]:
     """Reads metadata only, except that a table's rows may have to be counted."""
     data = pipeline.data
@@ -219,10 +220,10 @@ def open_sources(
             sources[role] = generated = recipe_source(pipeline, location, folder, test_rows)
             origins.append(generated.origin())
         elif location:
-            like: dict[str, Any] = {"split": _split(pipeline)}
+            like: dict[str, Any] = {}
             if train := sources.get("train"):
                 like = {"like": train.schema, "shape": train.fields["x"].shape}
-            sources[role] = open_path(data.files(location), runner, role=role, **like)
+            sources[role] = open_path(data.files(location), runner, checkpoints, role=role, **like)
             origins.append(_origin(location))
     if "test" in sources:
         train = sources["train"]
@@ -232,28 +233,8 @@ def open_sources(
     return sources
 
 
-def _split(pipeline: Pipeline) -> tuple[float, int] | None:
-    fraction = pipeline.data.test_fraction
-    return (fraction, pipeline.stream_seed("rows", "test fraction")) if fraction else None
-
-
 def _origin(location: Any) -> dict[str, Any]:
     return origin_of(location) if location and isinstance(location, str) else {}
-
-
-def drop_bad_rows(source: Source, name: str, runner: Runner) -> Source:
-    """`source` without the rows that hold NaN or infinity in one array."""
-    if source.fields[name].dtype.kind != "f" or isinstance(source, Generated | TableRows):
-        return source
-    work = Pass((BadRows(name),), check_values=False)
-    (bad,) = run_once(
-        Features(source.only(name)), work, runner, step=f"scanning {name} for bad rows"
-    )
-    if len(bad) == source.rows:
-        raise InputError(
-            f"Every row of {name} holds NaN or infinity, so none is left. Clean the data."
-        )
-    return Without(source, bad) if len(bad) else source
 
 
 def make_job(
@@ -269,9 +250,10 @@ def make_job(
     stored_rows = {role: source.rows + source.dropped for role, source in sources.items()}
     notes = tuple(f"{role}: {note}" for role, source in sources.items() for note in source.notes)
     generated, y = isinstance(data.train, Recipe), sources["train"].fields["y"]
-    scan = not (sketch and y.dtype.kind == "f" and stored_rows["train"] > _LONGEST_SKETCH_SCAN)
-    if scan and data.drops_rows:
-        sources = {role: drop_bad_rows(source, "y", runner) for role, source in sources.items()}
+    amounts = y.dtype.kind == "f" and not sources["train"].whole_labels
+    scan = not (sketch and amounts and stored_rows["train"] > _LONGEST_SKETCH_SCAN)
+    if scan:
+        sources = {r: clean_labels(s, runner, drop=data.drops_rows) for r, s in sources.items()}
     labels = Labels(y.shape, data.train.classes if generated else ())
     declared = generated and data.task in ("auto", labels.task) and not data.positive
     doubts = row_numbers(schema)
@@ -287,24 +269,16 @@ def make_job(
             "The test rows are the training rows, so the test scores are too good. Give other "
             "rows as data.test, or use data.test_fraction."
         )
-    if split := _split(pipeline):  # only now, so that a class with no training row is still known
-        sources = {**split_rows(sources["train"], *split)}
+    if data.test_fraction:
+        seed, strata = pipeline.stream_seed("rows", "test fraction"), labels.classes * data.stratify
+        parts = split_rows(sources["train"], data.test_fraction, seed, strata, runner)
+        sources, schema = {**parts}, training_schema(schema, parts["train"])
         held = sources["test"].rows
         stored_rows = {"train": stored_rows["train"] - held, "test": held}
-        if labels.classes and not labels.binary:
-            doubts += held_out_whole(labels.classes, distinct_labels(sources["train"], runner))
+        if labels.classes and not data.stratify:
+            doubts += held_out_whole(labels.classes, parts["train"], runner)
     job = Job(pipeline, folder, sources, stored_rows, labels, schema=schema, notes=notes)
     return replace(job, doubts=tuple(doubts)).with_settings(pipeline)
-
-
-def held_out_whole(classes: Sequence[Label], trained_on: Sequence[Label]) -> list[str]:
-    """A warning, if a split has left classes without a training row."""
-    lost = [repr(name) for name in classes if name not in trained_on]
-    text = (
-        f"Every row of the class(es) {some_of(lost)} was held out, so they cannot be learnt. "
-        "Merge or remove rare classes, or choose another seed."
-    )
-    return [text] * bool(lost)
 
 
 def _amounts_as_classes(labels: Labels) -> list[str]:

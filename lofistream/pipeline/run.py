@@ -17,6 +17,7 @@ from lofistream.lofi.labelling import target_variance
 from lofistream.lofi.models.model import Model
 from lofistream.multiindex.estimator import hidden_basis
 from lofistream.multiindex.model import RecoveredModel, describe_recovery
+from lofistream.pipeline.cleaning import drop_bad_rows
 from lofistream.pipeline.drafts import read_pipeline
 from lofistream.pipeline.fitting.inputs import stage_inputs
 from lofistream.pipeline.fitting.overlaps import overlaps
@@ -26,7 +27,7 @@ from lofistream.pipeline.folders.folder import RunFolder
 from lofistream.pipeline.folders.stages import differences, stage_names
 from lofistream.pipeline.folders.usage import measuring
 from lofistream.pipeline.forecast import Forecast, forecast
-from lofistream.pipeline.job import Job, drop_bad_rows, make_job, open_sources
+from lofistream.pipeline.job import Job, make_job, open_sources
 from lofistream.pipeline.settings import Pipeline
 
 
@@ -63,8 +64,8 @@ def run(
     started, execution = time.monotonic(), Execution(**where)
     draft = read_pipeline(pipeline)
     settings = draft.settings(set or {})
-    sources = open_sources(settings, draft.folder, execution)
     folder = RunFolder(out, None if settings.keep_features else execution.scratch)
+    sources = open_sources(settings, draft.folder, execution, folder.checkpoints / "tables")
     refuse_if_held(folder.path)
     with execution.runner() as runner:
         with runner.checkpoints.stage(folder.checkpoints / "rows"):

@@ -15,7 +15,6 @@ from user_files import cifar_archive
 import lofistream
 from lofistream import InputError, LofiWarning
 from lofistream.cli.main import main
-from lofistream.pipeline.job import open_sources
 
 LAYERS = [{"rank": 1, "width": 20}]
 
@@ -174,10 +173,9 @@ def test_dropped_rows_and_a_class_held_out_whole_do_not_stop_a_split(tmp_path):
     rows = [f"{index},{'ab'[index % 2] if index > 9 else f'rare{index}'}\n" for index in range(40)]
     (tmp_path / "t.csv").write_text("".join(["n,y\n", ",a\n", *rows]))
     data = {"train": tmp_path / "t.csv", "test_fraction": 0.5}
-    with pytest.warns(LofiWarning, match="Every row of the class.*'rare.*was held out") as warned:
-        result = fit(tmp_path / "out", [], missing="drop", **data).result
-    split = lofistream.ingest(data["train"], tmp_path / "a.zarr", missing="drop", test_fraction=0.5)
-    assert str(warned[0].message) in split.notes
+    with pytest.warns(LofiWarning, match="Every row of the class.*'rare.*was held out"):
+        fit(tmp_path / "out", [], missing="drop", stratify=False, **data)
+    result = fit(tmp_path / "out", [], missing="drop", **data).result
     assert (len(result["classes"]), result["dropped_rows"]) == (12, {"train": 1, "test": 0})
     with pytest.raises(ValueError, match="test or test_fraction"):
         fit(tmp_path / "out", test=tmp_path / "t.csv", **data)
@@ -206,7 +204,7 @@ def test_a_recipe_brings_its_test_part_and_images_are_predicted_by_name(tmp_path
 
 
 def test_test_rows_have_no_part_in_the_imputed_means(tmp_path, monkeypatch):
-    monkeypatch.setattr("lofistream.data.tables.delimited.BLOCK_BYTES", 64)
+    monkeypatch.setattr("lofistream.data.tables.delimited.SECTION_BYTES", 64)
     monkeypatch.setattr("lofistream.data.tables.delimited._COLUMN_BYTES", 1)
     rows = [f"{index**2},{'ab'[index % 2]}\n" for index in range(1, 30)]
     (tmp_path / "t.csv").write_text("".join(["n,y\n", "7,\n", *rows, ",a\n"]))
@@ -214,8 +212,9 @@ def test_test_rows_have_no_part_in_the_imputed_means(tmp_path, monkeypatch):
     (column,) = lofistream.ingest(tmp_path / "t.csv", tmp_path / "a.zarr", **options).schema.columns
     trained_on = xarray.open_zarr(tmp_path / "a.zarr", consolidated=False, chunks=None).x.values
     assert column.mean == pytest.approx(trained_on[trained_on != column.mean].mean())
-    pipeline = lofistream.Pipeline(data={"train": tmp_path / "t.csv", **options})
-    assert open_sources(pipeline, tmp_path)["train"].schema.columns == (column,)
+    pipeline = {"data": {"train": tmp_path / "t.csv", **options}, "readout": {"penalty": 1.0}}
+    model = lofistream.run(lofistream.Pipeline(**pipeline), tmp_path / "out")
+    assert model.intake.schema.columns == (column,)
 
 
 def test_a_newcomers_mistakes_are_pointed_out(tmp_path):

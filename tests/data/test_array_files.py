@@ -1,6 +1,7 @@
 import gzip
 import pickle
 import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 from PIL import Image
 from user_files import cifar_archive, read, write_idx
 
+import lofistream
 from lofistream import InputError
 from lofistream.data.files.file_bytes import Bytes
 from lofistream.engine.inputs import open_data
@@ -192,3 +194,32 @@ def test_a_table_finds_images_whose_names_have_loose_accents_or_two_spaces(tmp_p
         Image.new("L", (2, 2)).save(tmp_path / name)
     (tmp_path / "t.csv").write_text("file,kind\n\u00e9.png,u\na  b.png,v\n", "utf-8")
     assert read(tmp_path, y="kind")[2].tolist() == ["v", "u"]
+
+
+@pytest.mark.parametrize("name", ["t.nc", "t.zarr"])
+def test_integer_labels_with_a_fill_value_stay_classes(name, tmp_path):
+    y = np.array([0, 1, 2, 0, 1, 2.0])
+    data = xarray.Dataset({"x": (("sample", "feature"), np.eye(6)), "y": ("sample", y)})
+    data.y.encoding = {"dtype": "int16", "_FillValue": -1}
+    save = data.to_netcdf if name == "t.nc" else partial(data.to_zarr, mode="w", consolidated=False)
+    save(path := tmp_path / name)
+    pipeline = lofistream.Pipeline(data={"train": path}, readout={"penalty": 1.0})
+    assert repr(lofistream.run(pipeline, tmp_path / "a").classes.tolist()) == "[0, 1, 2]"
+    data.y[4] = np.nan
+    save(path)
+    with pytest.raises(InputError, match=r"labels are missing.*--missing drop"):
+        lofistream.ingest(path, tmp_path / "b.zarr")
+    done = lofistream.ingest(path, tmp_path / "b.zarr", missing="drop")
+    assert (repr(done.classes), *done.stores.values()) == ("[0, 1, 2]", 5)
+
+
+def test_arrays_in_memory_are_ingested_and_split_like_files(tmp_path):
+    x, y = np.arange(40.0).reshape(20, 2), np.arange(20) % 2
+    options = {"class_names": ["even", "odd"], "test_fraction": 0.2}
+    done = lofistream.ingest((x, y), tmp_path / "t.zarr", **options)
+    assert (done.classes, list(done.stores.values())) == (["even", "odd"], [16, 4])
+    _, rows, labels = read(tmp_path / "t-test.zarr")
+    assert labels.tolist() == [("even", "odd")[int(row[0]) // 2 % 2] for row in rows]
+    assert labels.tolist().count("odd") == 2
+    with pytest.raises(InputError, match=r"--drop.*does not apply"):
+        lofistream.ingest((x, y), tmp_path / "u.zarr", drop="a")

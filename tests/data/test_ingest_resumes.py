@@ -9,6 +9,8 @@ from samples import python
 
 import lofistream
 from lofistream.data.sink import Sink
+from lofistream.data.tables.delimited import DelimitedText
+from lofistream.data.tables.summary import SectionSummaries
 from lofistream.engine.inputs import open_data
 
 X = np.arange(24 * 6, dtype=np.uint8).reshape(24, 6)
@@ -95,3 +97,31 @@ def test_an_interrupted_ingest_resumes_unless_the_files_changed(
         save(source, X + 1)
     assert (rows_written(monkeypatch, source, seconds) == 24) == changed
     assert_whole(tmp_path, X + changed)
+
+
+def test_an_interrupted_scan_resumes_and_a_finished_one_is_kept(tmp_path, monkeypatch):
+    monkeypatch.setattr("lofistream.data.tables.delimited.SECTION_BYTES", 64)
+    monkeypatch.setattr("lofistream.data.tables.delimited._COLUMN_BYTES", 1)
+    frame = pandas.DataFrame({"n": X[:, 0], "c": [f"colour {i % 5}" for i in range(24)], "y": Y})
+    frame.to_csv(source := tmp_path / "t.csv", index=False)
+    scanned, summary = [], SectionSummaries.summary
+
+    def counting(sections, index):
+        scanned.append(index)
+        if scanned == [0, 1, 2, 3]:
+            raise KeyboardInterrupt
+        return summary(sections, index)
+
+    monkeypatch.setattr(SectionSummaries, "summary", counting)
+    monkeypatch.setattr("lofistream.engine.checkpoints.SAVE_SECONDS", 0)
+    monkeypatch.setattr("lofistream.engine.checkpoints.MOST_SHARE", 1e9)
+    with pytest.raises(KeyboardInterrupt):
+        rows_written(monkeypatch, source, 1e-9)
+    monkeypatch.setattr(DelimitedText, "_index", None)
+    with pytest.raises(KeyboardInterrupt):
+        rows_written(monkeypatch, source, 1, stop=True)
+    assert rows_written(monkeypatch, source, 1) == 24
+    assert scanned[4:] == list(range(3, max(scanned) + 1))
+    stored = open_data(tmp_path / "out.zarr").reader()(0, 24)["x"]
+    np.testing.assert_array_equal(stored, pandas.get_dummies(frame[["n", "c"]]).to_numpy(float))
+    assert not list(tmp_path.rglob("*.partial"))

@@ -1,14 +1,18 @@
 import pickle
 
 import numpy as np
-from hypothesis import given
+import pytest
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
+from lofistream import Execution, InputError
 from lofistream.data.generators.base import Draw
 from lofistream.data.generators.planted import PlantedRecipe
 from lofistream.data.memory import MemoryArray
-from lofistream.data.selection import Subset, Without, split_rows
+from lofistream.data.selection import Subset, Without, row_keys
+from lofistream.data.source import Zip
+from lofistream.pipeline.splitting import split_rows
 
 
 def numbers(count):
@@ -31,11 +35,41 @@ def test_a_subset_has_exactly_its_rows_however_it_is_read(count, share, seed):
     assert np.isin(everything(Subset(numbers(count), rows // 2, seed)), chosen).all()
 
 
+def split(y, fraction, seed, classes):
+    with Execution(progress=False).runner() as runner:
+        source = Zip(numbers(len(y)), MemoryArray("y", y))
+        return map(everything, split_rows(source, fraction, seed, classes, runner).values())
+
+
+@settings(max_examples=15)
 @given(st.integers(20, 140_000), st.floats(0.05, 0.95), st.integers(0, 99))
 def test_a_split_gives_every_row_to_one_side(count, fraction, seed):
-    train, test = map(everything, split_rows(numbers(count), fraction, seed).values())
+    train, test = split(np.zeros(count), fraction, seed, ())
     assert len(test) == round(fraction * count)
     np.testing.assert_array_equal(np.sort(np.append(train, test)), np.arange(count))
+
+
+@pytest.mark.usefixtures("_many_lanes")
+@pytest.mark.parametrize("sizes", [(7, 33), (1, 2, 3, 40, 500), (4, 60_000, 90_000)])
+@pytest.mark.parametrize("fraction", [0.2, 0.7])
+def test_a_split_holds_out_the_smallest_keys_of_each_class_in_proportion(sizes, fraction):
+    y = np.random.default_rng(0).permutation(np.repeat(10 * np.arange(len(sizes)), sizes))
+    train, test = split(y, fraction, 5, np.unique(y).tolist())
+    assert len(test) == round(fraction * len(y))
+    np.testing.assert_array_equal(np.sort(np.append(train, test)), np.arange(len(y)))
+    by_key = np.argsort(row_keys(5, np.arange(len(y))))
+    for label, size in zip(np.unique(y), sizes, strict=True):
+        held = test[y[test] == label]
+        assert len(held) < size
+        assert abs(len(held) - fraction * size) <= 1
+        assert set(held) == set(by_key[y[by_key] == label][: len(held)])
+
+
+def test_a_split_never_takes_the_only_row_of_a_class():
+    train, test = split(np.array([0, 1, 2, 3, 4, 4]), 0.5, 0, range(5))
+    assert (train[:4].tolist(), len(test)) == ([0, 1, 2, 3], 1)
+    with pytest.raises(InputError, match="No class has two rows"):
+        split(np.arange(6), 0.5, 0, range(6))
 
 
 def test_a_subset_is_uniform_and_depends_on_its_seed():

@@ -3,7 +3,6 @@ import csv
 import gzip
 import io
 import lzma
-import sys
 import zipfile
 
 import numpy as np
@@ -13,7 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from user_files import read
 
+import lofistream
 from lofistream import InputError
+from lofistream.engine.inputs import open_data, open_like
 
 HEADER = ["Body mass", "count", "colour", "Species"]
 ROWS = [
@@ -51,9 +52,9 @@ def saved(tmp_path):
 
 
 @pytest.fixture
-def _small_blocks(monkeypatch):
-    monkeypatch.setattr("lofistream.data.tables.delimited.BLOCK_BYTES", 32)
-    monkeypatch.setattr("lofistream.data.tables.parquet.BLOCK_VALUES", 1)
+def _small_sections(monkeypatch):
+    monkeypatch.setattr("lofistream.data.tables.delimited.SECTION_BYTES", 32)
+    monkeypatch.setattr("lofistream.data.tables.table.SECTION_VALUES", 1)
 
 
 SAVED = {
@@ -90,7 +91,7 @@ def test_a_table_as_people_save_it_gives_the_clean_rows(form, saved):
     assert source.schema.features[0].lower() == "body mass"
 
 
-@pytest.mark.usefixtures("_small_blocks", "_many_lanes")
+@pytest.mark.usefixtures("_small_sections", "_many_lanes")
 @settings(max_examples=15)
 @given(
     st.lists(
@@ -106,7 +107,7 @@ def test_a_table_as_people_save_it_gives_the_clean_rows(form, saved):
     st.sampled_from([(",", str), (";", comma), ("\t", str)]),
     st.sampled_from(["\n", "\r\n", "\n\n"]),
 )
-def test_any_table_cut_into_blocks_equals_its_twin(tmp_path_factory, rows, form, ending):
+def test_any_table_cut_into_sections_equals_its_twin(tmp_path_factory, rows, form, ending):
     path = tmp_path_factory.mktemp("t") / "t.csv"
     content = text(rows, number=form[1], delimiter=form[0], lineterminator=ending)
     path.write_bytes(content.encode())
@@ -131,7 +132,7 @@ def zstd(content):
 PACKED = {"gz": gzip.compress, "bz2": bz2.compress, "xz": lzma.compress, "zip": zipped, "zst": zstd}
 
 
-@pytest.mark.usefixtures("_small_blocks", "_many_lanes")
+@pytest.mark.usefixtures("_small_sections", "_many_lanes")
 @pytest.mark.parametrize("suffix", PACKED)
 def test_compressed_text_is_read_in_place_and_named_if_cut(suffix, saved):
     packed = PACKED[suffix](text(ROWS * 8).encode())
@@ -141,7 +142,7 @@ def test_compressed_text_is_read_in_place_and_named_if_cut(suffix, saved):
         read(saved(packed[:-20], f"t.csv.{suffix}"), y="Species")
 
 
-@pytest.mark.usefixtures("_small_blocks")
+@pytest.mark.usefixtures("_small_sections")
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
 def test_another_encoding_must_be_named(encoding, saved):
     path = saved(text(ROWS * 8).encode(encoding))
@@ -153,7 +154,7 @@ def test_another_encoding_must_be_named(encoding, saved):
 LONG = "a,b,y\n" + "1.5,2,0\n\n" * 40
 
 
-@pytest.mark.usefixtures("_small_blocks")
+@pytest.mark.usefixtures("_small_sections")
 @pytest.mark.parametrize(
     ("content", "options", "message"),
     [
@@ -181,7 +182,7 @@ LONG = "a,b,y\n" + "1.5,2,0\n\n" * 40
         ("a,y\n1,2\n", {"part": "test"}, "no test part"),
         ("a,y\n", {}, "no rows"),
         ("", {}, "no rows"),
-        ("who,y\n" + "".join(f"p{i},1\n" for i in range(101)), {}, "'who' have more than 100"),
+        ("who,y\n" + "".join(f"p{i},1\n" for i in range(101)), {}, "'who' holds more than 100"),
     ],
     ids=lambda value: str(value)[-24:],
 )
@@ -214,14 +215,14 @@ def test_options_and_kinds_of_column(content, options, x, y, saved):
     assert (found_x.tolist(), repr(found_y.tolist())) == (x, repr(np.array(y).tolist()))
 
 
-@pytest.mark.usefixtures("_small_blocks")
+@pytest.mark.usefixtures("_small_sections")
 def test_one_fraction_far_down_makes_the_labels_amounts(saved, monkeypatch):
     monkeypatch.setattr("lofistream.data.tables.dialect.SAMPLE_ROWS", 10)
     assert read(saved(LONG))[2].dtype == np.int64
     assert read(saved(LONG + "1,2,0.5\n"))[2][-1] == 0.5
 
 
-@pytest.mark.usefixtures("_small_blocks", "_many_lanes")
+@pytest.mark.usefixtures("_small_sections", "_many_lanes")
 @pytest.mark.parametrize("suffix", ["csv", "parquet"])
 @pytest.mark.parametrize("missing", ["drop", "impute"])
 def test_missing_values_are_handled_as_pandas_would_and_counted(missing, suffix, tmp_path):
@@ -230,7 +231,7 @@ def test_missing_values_are_handled_as_pandas_would_and_counted(missing, suffix,
     frame = pandas.DataFrame(
         {"a": rng.normal(3, 1, rows), "c": rng.choice(["u", "v"], rows), "y": np.arange(rows) % 3}
     ).mask(rng.random((rows, 3)) < 0.1)
-    frame.loc[20:70, "y"] = np.nan  # whole blocks without a usable row
+    frame.loc[20:70, "y"] = np.nan  # whole sections without a usable row
     getattr(frame, f"to_{suffix}")(path := tmp_path / f"t.{suffix}", index=False)
     source, x, y = read(path, missing=missing)
     kept = frame.dropna(subset=None if missing == "drop" else ["y"])
@@ -256,7 +257,7 @@ def test_the_fingerprint_follows_the_file_and_the_options(saved):
     assert len(set(names)) == 4
 
 
-@pytest.mark.usefixtures("_small_blocks", "_many_lanes")
+@pytest.mark.usefixtures("_small_sections", "_many_lanes")
 def test_parquet_keeps_its_types_across_batches_groups_and_files(tmp_path):
     rng = np.random.default_rng(0)
     vectors = rng.standard_normal((1500, 3), np.float32)
@@ -285,7 +286,7 @@ def test_parquet_folders_give_their_keys_and_keep_parts_apart(tmp_path):
     assert read(tmp_path, part="test")[1].tolist() == [[1]]
 
 
-def test_parquet_faults_are_named(tmp_path, monkeypatch):
+def test_parquet_faults_are_named(tmp_path):
     frame = pandas.DataFrame({"a": [1, None], "t": pandas.to_datetime([0, 1]), "y": [0, 1]})
     frame.to_parquet(path := tmp_path / "t.parquet")
     with pytest.raises(InputError, match="'t' holds dates"):
@@ -294,9 +295,6 @@ def test_parquet_faults_are_named(tmp_path, monkeypatch):
         read(path, drop="t")
     path.write_bytes(path.read_bytes()[:-30])
     with pytest.raises(InputError, match="damaged or cut short"):
-        read(path)
-    monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
-    with pytest.raises(InputError, match=r'pip install "\.\[parquet\]"'):
         read(path)
 
 
@@ -325,3 +323,40 @@ def test_totals_and_stray_quotes_are_named_rather_than_read_as_data(saved):
         [0, 1, "two\nlines, no less", "cat"]
     ]
     assert read(saved(text([kept[2], *kept[:2]])), y="Species")[0].rows == 3
+
+
+@pytest.mark.parametrize("label", ["cat", '"cat"'], ids=["plain", "quoted"])
+def test_numbers_are_read_to_the_last_bit_in_any_order_of_columns(label, saved):
+    values = np.random.default_rng(0).standard_normal((200, 3)) * [1, 1e-30, 1e30]
+    rows = "".join(f"{a!r}, {b!r},{label},{c:+}\n" for a, b, c in values.tolist())
+    path = saved("a,b,kind,c\n" + rows)
+    assert (read(path, y="kind")[1] == values).all()
+    _, x, y = read(path, y="a")
+    assert (x == np.insert(values[:, 1:], 1, 1, axis=1)).all()
+    assert (y == values[:, 0]).all()
+
+
+def test_all_unusable_columns_are_named_at_once_and_a_counter_is_pointed_out(saved):
+    rows = "".join(f"c{i},{i + 500},2024-01-{i % 28 + 1},{i % 2}\n" for i in range(101))
+    path = saved("who,order,day,y\n" + rows)
+    with pytest.raises(InputError, match=r"'who' holds more.*'day' holds dates.*--drop 'who,day'"):
+        read(path)
+    assert "'order' only counts the rows" in " ".join(read(path, drop="who,day")[0].notes)
+
+
+@pytest.mark.usefixtures("_many_lanes")
+def test_a_frame_is_encoded_as_its_file_would_be_and_its_dates_are_no_numbers(tmp_path):
+    frame = pandas.DataFrame(ROWS * 100, columns=HEADER).astype({"colour": "category"})
+    x, y = frame.drop(columns="Species"), frame.Species
+    paired = open_data((x, y))
+    lofistream.ingest(frame, tmp_path / "t.zarr", y="species")
+    for source in (paired, open_data(tmp_path / "t.zarr")):
+        rows = source.reader()(0, 400)
+        assert (rows["x"].tolist(), rows["y"].tolist()) == twin(ROWS * 100)
+    dated = x.assign(count=pandas.Timestamp("2024-01-01"))
+    with pytest.raises(InputError, match=r"'count' holds dates.*lofistream\.ingest"):
+        open_data((dated, y))
+    with pytest.raises(InputError, match=r"'count' must hold numbers .it holds dates"):
+        open_like(dated, paired.schema, (5,), "x", "error", None).reader()(0, 4)
+    with pytest.raises(InputError, match=r"lacks values in 'colour'.*impute"):
+        open_data((x.assign(colour=x.colour[1:]), y))

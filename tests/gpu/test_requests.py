@@ -22,7 +22,7 @@ def test_without_a_gpu_or_the_extra_nothing_runs(option, tmp_path):
     command = ("-m", "lofistream", "run", DEMO, "--out", tmp_path / "out", option, "cuda")
     finished = python(*command, env=HIDDEN)
     assert finished.returncode == 2
-    assert ("no usable GPU" if HAS_CUPY else 'pip install ".[cuda12]"') in finished.stderr
+    assert ("no usable GPU" if HAS_CUPY else 'pip install "lofistream[cuda12]"') in finished.stderr
     assert len(finished.stderr.splitlines()) == 1
     assert not (tmp_path / "out").exists()
 

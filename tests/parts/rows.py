@@ -19,6 +19,7 @@ from lofistream.features.views import View
 from lofistream.features.weights import ClassWeights, Weigh
 from lofistream.lofi.outputs import Losses, Predictions, Probabilities, Pull, Scores, Targets
 from lofistream.pipeline.fitting.overlaps import _Beside
+from lofistream.pipeline.splitting import ClassCounts, Crossings
 from lofistream.sums.classes import ClassFanIn, ClassFanOut, ClassQuadratics
 from lofistream.sums.crosses import Cross, Squares
 from lofistream.sums.fans import FanIn, FanOut
@@ -91,6 +92,8 @@ STATISTICS = [
     Collect("x"),
     BadRows("spoilt"),
     Distinct(5),
+    ClassCounts(3, 2**62, WIDTH),
+    Crossings(3, 2**62, np.arange(WIDTH) - 3),
 ]
 GENERATORS = [
     {"generator": "planted", "dimension": 9, "strengths": [1, -0.5], "noise": 0.1},

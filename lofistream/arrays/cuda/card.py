@@ -35,7 +35,8 @@ def current_card() -> Card:
         if error.status == _OLD_DRIVER and (driver := runtime.driverGetVersion() // 1000):
             raise InputError(
                 f"The GPU driver supports CUDA {driver}, which is older than this CuPy's. Update "
-                f'the driver, or uninstall CuPy and run pip install ".[cuda{max(driver, 12)}]".'
+                "the driver, or uninstall CuPy and run "
+                f'pip install "lofistream[cuda{max(driver, 12)}]".'
             ) from None
         raise _no_gpu(error) from None
     try:
@@ -72,8 +73,9 @@ def trim_pool(slack: int) -> None:
 def _missing(name: str, error: ImportError) -> InputError:
     cause = " ".join(str(error).split())[:200]
     return InputError(
-        f"A GPU needs {name}, which cannot be imported ({cause}). In the lofistream folder, run "
-        'pip install ".[cuda12]" or ".[cuda13]", to match the CUDA version that nvidia-smi shows.'
+        f"A GPU needs {name}, which cannot be imported ({cause}). Run "
+        'pip install "lofistream[cuda12]" or "lofistream[cuda13]", to match the CUDA version '
+        "that nvidia-smi shows."
     )
 
 

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from lofistream.data.places import glimpse, is_url, place
-from lofistream.data.reading import option, optional_library
+from lofistream.data.reading import option
 from lofistream.errors import InputError
 
 COMPRESSED = (".gz", ".tgz", ".bz2", ".xz", ".zst")
@@ -139,8 +139,9 @@ class Bytes:
         if self._member:
             stream = stack.enter_context(zipfile.ZipFile(stream)).open(self._member)
         elif self._suffix == ".zst":
-            arrow = optional_library("pyarrow", "parquet", self.location)
-            stream = arrow.CompressedInputStream(stream, "zstd")
+            import pyarrow
+
+            stream = pyarrow.CompressedInputStream(stream, "zstd")
         elif self._suffix in COMPRESSED:
             stream = {".bz2": bz2, ".xz": lzma}.get(self._suffix, gzip).open(stream)
         stack.enter_context(stream)

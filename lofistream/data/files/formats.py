@@ -5,6 +5,7 @@ import re
 import zipfile
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from lofistream.data.files import binary, cifar, scientific
 from lofistream.data.files.downloads import ensure_copy
@@ -15,7 +16,6 @@ from lofistream.data.places import absolute, is_url
 from lofistream.data.reading import PART_WORDS, Files, Request, option
 from lofistream.data.source import Source
 from lofistream.data.stores import require_path, zarr_arrays, zarr_root
-from lofistream.data.tables.parquet import ParquetFiles
 from lofistream.data.tables.rows import TABLE_OPTIONS, TEXT_OPTIONS, TableRows
 from lofistream.data.tables.table import Table
 from lofistream.data.wrappers import Named
@@ -54,8 +54,20 @@ _FORMATS = (
 def open_files(request: Request) -> Source:
     location = absolute(request.files.source)
     request = _with(request, source=location)
-    ensure_copy(request.files, request.waiting)
-    source = _open(location, request)
+    ensure_copy(request.files, request.scanner.waiting)
+    return as_declared(_open(location, request), request)
+
+
+def open_frame(frame: Any, request: Request) -> Source:
+    from lofistream.data.tables.frame import Frame
+
+    request.refuse_other_options("in memory", TABLE_OPTIONS)
+    request.refuse_parts()
+    return as_declared(TableRows(Frame(frame), request), request)
+
+
+def as_declared(source: Source, request: Request) -> Source:
+    """With the class names and the task that the user gave."""
     names = request.files.class_names
     names = names[0].split(",") if len(names) == 1 else names
     if names and "y" in source.fields and source.fields["y"].dtype.kind not in "UTS":
@@ -86,7 +98,7 @@ def _open(location: str, request: Request) -> Source:
         return _images(folder, [name], request)
     if table := _table(location, kind, request):
         request.refuse_parts()
-        return _table_rows(table, request)
+        return _table_rows(table, kind, request)
     return _arrays(_container(location, kind, request), request)
 
 
@@ -123,21 +135,27 @@ def _table(location: str, kind: str, request: Request) -> Table | None:
         if is_url(location) and folder.is_dir():
             inside = [str(f)[len(str(folder)) :].lstrip("/") for f in folder.rglob("*")]
             parts = [f"{location.rstrip('/')}/{file}" for file in _parquet_parts(inside)]
-        return ParquetFiles(location, parts or [location])
+        return _parquet(location, parts or [location])
     member = _only_member(location) if kind == "zip" and zarr_root(location) is None else None
     if kind != "text" and not member:
         return None
-    from lofistream.data.tables.delimited import DelimitedText  # pandas is slow to import
+    from lofistream.data.tables.delimited import DelimitedText  # Arrow is slow to import
 
     files, like = request.files, request.like
     if request.markers is not None:
         files = files.model_copy(update={"missing_values": list(request.markers)})
     known = [*files.label_names, *files.drop, *(c.name for c in (like.columns if like else ()))]
-    return DelimitedText(Bytes(location, member, files.encoding), files, known, request.waiting)
+    return DelimitedText(Bytes(location, member, files.encoding), files, known, request.scanner)
 
 
-def _table_rows(table: Table, request: Request) -> Source:
-    own = TABLE_OPTIONS if isinstance(table, ParquetFiles) else TEXT_OPTIONS
+def _parquet(where: str, files: list[str]) -> Table:
+    from lofistream.data.tables.parquet import ParquetFiles
+
+    return ParquetFiles(where, files)
+
+
+def _table_rows(table: Table, kind: str, request: Request) -> Source:
+    own = TABLE_OPTIONS if kind == "parquet" else TEXT_OPTIONS
     request.refuse_other_options("a Parquet table" if own is TABLE_OPTIONS else "a table", own)
     return TableRows(table, request)
 
@@ -180,7 +198,7 @@ def _images(folder: str, listed: list[str], request: Request) -> Source:
     if request.files.partition:
         location = _beside(request.files.partition, request)
         files = Files(source=location, header_line=0 if location.endswith(".txt") else None)
-        asked = Request(files, request.scan, request.waiting)
+        asked = Request(files, request.scanner)
         partition = _label_file(location, asked, named=True)
     else:
         request.refuse_parts()
@@ -222,7 +240,7 @@ def _folder(folder: str, request: Request) -> Source:
         return _images(folder, listed, request)
     if parts := _parquet_parts(listed):
         files = [f"{folder}/{file}" for file in _of_part(folder, parts, request)]
-        return _table_rows(ParquetFiles(folder, files), request)
+        return _table_rows(_parquet(folder, files), "parquet", request)
     if batches := {os.path.dirname(f) for f in listed if cifar.BATCH.fullmatch(names[f])}:
         return cifar.cifar_files(os.path.join(folder, _sole(folder, sorted(batches))), request)
     if archives := [f for f in listed if re.fullmatch(r"cifar-\d+-binary\.tar.*", names[f])]:

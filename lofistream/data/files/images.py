@@ -105,7 +105,7 @@ class Images(Source):
 
     def _all_grey(self, request: Request) -> bool:
         for file in self._files:
-            request.waiting(f"looking for colour in {self._folder}")
+            request.scanner.waiting(f"looking for colour in {self._folder}")
             with self._open(file, None) as image:
                 if image.mode not in ("1", "L", "LA"):
                     return False

@@ -70,7 +70,7 @@ class _Hdf5Array(_Sliced):
 class _NetcdfArray(_Sliced):
     def __init__(self, variable: Any, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._variable = variable  # lazy, decoded, and able to open its file again elsewhere
+        self._variable = variable  # lazy, and able to open its file again elsewhere
 
     def _slice(self, index: tuple[slice, ...]) -> np.ndarray:
         return self._variable[index].to_numpy()
@@ -101,7 +101,9 @@ def netcdf_arrays(location: str) -> Container:
     optional_library("netCDF4", "netcdf", location)
     if is_url(location):
         raise InputError(f"NetCDF files are read from a file system only. Copy {location} to one.")
-    options: dict[str, Any] = {"decode_times": False, "decode_timedelta": False, "cache": False}
+    options: dict[str, Any] = dict.fromkeys(
+        ("mask_and_scale", "decode_times", "decode_timedelta", "cache"), False
+    )
     with (
         _naming_damage(location),
         xarray.open_dataset(location, engine="netcdf4", **options) as dataset,
@@ -111,7 +113,9 @@ def netcdf_arrays(location: str) -> Container:
     for name, v in variables.items():
         layout = v.shape, v.dtype, v.encoding.get("chunksizes")
         source = partial(_NetcdfArray, v, location, name, layout)
-        arrays[name] = Stored(f"{location}/{name}", v.shape, source, tuple(map(str, v.dims)))
+        arrays[name] = Stored(
+            f"{location}/{name}", v.shape, source, tuple(map(str, v.dims)), v.attrs
+        )
     return Container.of(location, arrays)
 
 

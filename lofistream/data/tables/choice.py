@@ -13,19 +13,20 @@ from lofistream.data.tables.table import NUMERIC, Table, Text
 from lofistream.errors import InputError, some_of, suggest
 
 _IMAGE_COLUMNS = ("filename", "file", "filepath", "path", "image", "image_id", "image_name")
+_USABLE, _DISTINCT = (*NUMERIC, "text", "digits"), "distinct texts"
 _UNNAMED = re.compile(r"|Unnamed: 0(\.\d+)*")  # the latter is an index that pandas saved twice
 
 
 @dataclass(frozen=True)
-class Block:
-    """The usable rows of a table's block. A missing feature is still NaN, or -1."""
+class Section:
+    """The usable rows of a table's section. A missing feature is still NaN, or -1."""
 
     read: int  # how many rows it had
     origins: np.ndarray  # where each usable one was
     numbers: np.ndarray  # [column, row]
     texts: list[Text]
     labels: np.ndarray | Text
-    identifiers: Text | None
+    identifiers: np.ndarray | None
 
 
 @dataclass(frozen=True)
@@ -53,25 +54,20 @@ class Choice:
     def narrowed(self, features: list[int]) -> "Choice":
         return replace(self, features=features, identifier=None)
 
-    def for_lane(self) -> "Choice":
-        return replace(self, table=self.table.for_lane())
+    def part(self, sections: range) -> "Choice":
+        return replace(self, table=self.table.part(sections))
 
-    def block(self, index: int, *, check: bool) -> Block:
+    def section(self, index: int) -> Section:
         numbers, texts = self.numbers, self.texts
         split = len(numbers), len(texts)
         (texts if self.text_label else numbers).extend(self.labels)
-        named = [] if self.identifier is None else [self.identifier]
-        cells = self.table.cells(index, numbers, texts + named, check=check)
+        cells = self.table.cells(index, numbers, texts)
         values, coded, rows = cells.numbers, cells.texts, cells.numbers.shape[1]
         if self.markers:
             values, coded = self._unmarked(values, coded)
-        coded = coded[: len(texts)] + [
-            self.table.as_written(index, c, cells.texts[-1]) for c in named
-        ]
-        absent = [text.codes < 0 for text in coded[: len(texts)]]
-        gaps = np.vstack([~np.isfinite(values), *absent])
         origins = np.arange(rows)
-        if gaps.any():
+        if not (np.isfinite(values).all() and all((text.codes >= 0).all() for text in coded)):
+            gaps = np.vstack([~np.isfinite(values), *(text.codes < 0 for text in coded)])
             columns = numbers + texts
             if self.missing == "error":
                 row, at = np.argwhere(gaps.T)[0]
@@ -80,8 +76,10 @@ class Choice:
             origins = np.flatnonzero(~fatal.any(axis=0))
             values, coded = values[:, origins], [text[origins] for text in coded]
         labels = coded[split[1]] if self.text_label else values[split[0] :]
-        identifiers = coded[-1] if named else None
-        return Block(rows, origins, values[: split[0]], coded[: split[1]], labels, identifiers)
+        identifiers = None
+        if self.identifier is not None:
+            identifiers = self.table.identifiers(index, self.identifier)[origins]
+        return Section(rows, origins, values[: split[0]], coded[: split[1]], labels, identifiers)
 
     def _unmarked(self, values: np.ndarray, texts: list[Text]) -> tuple[np.ndarray, list[Text]]:
         """A marker such as -999 counts in typed columns too, and however it is spelt."""
@@ -122,7 +120,7 @@ def choose_columns(
         text |= set(labels) if like.text_label else set()
     else:
         forced = set(names.expand(files.text, "text")) if labels else set()
-        text |= {c for c in labels if c in forced or _holds_text(table, c, ("text", "digits"))}
+        text |= {c for c in labels if c in forced or _holds_text(table, c)}
     if len(labels) > 1 and text.intersection(labels):
         raise InputError("Several label columns must all hold numbers. Give one with --label.")
     if both := set(labels) & set(features):
@@ -158,7 +156,36 @@ def _features(
     if numbers := some_of(str(column + 1) for column in unnamed):
         notes.append(f"Left out column(s) {numbers}, without a name in the header.")
     forced = set(names.expand(reading.text, "text"))
-    return features, {c for c in features if c in forced or _holds_text(table, c, ("text",))}
+    text = {column for column in features if column in forced or table.kind(column) == "text"}
+    _refuse_unusable(table, features, text, reading.most_values)
+    return features, text
+
+
+def _refuse_unusable(table: Table, features: list[int], text: set[int], most: int) -> None:
+    """All that the first rows show, in one message, so that one correction is enough."""
+    held = {c: kind for c in features if c not in text and (kind := table.kind(c)) not in _USABLE}
+    if text and table.counts:
+        first = table.cells(0, [], columns := sorted(text)).texts
+        used = (np.unique(each.codes[each.codes >= 0]) for each in first)
+        held |= {c: many_values(most) for c, u in zip(columns, used, strict=True) if len(u) > most}
+    if held:
+        raise unusable(table.where, {table.names[c]: held[c] for c in sorted(held)})
+
+
+def many_values(most: int) -> str:
+    return f"more than {most:,} {_DISTINCT}"
+
+
+def unusable(where: str, held: dict[str, str]) -> InputError:
+    """`held` says what each of these columns holds."""
+    crowded = {kind.endswith(_DISTINCT) for kind in held.values()}
+    others = ["raise --most-values"] * (True in crowded)
+    others += ["make numbers or, with --text, categories of such values"] * (False in crowded)
+    found = some_of((f"{name!r} holds {kind}" for name, kind in held.items()), 20)
+    return InputError(
+        f"{where} has columns that cannot be used as they are: {found}. Leave them out with "
+        f"{option('drop', ','.join(list(held)[:20]))}. Or {', or '.join(others)}."
+    )
 
 
 def _labels(names: "_Names", request: Request) -> list[int]:
@@ -179,14 +206,13 @@ def _labels(names: "_Names", request: Request) -> list[int]:
     return [names.find(usual[0], "")]
 
 
-def _holds_text(table: Table, column: int, kinds: tuple[str, ...]) -> bool:
-    kind, name = table.kind(column), table.names[column]
-    if kind not in (*NUMERIC, "text", "digits"):
+def _holds_text(table: Table, label: int) -> bool:
+    if (kind := table.kind(label)) not in _USABLE:
         raise InputError(
-            f"{table.where}: the column {name!r} holds {kind}. Leave it out with "
-            f"{option('drop', name)}, turn it into numbers, or treat it as categories with --text."
+            f"{table.where}: the label {table.names[label]!r} holds {kind}. Turn it into numbers, "
+            f"or treat it as classes with {option('text', table.names[label])}."
         )
-    return kind in kinds
+    return kind not in NUMERIC
 
 
 class _Names:

@@ -2,33 +2,35 @@
 
 import codecs
 import csv
-import io
 import itertools
 import re
 import unicodedata
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
-import pandas
 
 from lofistream.data.files.file_bytes import Bytes, not_text
-from lofistream.data.reading import Reading, option
+from lofistream.data.reading import Reading, Scanner, option
 from lofistream.data.source import LIBRARY_BYTES, ReadCost
-from lofistream.data.tables.dialect import Record, find_dialect, records
+from lofistream.data.tables.arrow import as_text
+from lofistream.data.tables.dialect import Dialect, Record, find_dialect, records
+from lofistream.data.tables.parsing import Parsed, parse_any, parse_plain, single_spaced
 from lofistream.data.tables.table import Cells, Table, Text
 from lofistream.errors import InputError
+from lofistream.naming import digest
 
-BLOCK_BYTES, HEAD_BYTES, LONGEST_LINE = 2**21, 2**20, 2**24
-_COLUMN_BYTES = 2**13  # pandas pays for each column of a block, so wide tables get larger ones
+SECTION_BYTES, HEAD_BYTES, LONGEST_LINE = 2**21, 2**20, 2**24
+_COLUMN_BYTES = 2**13  # each column of a section has its cost, so wide tables get larger ones
 _TOTAL = re.compile(r"((grand|sub) ?)?(totals?|sum|average|summe|gesamt|somme|totale):?", re.I)
 
 
 class DelimitedText(Table):
-    """pandas parses a block. One that it cannot is read cell by cell, which also names a fault."""
+    """Arrow parses a section. One that it cannot is read cell by cell, which also names a fault."""
 
     def __init__(
-        self, file: Bytes, reading: Reading, known: Collection[str], waiting: Callable[[str], None]
+        self, file: Bytes, reading: Reading, known: Collection[str], scanner: Scanner
     ) -> None:
         self._file, self.where = file, file.where
         self._refuse_zeros(head := self._head(), 1)
@@ -38,51 +40,71 @@ class DelimitedText(Table):
         columns = list(itertools.zip_longest(*dialect.sample, fillvalue=""))
         columns += [()] * (len(self.names) - len(columns))
         self._kinds = [self._spelling.kind(cells) for cells in columns]
-        self._markers = [
-            spelt for v in ("", *reading.missing_values) for spelt in (v, v.lower(), v.upper())
-        ]
+        self._gapped = {
+            column
+            for column, cells in enumerate(columns)
+            if self._kinds[column] == "boolean"
+            or any(cell.strip().casefold() in self._spelling.missing for cell in cells)
+        }
+        spelt = {s for v in ("", *reading.missing_values) for s in (v, v.lower(), v.upper())}
+        self._markers = [*spelt, *(f" {marker}" for marker in spelt)]
+        # Rows may lack, or have, a last delimiter that the header has not.
+        self._named = max(column for column, name in enumerate(self.names) if name) + 1
+        self._width = min(max(len(dialect.sample[0]), self._named), len(self.names))
         self._empty_row = re.compile(
             rb'\n(?:[ \t%s]|"")*(?=\n)' % re.escape(self._delimiter.encode())
         )
+        # Arrow would take a quote that follows a cell's leading spaces for text.
+        self._late_quote = rb'[\n%s] +"' % re.escape(self._delimiter.encode())
         if dialect.titles:
             self.notes = (f"Skipped {dialect.titles} title row(s) above the header.",)
-        self._block_bytes = min(max(BLOCK_BYTES, _COLUMN_BYTES * len(self.names)), 8 * BLOCK_BYTES)
+        self._section_bytes = min(
+            max(SECTION_BYTES, _COLUMN_BYTES * len(self.names)), 8 * SECTION_BYTES
+        )
         header = sum(map(len, head.splitlines(keepends=True)[: dialect.header_lines]))
-        self._offsets, self._first_lines, self.counts = [header], [dialect.header_lines + 1], []
-        # Once glibc has freed a buffer this large, it keeps those of blocks for reuse, which
-        # halves the time of indexing.
-        np.empty(8 * BLOCK_BYTES, np.uint8)
-        for block in self._blocks(header):
-            self._index(block)
-            waiting(f"indexing {self.where}")
+        name = digest(file.fingerprint(), header, self._delimiter, self._section_bytes)
+        index = scanner.once(f"index-{name}", lambda: self._index(header, dialect, scanner))
+        self._offsets, self._first_lines = index[:, 0].tolist(), index[:, 1].tolist()
+        self.counts = [count if count >= 0 else None for count in index[1:, 2].tolist()]
         self._refuse_totals()
 
     def kind(self, column: int) -> str:
         return self._kinds[column]
 
-    def cells(self, block: int, numbers: list[int], texts: list[int], *, check: bool) -> Cells:
-        try:
-            return self._parsed(block, numbers, texts, check)
-        except InputError:
-            raise
-        except (ValueError, TypeError):
-            return self._cell_by_cell(block, numbers, texts)
+    def cells(self, section: int, numbers: list[int], texts: list[int]) -> Cells:
+        missing = self._spelling.missing
+        if parsed := self._parsed(section, numbers, texts):
+            with suppress(UnicodeError):
+                return Cells(parsed[0], [as_text(column, missing) for column in parsed[1]])
+        rows = list(self._records(section))
+        values = np.empty((len(rows), len(numbers)))
+        for row, (line, _, cells) in enumerate(rows):
+            found = [self._spelling.number(cells[column]) for column in numbers]
+            if None in found:
+                column = numbers[found.index(None)]
+                raise self._no_number(line, self.names[column], cells[column])
+            values[row] = found
+        written = ([cells[column] for *_, cells in rows] for column in texts)
+        return Cells(values.T, [Text.of(np.arange(len(rows)), each, missing) for each in written])
 
-    def as_written(self, block: int, column: int, parsed: Text) -> Text:
-        cells = (row[column].strip() for *_, row in self._records(block))
-        values = [unicodedata.normalize("NFC", cell) for cell in cells]
-        return Text(np.arange(len(values)), values)
+    def identifiers(self, section: int, column: int) -> np.ndarray:
+        cells = None
+        if parsed := self._parsed(section, [], [column]):
+            with suppress(UnicodeError):
+                cells = parsed[1][0].to_pylist()
+        cells = cells or [row[column] for *_, row in self._records(section)]
+        composed = [unicodedata.normalize("NFC", cell.strip()) for cell in cells]
+        return np.array(composed, np.dtypes.StringDType())
 
-    def place(self, block: int, row: int) -> str:
-        line = next(itertools.islice(self._records(block), row, None))[0]
+    def place(self, section: int, row: int) -> str:
+        line = next(itertools.islice(self._records(section), row, None))[0]
         return f"{self.where}, line {line}"
 
-    def block_cost(self) -> ReadCost:
+    def section_cost(self) -> ReadCost:
         size = int(np.diff(self._offsets).max())
         cells = min(int(np.diff(self._first_lines).max()) * len(self.names), size)
-        # pandas holds two words for each cell, and its values are copied a few times.
         memory = LIBRARY_BYTES + 6 * size + 64 * cells
-        return ReadCost(size / (1.5e8 if self._file.seekable else 7e7), memory)
+        return ReadCost(size / (2e8 if self._file.seekable else 8e7), memory)
 
     def fingerprint(self) -> Any:
         spelling = self._spelling
@@ -103,33 +125,42 @@ class DelimitedText(Table):
                 break
         return head[: _last_row_end(head)]
 
-    def _blocks(self, offset: int) -> Iterator[bytes]:
-        size = self._block_bytes
+    def _sections(self, offset: int) -> Iterator[bytes]:
+        size = self._section_bytes
         while len(data := self._file.read(offset, size)) >= size:
             if end := _last_row_end(data):
                 yield data[:end]
-                offset, size = offset + end, self._block_bytes
+                offset, size = offset + end, self._section_bytes
             elif (size := 2 * size) > 2 * LONGEST_LINE:
                 raise InputError(f"{self.where} has a line of more than 16 MB, which is the limit.")
         if data:
             yield data
 
-    def _index(self, block: bytes) -> None:
-        """Without quotes or empty rows, a block's rows are its lines."""
-        self._refuse_zeros(block, self._first_lines[-1])
-        data = _line_feeds(block)
-        ends = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n"))
-        plain = b'"' not in data and not self._may_have_empty_rows(data, ends)
-        self.counts.append(len(ends) if plain else None)
-        self._offsets.append(self._offsets[-1] + len(block))
-        self._first_lines.append(self._first_lines[-1] + len(ends))
+    def _index(self, offset: int, dialect: Dialect, scanner: Scanner) -> np.ndarray:
+        """For the header and each section: the next byte, the next line, and its rows or else -1.
+
+        Without quotes or empty rows, a section's rows are its lines.
+        """
+        # Once glibc has freed a buffer this large, it keeps those of sections for reuse, which
+        # halves the time of indexing.
+        np.empty(8 * SECTION_BYTES, np.uint8)
+        index = [(offset, line := dialect.header_lines + 1, 0)]
+        for section in self._sections(offset):
+            self._refuse_zeros(section, line)
+            data = _line_feeds(section)
+            ends = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n"))
+            plain = b'"' not in data and not self._may_have_empty_rows(data, ends)
+            offset, line = offset + len(section), line + len(ends)
+            index.append((offset, line, len(ends) if plain else -1))
+            scanner.waiting(f"indexing {self.where}")
+        return np.array(index)
 
     def _may_have_empty_rows(self, data: bytes, ends: np.ndarray) -> bool:
         firsts = np.frombuffer(data, np.uint8)[np.append(0, ends[:-1] + 1)]
         return bool(((firsts <= ord('"')) | (firsts == ord(self._delimiter))).any())
 
-    def _data(self, block: int) -> bytes:
-        start, stop = self._offsets[block : block + 2]
+    def _data(self, section: int) -> bytes:
+        start, stop = self._offsets[section : section + 2]
         return _line_feeds(self._file.read(start, stop - start))
 
     def _lines(self, data: bytes) -> list[str]:
@@ -139,7 +170,6 @@ class DelimitedText(Table):
             raise not_text(self.where) from None
 
     def _refuse_zeros(self, data: bytes, first_line: int) -> None:
-        """pandas would end a cell there."""
         if (at := data.find(b"\0")) >= 0:
             line = first_line + data.count(b"\n", 0, at)
             raise InputError(
@@ -149,11 +179,11 @@ class DelimitedText(Table):
 
     def _refuse_totals(self) -> None:
         """A spreadsheet's last row may sum up the others. A word that others have is a value."""
-        block = len(self.counts) - 1
-        last_line = self._data(block).rstrip(b'\n\t ,;|"').rpartition(b"\n")[2]
+        section = len(self.counts) - 1
+        last_line = self._data(section).rstrip(b'\n\t ,;|"').rpartition(b"\n")[2]
         if not _TOTAL.search(last_line.decode(errors="replace")):
             return
-        *others, (line, _, cells) = self._records(block)
+        *others, (line, _, cells) = self._records(section)
         for column, cell in enumerate(cells):
             alone = all(row[column : column + 1] != [cell] for *_, row in others)
             if _TOTAL.fullmatch(cell.strip()) and alone and others:
@@ -162,61 +192,31 @@ class DelimitedText(Table):
                     "Remove it, or if it is data, move it up."
                 )
 
-    def _parsed(self, block: int, numbers: list[int], texts: list[int], check: bool) -> Cells:
-        data, width, delimiter = self._data(block), len(self.names), self._delimiter
-        # pandas takes the width from the first row, so it is given one that is right.
-        data = b"%s\n%s" % (delimiter.join("0" * width).encode(), data)
-        if self.counts[block] is None:
-            data = self._empty_row.sub(b"", data)
-        read = range(width) if check else [*numbers, *texts] or [0]
-        types: Any = dict.fromkeys(read, object) | dict.fromkeys(numbers, np.dtype(np.float64))
-        with io.BytesIO(data) as stream:
-            frame = pandas.read_csv(
-                stream,
-                sep=r"\s+" if delimiter == " " else delimiter,
-                header=None,
-                usecols=None if check else sorted(set(read)),
-                dtype=np.float64 if len(numbers) == len(types) else types,
-                decimal=self._spelling.mark,
-                na_values=self._markers,
-                keep_default_na=False,
-                skipinitialspace=b" " in data,  # which slows parsing by a sixth
-                low_memory=False,
-            )
-        last = max(column for column, name in enumerate(self.names) if name)
-        # pandas pads a short row with missing values, and lets a stray quote swallow rows.
-        if check and (
-            frame[last].isna().any() or (b'"' in data and len(frame) < data.count(b"\n"))
-        ):
-            for _ in self._records(block):
-                pass
-        coded = [self._text(frame[column].to_numpy()[1:]) for column in texts]
-        if len(numbers) < len(types):
-            frame = frame[sorted(numbers)]
-        values = frame.to_numpy(np.float64).T[:, 1:]
-        in_order = numbers == sorted(numbers)
-        return Cells(values if in_order else values[np.searchsorted(frame.columns, numbers)], coded)
+    def _parsed(self, section: int, numbers: list[int], texts: list[int]) -> Parsed | None:
+        data, delimiter, mark = self._data(section), self._delimiter, self._spelling.mark
+        if self.counts[section] is None:
+            data = self._empty_row.sub(b"", b"\n" + data)[1:]
+        data = single_spaced(data) if delimiter == " " else data
+        quoted = b'"' in data
+        if not quoted and mark == "." and self._gapped.isdisjoint(numbers):
+            with suppress(ValueError):
+                return parse_plain(data, delimiter, self._width, numbers, texts)
+        if quoted and b' "' in data and re.search(self._late_quote, b"\n" + data):
+            return None
+        kinds = {column: self._kinds[column] for column in numbers}
+        try:
+            parsed = parse_any(data, delimiter, self._width, kinds, texts, mark, self._markers)
+        except ValueError:
+            return None
+        # A stray quote swallows rows.
+        rows = parsed[0].shape[1]
+        if quoted and rows < data.count(b"\n") and rows != sum(1 for _ in self._records(section)):
+            return None
+        return parsed
 
-    def _cell_by_cell(self, block: int, numbers: list[int], texts: list[int]) -> Cells:
-        rows = list(self._records(block))
-        values = np.empty((len(numbers), len(rows)))
-        for row, (line, _, cells) in enumerate(rows):
-            parsed = [self._spelling.number(cells[column]) for column in numbers]
-            if None in parsed:
-                column = numbers[parsed.index(None)]
-                raise self._no_number(line, self.names[column], cells[column])
-            values[:, row] = parsed
-        columns = [np.array([cells[column] for *_, cells in rows], object) for column in texts]
-        return Cells(values, list(map(self._text, columns)))
-
-    def _text(self, cells: np.ndarray) -> Text:
-        codes, values = pandas.factorize(cells)
-        return Text.of(codes, values, self._spelling.missing)
-
-    def _records(self, block: int) -> Iterator[Record]:
-        lines, first = self._lines(self._data(block)), self._first_lines[block]
-        width = max(column for column, name in enumerate(self.names) if name) + 1
-        line = first
+    def _records(self, section: int) -> Iterator[Record]:
+        lines, first = self._lines(self._data(section)), self._first_lines[section]
+        line, width = first, self._named
         try:
             for line, last, cells in records(lines, self._delimiter, first):
                 if len(cells) < width or "".join(cells[len(self.names) :]).strip():

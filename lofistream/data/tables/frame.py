@@ -1,36 +1,47 @@
 """A pandas data frame as a table."""
 
+import copy
 import uuid
 from typing import Any
 
 import numpy as np
+from pandas.api.types import infer_dtype
 
 from lofistream.data.source import ReadCost
-from lofistream.data.tables.table import Cells, Table, Text
+from lofistream.data.tables.table import DATES, Cells, Table, Text, section_rows
 from lofistream.errors import InputError
 
-_BLOCK_VALUES = 2**19
-_KINDS = {"f": "number", "i": "integer", "u": "integer", "b": "boolean", "O": "text"}
+_INFERRED = {
+    "number": "floating mixed-integer-float decimal",
+    "integer": "integer",
+    "boolean": "boolean",
+    "text": "string categorical mixed mixed-integer empty",
+    DATES: "date datetime datetime64 time timedelta timedelta64 period",
+}
+_KINDS = {name: kind for kind, names in _INFERRED.items() for name in names.split()}
 
 
 class Frame(Table):
     where = "The data frame"
 
     def __init__(self, frame: Any) -> None:
-        self._frame, self.names = frame, [str(name).strip() for name in frame.columns]
-        self._rows = max(_BLOCK_VALUES // max(len(self.names), 8), 256)
-        starts = range(0, len(frame), self._rows)
-        self.counts = [min(self._rows, len(frame) - start) for start in starts]
+        self.names, self._name = [str(name).strip() for name in frame.columns], uuid.uuid4().hex
+        self._kinds = [_kind(column) for _, column in frame.items()]
+        self._rows = section_rows(len(self.names))
+        starts = enumerate(range(0, len(frame), self._rows))
+        self._sections = {at: frame.iloc[start : start + self._rows] for at, start in starts}
+        self.counts = [len(section) for section in self._sections.values()]
 
     def kind(self, column: int) -> str:
-        dtype = self._frame.dtypes.iloc[column]
-        return _KINDS.get(dtype.kind, f"values of the type {dtype}")
+        return self._kinds[column]
 
-    def cells(self, block: int, numbers: list[int], texts: list[int], *, check: bool) -> Cells:
-        rows = self._frame.iloc[block * self._rows : (block + 1) * self._rows]
+    def cells(self, section: int, numbers: list[int], texts: list[int]) -> Cells:
+        rows = self._sections[section]
         values = np.empty((len(numbers), len(rows)))
         for out, column in zip(values, numbers, strict=True):
             try:
+                if self._kinds[column] == DATES:  # pandas would give their ticks since 1970
+                    raise TypeError(f"it holds {DATES}")
                 out[:] = rows.iloc[:, column].to_numpy(np.float64, na_value=np.nan)
             except (ValueError, TypeError) as error:
                 raise InputError(
@@ -39,15 +50,26 @@ class Frame(Table):
         coded = (rows.iloc[:, column].factorize() for column in texts)
         return Cells(values, [Text.of(c, v.tolist(), frozenset({""})) for c, v in coded])
 
-    def place(self, block: int, row: int) -> str:
-        return f"{self.where}, row {block * self._rows + row}"
+    def part(self, sections: range) -> Table:
+        part = copy.copy(self)
+        part._sections = {section: self._sections[section] for section in sections}
+        return part
 
-    def block_cost(self) -> ReadCost:
+    def place(self, section: int, row: int) -> str:
+        return f"{self.where}, row {section * self._rows + row}"
+
+    def section_cost(self) -> ReadCost:
         size = 8 * len(self.names) * (self.counts[0] or 0)
         return ReadCost(size / 1e9, 3 * size)
 
     def fingerprint(self) -> Any:
-        return uuid.uuid4().hex
+        return self._name
 
     def locations(self) -> list[str]:
         return []
+
+
+def _kind(column: Any) -> str:
+    if str(column.dtype).lower() in ("float16", "float32"):
+        return "single"
+    return _KINDS.get(infer_dtype(column), f"values of the type {column.dtype}")

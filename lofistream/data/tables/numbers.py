@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from lofistream.data.reading import option
+from lofistream.data.tables.table import DATES
 from lofistream.errors import InputError
 
 _BOOLEANS = {"true": 1.0, "false": 0.0}
@@ -54,7 +55,7 @@ class Spelling:
         if values and values <= _BOOLEANS.keys():
             return "boolean"
         if 2 * sum(bool(_DATE.fullmatch(value)) for value in values) > len(values):
-            return "dates or times"
+            return DATES
         if 2 * sum(map(looks_numeric, values)) < len(values):
             return "text"
         if not all(re.fullmatch(r"[-+−]?\d+", value) for value in values):

@@ -5,31 +5,33 @@ import math
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from typing import Any
 from urllib.parse import unquote
 
 import numpy as np
+import pyarrow
+from pyarrow import types
+from pyarrow.parquet import ParquetFile, read_metadata
 
 from lofistream.data.files.file_bytes import Cursor, Cursors, damaged, file_path, stamp
 from lofistream.data.places import is_url
-from lofistream.data.reading import option, optional_library
+from lofistream.data.reading import option
 from lofistream.data.source import LIBRARY_BYTES, ReadCost
-from lofistream.data.tables.table import MOST_COLUMNS, Cells, Table, Text
+from lofistream.data.tables.arrow import as_numbers, as_text
+from lofistream.data.tables.table import DATES, MOST_COLUMNS, Cells, Table, Text, section_rows
 from lofistream.errors import InputError, some_of
 
-BLOCK_VALUES = 2**19
 _BUFFER_BYTES, _PAGES_BYTES = 2**16, 2**22  # of one column: read ahead; pages, coded and decoded
 _EMPTY = frozenset({""})
 
 
 class ParquetFiles(Table):
-    """A block is a batch of one row group. A folder's name `key=value` is a column too, and a
+    """A section is a batch of one row group. A folder's name `key=value` is a column too, and a
     column of lists is one column for each entry."""
 
     def __init__(self, where: str, files: list[str]) -> None:
-        optional_library("pyarrow.parquet", "parquet", where)
         self.where, self._files, self._cursors = where, files, Cursors()
         self._stamps = [tuple(stamp(file)) for file in files]
         self._keys = [_partition_keys(os.path.relpath(file, where)) for file in files]
@@ -42,44 +44,46 @@ class ParquetFiles(Table):
             raise InputError(
                 f"{where} has {len(self.names):,} columns; the limit is {MOST_COLUMNS:,}."
             )
-        self._batch_rows = max(BLOCK_VALUES // max(len(self.names), 8), 256)
-        self._blocks: list[tuple[int, int, int, int]] = []  # file, row group, batch, first row
+        self._batch_rows = section_rows(len(self.names))
+        self._sections: list[tuple[int, int, int, int]] = []  # file, row group, batch, first row
         self.counts, self._group_bytes = [], 0
         for file in range(len(files)):
-            self._add_blocks(file)
+            self._add_sections(file)
         if files != [where]:
             self.notes = (f"Read {some_of(os.path.relpath(file, where) for file in files)}.",)
 
     def kind(self, column: int) -> str:
         return self._kinds[column]
 
-    def cells(self, block: int, numbers: list[int], texts: list[int], *, check: bool) -> Cells:
-        import pyarrow
-
-        file, rows = self._blocks[block][0], self.counts[block] or 0
+    def cells(self, section: int, numbers: list[int], texts: list[int]) -> Cells:
+        file, rows = self._sections[section][0], self.counts[section] or 0
         fields = dict.fromkeys(self._parts[column][0] for column in (*numbers, *texts))
         keys = self._keys[file]
         stored = tuple(name for name in fields if name not in keys)
         arrays = {name: pyarrow.repeat(keys[name], rows) for name in fields if name in keys}
         if stored:
-            batch = self._batch(block, stored)
+            batch = self._batch(section, stored)
             arrays |= dict(zip(batch.schema.names, batch.columns, strict=True))
-        entries = {n: self._entries(block, n, arrays[n]) for n in fields if n in self._lengths}
-        values = np.empty((len(numbers), rows))
-        for out, (name, at) in zip(values, (self._parts[c] for c in numbers), strict=True):
-            out[:] = self._numbers(file, name, arrays[name]) if at is None else entries[name][:, at]
+        entries = {n: self._entries(section, n, arrays[n]) for n in fields if n in self._lengths}
+        parts = [self._parts[column] for column in numbers]
+        plain = [self._numeric(file, name, arrays[name]) for name, at in parts if at is None]
+        values = as_numbers(plain, rows)
+        if entries:
+            others = iter(values)
+            columns = [next(others) if at is None else entries[name][:, at] for name, at in parts]
+            values = np.array(columns, np.float64).reshape(-1, rows)
         return Cells(values, [self._text(file, self.names[c], arrays) for c in texts])
 
-    def for_lane(self) -> Table:
+    def part(self, sections: range) -> Table:
         own = copy.copy(self)
         own._cursors = Cursors()
         return own
 
-    def place(self, block: int, row: int) -> str:
-        file, *_, first = self._blocks[block]
+    def place(self, section: int, row: int) -> str:
+        file, *_, first = self._sections[section]
         return f"{self._files[file]}, row {first + row}"
 
-    def block_cost(self) -> ReadCost:
+    def section_cost(self) -> ReadCost:
         size = 8 * len(self.names) * max(filter(None, self.counts), default=0)
         pages = min(2 * self._group_bytes, _PAGES_BYTES * len(self._lengths or self.names))
         return ReadCost(size / 5e8, LIBRARY_BYTES + 4 * size + pages)
@@ -91,8 +95,6 @@ class ParquetFiles(Table):
         return [self.where]
 
     def _describe(self) -> None:
-        from pyarrow import types
-
         schema = self._metadata(0).schema.to_arrow_schema()
         listed_index = (schema.pandas_metadata or {}).get("index_columns", ())
         self.index = tuple(name for name in listed_index if isinstance(name, str))
@@ -122,7 +124,7 @@ class ParquetFiles(Table):
             first = next(file.iter_batches(1, columns=[field.name], use_threads=False), None)
         return len(first[0][0].as_py() or ()) if first else 0
 
-    def _add_blocks(self, file: int) -> None:
+    def _add_sections(self, file: int) -> None:
         metadata, first = self._metadata(file), 0
         held = {*metadata.schema.to_arrow_schema().names, *self._keys[file]}
         differing = held ^ {name for name, _ in self._parts}
@@ -135,13 +137,13 @@ class ParquetFiles(Table):
             rows = metadata.row_group(group).num_rows
             self._group_bytes = max(self._group_bytes, metadata.row_group(group).total_byte_size)
             for batch in range(math.ceil(rows / self._batch_rows)):
-                self._blocks.append((file, group, batch, first + batch * self._batch_rows))
+                self._sections.append((file, group, batch, first + batch * self._batch_rows))
                 self.counts.append(min(self._batch_rows, rows - batch * self._batch_rows))
             first += rows
 
-    def _batch(self, block: int, fields: tuple[str, ...]) -> Any:
+    def _batch(self, section: int, fields: tuple[str, ...]) -> Any:
         """A row group can only be read from its start, and may be far larger than memory."""
-        file, group, batch, _ = self._blocks[block]
+        file, group, batch, _ = self._sections[section]
         with self._naming_damage(file):
             if not (cursor := self._cursors.take(key := (file, group, fields), batch)):
                 self._cursors.close_oldest()  # each holds pages of every column
@@ -153,40 +155,36 @@ class ParquetFiles(Table):
             while cursor.start < batch:
                 cursor.start, cursor.last = cursor.start + 1, next(cursor.stream)
         found = cursor.last
-        if block + 1 < len(self._blocks) and self._blocks[block + 1][2]:
+        if section + 1 < len(self._sections) and self._sections[section + 1][2]:
             self._cursors.give(cursor)
         return found
 
-    def _entries(self, block: int, name: str, array: Any) -> np.ndarray:
-        import pyarrow.compute
-
-        lengths = pyarrow.compute.list_value_length(array).fill_null(0).to_numpy()
+    def _entries(self, section: int, name: str, array: Any) -> np.ndarray:
+        lengths = array.value_lengths().fill_null(0).to_numpy()
         if len(wrong := np.flatnonzero(lengths != self._lengths[name])):
             raise InputError(
-                f"{self.place(block, wrong[0])}, column {name!r}: the list has {lengths[wrong[0]]} "
-                f"entries, but the first has {self._lengths[name]}. Give all lists one length."
+                f"{self.place(section, wrong[0])}, column {name!r}: the list has "
+                f"{lengths[wrong[0]]} entries, but the first has {self._lengths[name]}. Give all "
+                "lists one length."
             )
         return array.flatten().to_numpy(zero_copy_only=False).reshape(len(array), -1)
 
-    def _numbers(self, file: int, name: str, array: Any) -> np.ndarray:
-        import pyarrow
-
-        try:
-            plain = pyarrow.types.is_floating(array.type)
-            return (array if plain else array.cast("float64", safe=False)).to_numpy(False)
-        except pyarrow.ArrowException:
-            raise InputError(
-                f"{self._files[file]}: the column {name!r} holds {array.type}, where numbers are "
-                f"needed. Convert it, or leave it out with {option('drop', name)}."
-            ) from None
+    def _numeric(self, file: int, name: str, array: Any) -> Any:
+        """Arrow could also make numbers of some times, which are not."""
+        if types.is_floating(array.type):
+            return array
+        with suppress(pyarrow.ArrowException):
+            if not types.is_temporal(array.type):
+                return array.cast("float64", safe=False)
+        raise InputError(
+            f"{self._files[file]}: the column {name!r} holds {array.type}, where numbers are "
+            f"needed. Convert it, or leave it out with {option('drop', name)}."
+        )
 
     def _text(self, file: int, name: str, arrays: dict[str, Any]) -> Text:
         if name not in arrays or arrays[name].type.num_fields:
             raise InputError(f"{self._files[file]}: {name!r} is nested, so it cannot be text.")
-        coded = arrays[name].dictionary_encode()
-        codes = coded.indices.cast("int64").fill_null(-1).to_numpy()
-        values = [v.decode() if isinstance(v, bytes) else v for v in coded.dictionary.to_pylist()]
-        return Text.of(codes, ["" if v is None or v != v else v for v in values], _EMPTY)
+        return as_text(arrays[name], _EMPTY)
 
     def _metadata(self, file: int) -> Any:
         with self._naming_damage(file):
@@ -194,8 +192,6 @@ class ParquetFiles(Table):
 
     @contextmanager
     def _open(self, file: int) -> Iterator[Any]:
-        from pyarrow.parquet import ParquetFile
-
         options = {"pre_buffer": False, "page_checksum_verification": True}
         with _handle(self._files[file]) as handle:
             yield ParquetFile(
@@ -204,8 +200,6 @@ class ParquetFiles(Table):
 
     @contextmanager
     def _naming_damage(self, file: int) -> Iterator[None]:
-        import pyarrow
-
         try:
             yield
         except (pyarrow.ArrowException, OSError, StopIteration) as error:
@@ -215,29 +209,23 @@ class ParquetFiles(Table):
 
 
 def _handle(location: str) -> Any:
-    import pyarrow
-
     return file_path(location).open("rb") if is_url(location) else pyarrow.OSFile(location)
 
 
 @lru_cache(maxsize=8)
 def _metadata(location: str, _stamp: tuple[Any, ...]) -> Any:
-    from pyarrow.parquet import read_metadata
-
     with _handle(location) as handle:
         return read_metadata(handle)
 
 
 def _kind(stored: Any) -> str:
-    from pyarrow import types
-
     if types.is_floating(stored) or types.is_decimal(stored) or types.is_null(stored):
         return "single" if str(stored) in ("float", "halffloat") else "number"
     if types.is_integer(stored) or types.is_boolean(stored):
         return "integer" if types.is_integer(stored) else "boolean"
     if types.is_dictionary(stored) or str(stored) in ("string", "large_string", "string_view"):
         return "text"
-    return "dates or times" if types.is_temporal(stored) else f"values of the type {stored}"
+    return DATES if types.is_temporal(stored) else f"values of the type {stored}"
 
 
 def _partition_keys(path: str) -> dict[str, str | None]:

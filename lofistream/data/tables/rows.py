@@ -6,12 +6,12 @@ from dataclasses import asdict, replace
 import numpy as np
 
 from lofistream.arrays.tile import Field, row_bytes
-from lofistream.data.reading import Request, option
-from lofistream.data.schema import Column, Schema, lookalikes
-from lofistream.data.selection import split_rows
+from lofistream.data.reading import Request, Scanner, option
+from lofistream.data.schema import Column, Schema, lookalikes, names_rows
+from lofistream.data.selection import Subset
 from lofistream.data.source import ReadCost, Reader, Source
-from lofistream.data.tables.choice import Block, Choice, choose_columns
-from lofistream.data.tables.summary import BlockSummaries, Summary
+from lofistream.data.tables.choice import Choice, Section, choose_columns
+from lofistream.data.tables.summary import SectionSummaries, Summary
 from lofistream.data.tables.table import Table, Text
 from lofistream.errors import InputError, some_of, suggest
 from lofistream.naming import digest
@@ -19,7 +19,7 @@ from lofistream.naming import digest
 TABLE_OPTIONS = ("drop", "text", "most_values", "missing", "missing_values", "unseen", "dtype")
 TEXT_OPTIONS = (*TABLE_OPTIONS, "delimiter", "decimal", "header_line", "encoding")
 _TEXT = np.dtypes.StringDType()
-_WHOLE = {"integer", "boolean"}
+_WHOLE, _FEW_ROWS = {"integer", "boolean"}, 50
 
 
 class TableRows(Source):
@@ -37,7 +37,7 @@ class TableRows(Source):
         summary = _summarize(choice, fixed, request)
         counts = [(count or 0, count or 0) for count in table.counts]
         if summary:
-            counts = [summary.counts[block] for block in range(len(counts))]
+            counts = [*summary.counts[summary.counts[:, 0].argsort(), 1:]]
         self._read, kept = np.array(counts, np.int64).reshape(-1, 2).T
         self._starts = np.append(0, np.cumsum(kept))
         self.rows, self.dropped = int(kept.sum()), int(self._read.sum() - kept.sum())
@@ -46,15 +46,6 @@ class TableRows(Source):
             raise InputError(
                 f"{table.where} has {cause}. Check the file, and --drop empty columns."
             )
-        self.fields = {}  # until the schema is known; a split needs only the count of rows
-        if (
-            summary
-            and request.split
-            and choice.missing == "impute"
-            and choice.numbers
-            and not fixed
-        ):
-            summary = replace(summary, sums=self._training_sums(request, *request.split))
         self.schema = Schema(
             fixed or _columns(choice, summary),
             tuple(table.names[column] for column in choice.labels),
@@ -63,6 +54,8 @@ class TableRows(Source):
             missing_values=request.markers,
         )
         self.notes = (*table.notes, *notes, *self._counted(summary, new=not fixed))
+        if not fixed:
+            self.notes += _counters(choice)
         single = all(table.kind(column) in ("single", "boolean") for column in choice.numbers)
         dtype = request.files.dtype.replace("auto", "float32" if single else "float64")
         x = Field((len(self.schema.features),), np.dtype(dtype))
@@ -72,8 +65,19 @@ class TableRows(Source):
         if choice.identifier is not None:
             self.fields |= {"id": Field((), _TEXT)}
 
+    def with_means_of(self, rows: Subset, scanner: Scanner) -> "TableRows":
+        """Imputing the means of these rows alone, which takes a second scan."""
+        if not (self._choice.missing == "impute" and self._choice.numbers):
+            return self
+        choice = self._choice.narrowed(self._choice.numbers)
+        summary = scanner.summary(SectionSummaries(choice, {}, 0, (rows, self._starts)))
+        means = {column.name: column for column in _columns(choice, summary)}
+        other, columns = copy.copy(self), self.schema.columns
+        other.schema = replace(self.schema, columns=tuple(means.get(c.name, c) for c in columns))
+        return other
+
     def reader(self) -> Reader:
-        held: dict[int, Block] = {}
+        held: dict[int, Section] = {}
         widths = [len(column.features) for column in self.schema.columns]
         firsts = dict(zip(self._choice.features, np.cumsum([0, *widths]).tolist(), strict=False))
         texts = [firsts[column] for column in self._choice.texts]
@@ -82,32 +86,32 @@ class TableRows(Source):
         def read(start: int, stop: int) -> dict[str, np.ndarray]:
             new = np.zeros if texts else np.empty
             out = {n: new((stop - start, *f.shape), f.dtype) for n, f in self.fields.items()}
-            for index in range(self._block_of(start), self._block_of(stop - 1) + 1):
+            for index in range(self._section_of(start), self._section_of(stop - 1) + 1):
                 if index not in held:
                     held.clear()
                     held[index] = self._encoded(index)
-                block, first = held[index], int(self._starts[index])
-                rows = slice(max(start - first, 0), min(stop - first, len(block.origins)))
+                section, first = held[index], int(self._starts[index])
+                rows = slice(max(start - first, 0), min(stop - first, len(section.origins)))
                 into = slice(first + rows.start - start, first + rows.stop - start)
                 if "x" in out:
                     x = out["x"][into]
                     with np.errstate(over="ignore"):  # the pass names the row
-                        x[:, numbers] = block.numbers[:, rows].T
-                    for left, text in zip(texts, block.texts, strict=True):
+                        x[:, numbers] = section.numbers[:, rows].T
+                    for left, text in zip(texts, section.texts, strict=True):
                         present = np.flatnonzero((codes := text.codes[rows]) >= 0)
                         x[present, left + codes[present]] = 1
                 if "y" in out:
-                    out["y"][into] = _label_rows(block, rows, self.fields["y"])
-                if "id" in out and block.identifiers:
-                    out["id"][into] = block.identifiers[rows].strings()
+                    out["y"][into] = _label_rows(section, rows, self.fields["y"])
+                if "id" in out and section.identifiers is not None:
+                    out["id"][into] = section.identifiers[rows]
             return out
 
         return read
 
     def read_cost(self, rows: int) -> ReadCost:
-        block = self._choice.table.block_cost()
-        seconds = block.seconds * len(self._read) / self.rows
-        return ReadCost(seconds, block.memory + rows * row_bytes(self.fields))
+        section = self._choice.table.section_cost()
+        seconds = section.seconds * len(self._read) / self.rows
+        return ReadCost(seconds, section.memory + rows * row_bytes(self.fields))
 
     def fingerprint(self) -> str:
         choice, types = self._choice, [str(field.dtype) for field in self.fields.values()]
@@ -121,53 +125,49 @@ class TableRows(Source):
 
     def part(self, start: int, stop: int) -> Source:
         part = copy.copy(self)
-        part._choice = self._choice.for_lane()
+        part._choice = self._choice.part(
+            range(self._section_of(start), self._section_of(stop - 1) + 1)
+        )
         return part
 
     def locations(self) -> list[str]:
         return self._choice.table.locations()
 
     def locate(self, name: str, row: int) -> str:
-        index = self._block_of(row)
-        origins = self._choice.block(index, check=False).origins
+        index = self._section_of(row)
+        origins = self._choice.section(index).origins
         return self._choice.table.place(index, int(origins[row - self._starts[index]]))
 
-    def _training_sums(self, request: Request, fraction: float, seed: int) -> np.ndarray:
-        """A second scan, as which rows are held out depends on how many there are."""
-        train, starts = split_rows(self, fraction, seed)["train"], self._starts
-        choice = self._choice.narrowed(self._choice.numbers)
-        blocks = BlockSummaries(choice, {}, 0, lambda at: train.holds(*starts[at : at + 2]))
-        return _scan(blocks, choice.table, request).sums
-
-    def _block_of(self, row: int) -> int:
+    def _section_of(self, row: int) -> int:
         return int(np.searchsorted(self._starts, row, side="right")) - 1
 
-    def _encoded(self, index: int) -> Block:
+    def _encoded(self, index: int) -> Section:
         """With missing numbers filled, and text as indexes into the schema's values."""
         choice, kept = self._choice, self._starts[index + 1] - self._starts[index]
-        partial = bool(choice.features) and list(self.fields) == ["y"]
-        if partial and kept == self._read[index]:
+        if list(self.fields) == ["y"] and kept == self._read[index]:
             choice = choice.narrowed([])
-        block = choice.block(index, check=not partial)
-        if len(block.origins) != kept:
+        section = choice.section(index)
+        if len(section.origins) != kept:
             raise InputError(f"{choice.table.where} changed while it was being read. Try again.")
         if "x" not in self.fields:
-            return block
-        columns, numbers = self.schema.columns, block.numbers
+            return section
+        columns, numbers = self.schema.columns, section.numbers
         if choice.missing == "impute":
             means = np.array([column.mean for column in columns if not column.values], np.float64)
             numbers = np.where(np.isfinite(numbers), numbers, means[:, None])
-        pairs = zip((column for column in columns if column.values), block.texts, strict=True)
-        texts = [self._recoded(column, text, index, block) for column, text in pairs]
-        return Block(block.read, block.origins, numbers, texts, block.labels, block.identifiers)
+        pairs = zip((column for column in columns if column.values), section.texts, strict=True)
+        texts = [self._recoded(column, text, index, section) for column, text in pairs]
+        return Section(
+            section.read, section.origins, numbers, texts, section.labels, section.identifiers
+        )
 
-    def _recoded(self, column: Column, text: Text, index: int, block: Block) -> Text:
+    def _recoded(self, column: Column, text: Text, index: int, section: Section) -> Text:
         places = {value: place for place, value in enumerate(column.values)}
         codes = np.array([*(places.get(value, -1) for value in text.values), -1])[text.codes]
         if not self._ignore_unseen and len(new := np.flatnonzero((codes < 0) & (text.codes >= 0))):
             value = text.values[text.codes[new[0]]]
             raise InputError(
-                f"{self._choice.table.place(index, int(block.origins[new[0]]))}, column "
+                f"{self._choice.table.place(index, int(section.origins[new[0]]))}, column "
                 f"{column.name!r}: the training data has no {value!r}. "
                 f"{suggest(value, column.values)} To encode new values as none of the known ones, "
                 f"give {option('unseen', 'ignore')}."
@@ -187,6 +187,20 @@ class TableRows(Source):
         return [f"One-hot encoded: {some_of(coded, 10)}."] * bool(coded and new) + notes
 
 
+def _counters(choice: Choice) -> tuple[str, ...]:
+    """A note on features that rise by one in each of the first rows, whatever they are called."""
+    table = choice.table
+    named = {c for c in choice.numbers if names_rows(table.names[c])}  # they get a warning
+    whole = [c for c in choice.numbers if table.kind(c) == "integer" and c not in named]
+    if not whole or (first := table.cells(0, whole, []).numbers).shape[1] < _FEW_ROWS:
+        return ()
+    rising = [table.names[c] for c, n in zip(whole, first, strict=True) if (np.diff(n) == 1).all()]
+    return tuple(
+        f"The feature {name!r} only counts the rows. Leave it out with {option('drop', name)}."
+        for name in rising[:5]
+    )
+
+
 def _label_field(choice: Choice, summary: Summary | None) -> Field:
     """Labels that are written as integers stay integers, as that makes them classes."""
     kinds = {choice.table.kind(column) for column in choice.labels}
@@ -196,10 +210,10 @@ def _label_field(choice: Choice, summary: Summary | None) -> Field:
     return Field((len(choice.labels),) * (len(choice.labels) > 1), dtype)
 
 
-def _label_rows(block: Block, rows: slice, field: Field) -> np.ndarray:
-    if isinstance(block.labels, Text):
-        return block.labels[rows].strings()
-    return block.labels[:, rows].T.reshape(-1, *field.shape).astype(field.dtype)
+def _label_rows(section: Section, rows: slice, field: Field) -> np.ndarray:
+    if isinstance(section.labels, Text):
+        return section.labels[rows].strings()
+    return section.labels[:, rows].T.reshape(-1, *field.shape).astype(field.dtype)
 
 
 def _summarize(choice: Choice, fixed: tuple[Column, ...], request: Request) -> Summary | None:
@@ -210,18 +224,12 @@ def _summarize(choice: Choice, fixed: tuple[Column, ...], request: Request) -> S
     if not (needed and table.counts):
         return None
     known = {at: frozenset(c.values) for at, c in zip(choice.features, fixed, strict=False)}
-    return _scan(BlockSummaries(choice, known, request.files.most_values), table, request)
-
-
-def _scan(blocks: BlockSummaries, table: Table, request: Request) -> Summary:
-    if len(table.counts) == 1:
-        return blocks.summary(0)
-    return request.scan(blocks, f"scanning {table.where}")
+    return request.scanner.summary(SectionSummaries(choice, known, request.files.most_values))
 
 
 def _columns(choice: Choice, summary: Summary | None) -> tuple[Column, ...]:
     names, values = choice.table.names, summary.values if summary else {}
-    empty = [column for column in choice.texts if not values[column]]
+    empty = [column for column in choice.texts if not values[names[column]]]
     means = {}
     if summary and choice.missing == "impute":
         for column, total, count in zip(choice.numbers, *summary.sums.tolist(), strict=True):
@@ -233,6 +241,4 @@ def _columns(choice: Choice, summary: Summary | None) -> tuple[Column, ...]:
             f"{choice.table.where}: the column {names[empty[0]]!r} has no values to train on. "
             f"Leave it out with {option('drop', names[empty[0]])}."
         )
-    return tuple(
-        Column(names[c], tuple(sorted(values.get(c, ()))), means.get(c)) for c in choice.features
-    )
+    return tuple(Column(names[c], values.get(names[c], ()), means.get(c)) for c in choice.features)

@@ -1,4 +1,4 @@
-"""The Table abstraction: named columns, read a block of rows at a time."""
+"""The Table abstraction: named columns, read a section of about 2 MB at a time."""
 
 import unicodedata
 from abc import ABC, abstractmethod
@@ -11,6 +11,8 @@ import numpy as np
 from lofistream.data.source import ReadCost
 
 MOST_COLUMNS = 100_000
+SECTION_VALUES = 2**19
+DATES = "dates or times"
 NUMERIC = ("number", "single", "integer", "boolean")  # a single fits in float32
 
 
@@ -47,7 +49,7 @@ class Cells:
 class Table(ABC):
     where: str
     names: list[str]  # "" for a column without one
-    counts: list[int | None]  # the rows of each block, where that is known without reading it
+    counts: list[int | None]  # the rows of each section, where that is known without reading it
     notes: tuple[str, ...] = ()
     index: tuple[str, ...] = ()  # the columns that name the rows, and so are no features
 
@@ -56,30 +58,34 @@ class Table(ABC):
         """One of NUMERIC, "text", "digits" (text, such as 007), or what else it holds, in words."""
 
     @abstractmethod
-    def cells(self, block: int, numbers: list[int], texts: list[int], *, check: bool) -> Cells:
-        """With `check`, the other columns' cells must be in order too."""
+    def cells(self, section: int, numbers: list[int], texts: list[int]) -> Cells: ...
 
-    def as_written(self, block: int, column: int, parsed: Text) -> Text:
-        """A column of identifiers, in which NA is not missing and 007 is not 7."""
-        return parsed
+    def identifiers(self, section: int, column: int) -> np.ndarray:
+        """A column as it is written, so that NA is not missing and 007 is not 7."""
+        return self.cells(section, [], [column]).texts[0].strings()
 
-    def for_lane(self) -> "Table":
-        """The same table, keeping what it has open apart from other lanes'."""
+    def part(self, sections: range) -> "Table":
+        """What one lane needs to read these, with nothing open that another lane uses."""
         return self
 
     @abstractmethod
-    def place(self, block: int, row: int) -> str:
+    def place(self, section: int, row: int) -> str:
         """Where the user would look for a row."""
 
     @abstractmethod
-    def block_cost(self) -> ReadCost:
-        """Of reading every column of one block."""
+    def section_cost(self) -> ReadCost:
+        """Of reading every column of one section."""
 
     @abstractmethod
     def fingerprint(self) -> Any: ...
 
     @abstractmethod
     def locations(self) -> list[str]: ...
+
+
+def section_rows(columns: int) -> int:
+    """For tables that can be cut at any row."""
+    return max(SECTION_VALUES // max(columns, 8), 256)
 
 
 def _spelt(value: Any) -> str:

@@ -63,8 +63,8 @@ def make_cluster(site: Site, folder: Path) -> Any:
         import dask_jobqueue
     except ImportError:
         raise InputError(
-            "A site file as --cluster needs dask-jobqueue. In the lofistream folder, run "
-            'pip install ".[jobqueue]". lofistream submit works without it.'
+            "A site file as --cluster needs dask-jobqueue. Run "
+            'pip install "lofistream[jobqueue]". lofistream submit works without it.'
         ) from None
     scheduler = SCHEDULERS[site.scheduler]
     kind = getattr(dask_jobqueue, scheduler.jobqueue_class)

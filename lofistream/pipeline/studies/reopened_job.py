@@ -7,8 +7,9 @@ from typing import Any
 
 from lofistream.engine.runner import Runner
 from lofistream.errors import InputError, some_of
+from lofistream.pipeline.cleaning import drop_bad_rows
 from lofistream.pipeline.folders.folder import RunFolder
-from lofistream.pipeline.job import Job, drop_bad_rows, make_job, open_sources
+from lofistream.pipeline.job import Job, make_job, open_sources
 from lofistream.pipeline.settings import Pipeline
 
 _RECIPE_CODE = ("link", "sampler", "denoiser")
@@ -29,6 +30,8 @@ def reopen_job(folder: RunFolder, runner: Runner, *, allow_code: bool = False) -
         raise InputError(
             f"{folder.path / 'run.json'} is missing or damaged. Run the command again."
         )
+    # A run that does not record it was split uniformly.
+    settings = {**settings, "data": {"stratify": False, **settings["data"]}}
     pipeline, home = Pipeline.parse(settings, str(folder.path)), code_folder(folder)
     # The stored task is resolved, but a table's fingerprint depends on whether it was given.
     for task in ("auto", pipeline.data.task):
