@@ -15,8 +15,8 @@ from sklearn import datasets
 from sklearn.model_selection import KFold, cross_val_score
 
 import lofistream
+from lofistream.estimators.choosing import suited_width
 from lofistream.lofi.rank import vetting
-from lofistream.pipeline.sizing import suited_width
 
 GRID = (16, 32, 64, 128, 256, 512, 1024)
 

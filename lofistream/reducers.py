@@ -2,11 +2,11 @@
 
 from typing import Any, ClassVar, Self
 
-from lofistream.estimators import _Transformer
+from lofistream.estimators.base import Transformer
 from lofistream.multiindex.without_folder import estimate
 
 
-class _Reducer(_Transformer):
+class _Reducer(Transformer):
     """A supervised reduction of dimension. docs/methods/multi-index.md explains each parameter.
 
     Once fitted, `transform` is (X − mean_) @ components_.T, which with `whiten` has uncorrelated

@@ -50,6 +50,18 @@ def test_the_automatic_rank_follows_the_data():
     assert LoFiClassifier().fit(X, X.sum(1) + noise > 2).layers_ == []
 
 
+def test_the_choice_on_few_wide_rows_is_that_on_their_own_coordinates():
+    axes = np.linalg.qr(np.random.default_rng(0).standard_normal((1500, 12)))[0]
+    wide = LoFiRegressor(standardize=False).fit(X[:300] @ axes.T, Y[:300])
+    assert wide.layers_[0]["rank"] in (2, 4)
+    assert wide.score(FRESH_X @ axes.T, FRESH_Y) > 0.6
+
+
+def test_images_with_their_channels_first_are_refused():
+    with pytest.raises(InputError, match=r"channels first.*transpose"):
+        LoFiRegressor(layers=[{"lift": "conv", "width": 4}]).fit(np.ones((9, 3, 16, 16)), Y[:9])
+
+
 @pytest.mark.filterwarnings("ignore::lofistream.errors.LofiWarning")
 def test_a_class_of_one_row_does_not_stop_the_choice():
     y = np.arange(80) == 7
@@ -166,6 +178,8 @@ def test_a_few_rows_are_predicted_as_many_are_and_checked_as_well():
     np.testing.assert_allclose(model.predict(X[:3]), model.predict(X)[:3])
     with pytest.raises(InputError, match="NaN or infinity in x, row 1"):
         model.predict(X[:2] * [[1], [np.nan]])
+    with pytest.raises(InputError, match=r"one row, \(12,\). Give x\[None\]"):
+        model.predict(X[0])
 
 
 def test_a_model_shows_its_steps_and_scores_and_users_text_stays_text(tmp_path):
@@ -175,6 +189,7 @@ def test_a_model_shows_its_steps_and_scores_and_users_text_stays_text(tmp_path):
     for part in ("rank 2 + 1 linear", "relu", "ridge, penalty", "700 rows", error):
         assert part in repr(model)
         assert part in model._repr_html_()
+    assert "filter  rank 2 + 1 linear" in repr(model.layers[0])
     assert "<script>" in repr(model)
     assert "<script>" not in model._repr_html_()
     assert "a &amp; b" in model._repr_html_()

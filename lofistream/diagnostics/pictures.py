@@ -18,7 +18,7 @@ from lofistream.features.lift import RandomLift
 from lofistream.features.positions import Pool
 from lofistream.features.weights import Weigh
 from lofistream.linalg.orthogonal import fix_signs
-from lofistream.lofi.layers.geometry import shape_text
+from lofistream.lofi.layers.describing import shape_text
 from lofistream.lofi.layers.routes import quadratics
 from lofistream.lofi.models.model import Model
 from lofistream.sums.contrasts import Contrasts

@@ -14,7 +14,7 @@ from lofistream.arrays.kernels import matmul
 from lofistream.features.lift import activated
 from lofistream.features.network import Network
 from lofistream.features.slopes import slope
-from lofistream.features.updates import Rule, normalize
+from lofistream.features.updates import UpdateRule, normalize
 
 _MOST_UNITS = 1024  # beyond this, a step's own arithmetic outweighs its calls
 _MOST_SWEEPS = 24
@@ -26,11 +26,11 @@ class SingleSteps:
     """Each row is a batch, and is stepped on `repeats` times. `take` changes `network` in place."""
 
     network: Network
-    rule: Rule
+    rule: UpdateRule
     repeats: int
 
     @staticmethod
-    def suit(network: Network, rule: Rule) -> bool:
+    def suit(network: Network, rule: UpdateRule) -> bool:
         if not len(network.steps) == len(network.layers) == 2:
             return False
         first, last = network.layers

@@ -13,7 +13,7 @@ Schedule: TypeAlias = Literal["constant", "cosine", "linear", "inverse-root"]
 
 
 @dataclass(frozen=True)
-class Rule:
+class UpdateRule:
     """With the *move* m = −rate·(∇Ê[loss] + weight_decay·w): v ← momentum·v + m, and w ← w + v.
 
     Biases do not decay. On the `sphere`, each unit's weights have norm 1, and move along it.
@@ -58,7 +58,7 @@ class Motion:
     velocities: list[list[Array]]
 
     @classmethod
-    def starting(cls, network: Network, rule: Rule) -> "Motion":
+    def starting(cls, network: Network, rule: UpdateRule) -> "Motion":
         motion = cls(network, []).copy(rule)
         layers = motion.trained(rule)
         for layer, spherical in zip(layers, rule.on_sphere(network), strict=True):
@@ -67,20 +67,20 @@ class Motion:
         resting = [[0 * array for array in weights_of(layer)] for layer in layers if rule.momentum]
         return cls(motion.network, resting)
 
-    def copy(self, rule: Rule) -> "Motion":
+    def copy(self, rule: UpdateRule) -> "Motion":
         """Frozen layers are shared."""
         layers = enumerate(self.network.layers)
         own = [layer if index in rule.frozen else copied(layer) for index, layer in layers]
         return Motion(self.network.with_layers(own), copied(self.velocities))
 
-    def trained(self, rule: Rule) -> list[RandomLift]:
+    def trained(self, rule: UpdateRule) -> list[RandomLift]:
         return [layer for i, layer in enumerate(self.network.layers) if i not in rule.frozen]
 
 
 class Updater:
     """Changes `motion` in place."""
 
-    def __init__(self, motion: Motion, rule: Rule) -> None:
+    def __init__(self, motion: Motion, rule: UpdateRule) -> None:
         self._rule, self._velocities = rule, motion.velocities
         self._arrays = [weights_of(layer) for layer in motion.trained(rule)]
         self.spherical = rule.on_sphere(motion.network)

@@ -9,7 +9,9 @@ from lofistream.arrays.device import Array, namespace
 from lofistream.arrays.kernels import matmul
 from lofistream.arrays.tile import Field, Fields, Tile, placeholder
 from lofistream.data.labels import Labels
-from lofistream.engine.passes import Pass
+from lofistream.engine.passes import Features, Pass
+from lofistream.engine.runner import Runner
+from lofistream.engine.stream import run_once
 from lofistream.features.affine import Project
 from lofistream.features.base import FeatureMap
 from lofistream.features.logistic import log_partition, logistic_loss, target_error
@@ -150,6 +152,22 @@ def scoring(labels: Labels, *maps: FeatureMap, logistic: bool = False) -> Pass:
     """The pass that evaluates scores, which `maps` make."""
     maps = (*maps, Targets(labels), Losses(labels, logistic))
     return Pass((Spread("loss"), Spread("target")), maps)
+
+
+def evaluate(
+    scores: Features, labels: Labels, variance: float, runner: Runner, *, logistic: bool
+) -> dict[str, float]:
+    """What result.json says of some rows. `variance` stands in if their labels have none."""
+    work, rows = scoring(labels, logistic=logistic), scores.rows
+    losses, targets = run_once(scores, work, runner, "scoring the test rows")
+    squared, wrong, *surprise = losses.mean.tolist()
+    variance = float(targets.variance.mean()) or variance
+    facts = {"rows": rows, "mse": squared / variance, "mse_raw": squared}
+    if logistic:
+        facts["log_loss"] = surprise[0]
+    if labels.classes:
+        facts["error"] = round(wrong * rows) / rows
+    return facts
 
 
 def planned_scores(x: Field, labels: Labels) -> Scores:

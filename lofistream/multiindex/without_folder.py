@@ -21,7 +21,7 @@ from lofistream.engine.runner import Runner
 from lofistream.errors import LofiWarning
 from lofistream.features.affine import Cast, working_dtype
 from lofistream.lofi.labelling import read_labels, target_variance
-from lofistream.lofi.models.model import Intake
+from lofistream.lofi.models.intake import Intake
 from lofistream.lofi.readouts.readout import Readout
 from lofistream.lofi.readouts.task import ReadoutTask
 from lofistream.lofi.settings import ReadoutSettings, SolverSettings

@@ -23,7 +23,7 @@ from lofistream.features.base import FeatureMap
 from lofistream.lofi.correction.task import CorrectionTask
 from lofistream.lofi.labelling import check_test_labels, read_labels
 from lofistream.lofi.layers.task import LayerTask, Learner
-from lofistream.lofi.models.model import Intake
+from lofistream.lofi.models.intake import Intake
 from lofistream.lofi.rank.rehearsal import Rehearsal
 from lofistream.lofi.rank.vetting import Vetting
 from lofistream.lofi.readouts.task import ReadoutTask

@@ -42,7 +42,7 @@ class Quotients(ArraySum):
 
 
 @dataclass(frozen=True)
-class Powers(ArraySum):
+class WeightedPowers(ArraySum):
     """Ê[‖w‖²ⁱ xʲ] for i up to 2 and j up to 4, as [j, i, column]."""
 
     def term(self, tile: Tile) -> Array:

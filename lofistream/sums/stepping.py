@@ -14,7 +14,7 @@ from lofistream.features.backpropagation import Backpropagation, gradient_slabs,
 from lofistream.features.lift import RandomLift
 from lofistream.features.positions import tile_fields
 from lofistream.features.single_steps import SingleSteps
-from lofistream.features.updates import Motion, Rule, Updater, normalize
+from lofistream.features.updates import Motion, Updater, UpdateRule, normalize
 from lofistream.sums.backpropagation import examples, require_finite
 
 MOST_LOSSES = 2048
@@ -30,7 +30,7 @@ def loss_span(steps: int) -> int:
 
 
 @dataclass(frozen=True)
-class Descent:
+class TrainingState:
     """Where training stands after `step` steps."""
 
     step: int
@@ -38,17 +38,17 @@ class Descent:
     losses: np.ndarray  # the batches' mean losses, summed over each span of steps
 
     @classmethod
-    def starting(cls, motion: Motion, steps: int) -> "Descent":
+    def starting(cls, motion: Motion, steps: int) -> "TrainingState":
         return cls(0, motion, np.zeros(-(-steps // loss_span(steps))))
 
 
 @dataclass(frozen=True)
-class Steps(Statistic[Descent]):
+class Steps(Statistic[TrainingState]):
     """Carries `start` on to the step `stop`. One lane must see the rows, in order, from the first
     of the batch that is next."""
 
-    start: Descent
-    rule: Rule
+    start: TrainingState
+    rule: UpdateRule
     stop: int
     batch: int
     repeats: int = 1
@@ -58,14 +58,16 @@ class Steps(Statistic[Descent]):
         loop.add(examples(tile))
         return loop
 
-    def seal(self, accumulator: "_Loop") -> Descent:
-        return Descent(accumulator.step, require_finite(accumulator.motion), accumulator.losses)
+    def seal(self, accumulator: "_Loop") -> TrainingState:
+        return TrainingState(
+            accumulator.step, require_finite(accumulator.motion), accumulator.losses
+        )
 
-    def merge(self, first: Descent, second: Descent) -> Descent:
+    def merge(self, first: TrainingState, second: TrainingState) -> TrainingState:
         """A later state supersedes an earlier one."""
         return max(first, second, key=lambda descent: descent.step)
 
-    def finish(self, total: Descent, rows: int) -> Descent:
+    def finish(self, total: TrainingState, rows: int) -> TrainingState:
         return total
 
     def cost(self, fields: Fields) -> Cost:

@@ -25,7 +25,7 @@ from lofistream.features.lift import RandomLift
 from lofistream.features.network import Network, weights_of
 from lofistream.features.positions import Normalize, Pool
 from lofistream.features.slopes import slope
-from lofistream.features.updates import Rule
+from lofistream.features.updates import UpdateRule
 from lofistream.lofi.training.descending import plan_training, train_network
 from lofistream.lofi.training.settings import TrainingSettings
 from lofistream.sums.backpropagation import NetworkGradient
@@ -58,7 +58,9 @@ def assert_follows_the_twin(found, **options):
     order = Epochs(open_data((X, Y)), 10**6, o.seed if o.shuffle else None, o.shuffle_rows)
     firsts = [step // o.repeats * batch for step in range(o.steps)]
     batches = [(X[rows], Y[rows]) for rows in (order.origins(a, a + batch) for a in firsts)]
-    rates = map(Rule(o.steps, o.rate, schedule=o.schedule, warmup=o.warmup).rate_at, range(o.steps))
+    rates = map(
+        UpdateRule(o.steps, o.rate, schedule=o.schedule, warmup=o.warmup).rate_at, range(o.steps)
+    )
     how = (o.loss, frozen, o.momentum, o.weight_decay, o.sphere)
     layers, losses = twin_descent.descend(map(astuple, NETWORK.layers), batches, rates, *how)
     for ours, theirs in zip(found.network.layers, layers, strict=True):
@@ -155,7 +157,7 @@ def test_a_convolutions_gradient_matches_finite_differences(activation, pooling,
 
 def test_schedules_warm_up_and_decay():
     def rates(schedule):
-        return [Rule(6, 2.0, schedule=schedule, warmup=2).rate_at(step) for step in range(6)]
+        return [UpdateRule(6, 2.0, schedule=schedule, warmup=2).rate_at(step) for step in range(6)]
 
     np.testing.assert_allclose(rates("constant"), [1, 2, 2, 2, 2, 2])
     np.testing.assert_allclose(rates("linear"), [1, 2, 2, 1.5, 1, 0.5])

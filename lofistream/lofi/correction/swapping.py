@@ -10,18 +10,19 @@ from lofistream.arrays.device import Array
 from lofistream.arrays.kernels import matmul
 from lofistream.arrays.tile import placeholder
 from lofistream.engine import rates
+from lofistream.engine.choosing import all_fitting
 from lofistream.engine.passes import Features
 from lofistream.engine.plan import Plan
 from lofistream.engine.planner import Client, plan_passes
 from lofistream.engine.resources import Resources, client_threads
 from lofistream.engine.runner import Runner
 from lofistream.engine.stream import Stream
-from lofistream.errors import BudgetError
 from lofistream.features.backward import Backward, Reread
 from lofistream.features.reversible import Reversible, Weights
 from lofistream.linalg.convergence import Goal
 from lofistream.linalg.lanczos import Lanczos
 from lofistream.lofi.correction.signals import Signals
+from lofistream.lofi.layers.routes import route_names
 from lofistream.lofi.settings import SolverSettings
 from lofistream.naming import split_seed
 
@@ -103,14 +104,8 @@ class Swapping:
 
     def plan(self, resources: Resources) -> tuple[str, Plan]:
         """Forming each A takes one pass, and pays where the rows' signals cannot be cached."""
-        plans, refusals, route = [], [], self.solver.route
-        for name in ["matrix-free", "dense"] if route == "auto" else [route]:
-            try:
-                plans.append((name, self._plan(name, resources)))
-            except BudgetError as error:
-                refusals.append(error)
-        if not plans:
-            raise refusals[0]
+        routes = route_names(self.solver.route)[::-1]
+        plans = all_fitting(routes, lambda route: (route, self._plan(route, resources)))
         return min(plans, key=lambda each: each[1].estimate.seconds)
 
     def run(self, runner: Runner) -> tuple[Weights, ...]:

@@ -8,6 +8,7 @@ from lofistream.errors import InputError
 from lofistream.features.convolution import ConvLift, Patches
 from lofistream.features.lift import RandomLift
 from lofistream.features.positions import Normalize, Pool
+from lofistream.lofi.layers.describing import shape_text
 from lofistream.lofi.layers.layer import Layer
 from lofistream.lofi.settings import LayerSettings
 
@@ -49,6 +50,11 @@ def geometry_of(settings: LayerSettings, index: int, x: Field) -> Geometry | Non
             f"row of {x.width:,} values. {fix}."
         )
 
+    if not index and _channels_first(x.shape):
+        raise InputError(
+            f"A row is {shape_text(x.shape)}, which looks like an image with its channels first. "
+            "Store x as [sample, height, width, channel]: x.transpose(0, 2, 3, 1)."
+        )
     if settings.refine:
         raise InputError(
             f"{key}.refine fits the label to whole rows, but this filter acts on each position. "
@@ -82,5 +88,6 @@ def geometry_of(settings: LayerSettings, index: int, x: Field) -> Geometry | Non
     return Geometry(after, sides, patches, pool)
 
 
-def shape_text(shape: tuple[int, ...]) -> str:
-    return " × ".join(f"{side:,}" for side in shape) or "1"
+def _channels_first(shape: tuple[int, ...]) -> bool:
+    """Only for squares: a thin strip with many channels is a map like any other."""
+    return len(shape) == 3 and shape[0] in (1, 3) and shape[1] == shape[2] >= 16

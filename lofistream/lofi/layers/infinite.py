@@ -50,7 +50,10 @@ class InfiniteWidth:
     seed: int
     after_kernel: bool
 
-    def planned(self, x: Field, rows: int) -> KernelLift:
+    def planned(self, x: Field, rows: int) -> KernelLift | None:
+        return self._planned(x, rows) if self.settings.lift == "kernel" else None
+
+    def _planned(self, x: Field, rows: int) -> KernelLift:
         return KernelLift.planned(x, self._count(rows), self.activation, self.settings.bias)
 
     def steps(
@@ -93,7 +96,7 @@ class InfiniteWidth:
 
     def _plan(self, filtered: Features, resources: Resources) -> Plan:
         x = filtered.fields["x"]
-        lift = self.planned(x, filtered.rows)
+        lift = self._planned(x, filtered.rows)
         # The rows in pieces, whole and scaled; the lift; and a band's kernel, mostly in float64.
         between = 3 * lift.width * x.nbytes + array_bytes(lift) + 48 * BAND * lift.width
         between += lift.landmarks.cost(x).accumulator

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from lofistream.display import Display
 from lofistream.features.affine import Project
 from lofistream.features.base import FeatureMap
 from lofistream.features.convolution import ConvLift
@@ -13,13 +14,14 @@ from lofistream.features.nystrom import KernelLift
 from lofistream.features.positions import Normalize, PerPosition, Pool
 from lofistream.features.structured import StructuredLift
 from lofistream.features.weights import Table
+from lofistream.lofi.layers.describing import HEADER, lift_row, spectrum_text
 from lofistream.lofi.layers.filter import Filter
 from lofistream.lofi.layers.refinement import Refinement
 
 Lift = RandomLift | HermiteLift | StructuredLift | KernelLift | ConvLift
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Layer:
     """A fitted layer. The filter's attributes are None where it has no filter."""
 
@@ -34,6 +36,22 @@ class Layer:
     mean_squares: np.ndarray | None = None  # Ê[φ²] of each eigenvector's feature, after a kernel
     rank_losses: np.ndarray | None = None  # of "auto": [each rank tried, its held-out loss]
     table: Table | None = None  # the filter's weights, if they were learned
+
+    def __repr__(self) -> str:
+        arrays = ("vectors", "eigenvalues", "linear", "basis", "relevance", "complexity")
+        known = ", ".join(name for name in arrays if getattr(self, name) is not None)
+        notes = [f"Arrays: {known}."] * bool(known)
+        return Display("A fitted layer", [HEADER, *self.described()], notes, left=2).text()
+
+    def described(self) -> list[list[str]]:
+        """A row of text for the filter, and one for the lift."""
+        rows = []
+        if (found := self.filter) and self.basis is not None:
+            values, linear = found.pairs.values.tolist(), found.linear.shape[1]
+            text = spectrum_text(values, linear, found.significant, refined=bool(self.refined))
+            each = " a position" * (self.after_filter is not None)
+            rows.append(["filter", text, f"{self.basis.shape[1]:,}{each}"])
+        return [*rows, lift_row(self.lift)] if self.lift else rows
 
     @property
     def refined(self) -> Refinement | None:

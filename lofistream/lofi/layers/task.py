@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from lofistream.arrays.device import Device, to_device
+from lofistream.arrays.device import Array, Device, to_device
 from lofistream.arrays.tile import Field, placeholder
 from lofistream.data.labels import Labels
 from lofistream.data.trees import content_digest
@@ -20,32 +20,31 @@ from lofistream.engine.resources import Resources, client_threads
 from lofistream.engine.runner import Runner
 from lofistream.engine.stream import Stream
 from lofistream.errors import InputError
-from lofistream.features.activations import HOMOGENEOUS
 from lofistream.features.affine import Project
-from lofistream.features.hermite import HermiteLift
-from lofistream.features.lift import RandomLift
 from lofistream.features.positions import PerPosition, in_slabs, one_position
-from lofistream.features.structured import planned_structured, structured_lift
 from lofistream.features.views import View
 from lofistream.features.weights import Table, Transform, Weigh
 from lofistream.lofi.labelling import fit_contrasts, label_spread, planned_contrasts
 from lofistream.lofi.layers.filter import Filter, filter_basis, find_filter
 from lofistream.lofi.layers.geometry import Geometry, geometry_of
 from lofistream.lofi.layers.infinite import InfiniteWidth
-from lofistream.lofi.layers.layer import Layer, Lift
+from lofistream.lofi.layers.layer import Layer
+from lofistream.lofi.layers.lifting import Lifting
 from lofistream.lofi.layers.refinement import LEAST_ROWS, Refinement, RefinementTask
 from lofistream.lofi.layers.routes import Route, Sequel, check_rank, choose_route
-from lofistream.lofi.settings import MOST_HERMITE_WIDTH, LayerSettings, SolverSettings
+from lofistream.lofi.settings import LayerSettings, SolverSettings
 from lofistream.lofi.tensor_cores import Rule
 from lofistream.lofi.whitening import fit_whitening, planned_whitening, whitening_statistic
 from lofistream.naming import split_seed
 from lofistream.sums.contrasts import Contrasts
 from lofistream.sums.operators import StreamedMoment
 from lofistream.sums.positions import OverPositions, Positions, PositionStream
+from lofistream.sums.spread import Columns, Scatter
 from lofistream.user_code import UserFunction
 
 # Runs the solve that it is given, or returns the filter that an earlier one left.
 Remember = Callable[[Callable[[], Filter]], Filter]
+_BARE = Layer(None, None, (), 1.0, None)
 
 
 class Learner(Protocol):
@@ -131,13 +130,12 @@ class LayerTask:
     @property
     def reads_rows(self) -> bool:
         """A lift on its own has nothing to fit, unless it needs its input's scale."""
-        return (self.settings.rank, self.settings.whiten) != (None, "none") or not self._unscaled
+        bare = (self.settings.rank, self.settings.whiten) == (None, "none")
+        return not (bare and self.lifting.unscaled)
 
     @property
-    def _unscaled(self) -> bool:
-        """A convolution keeps c = 1 where c would only scale its output."""
-        lift, plain = self.settings.lift, self.activation in HOMOGENEOUS and not self.settings.bias
-        return lift == "hermite" or (lift == "conv" and plain)
+    def lifting(self) -> Lifting:
+        return Lifting(self.settings, self.activation, self.lift_seed)
 
     @property
     def infinite(self) -> InfiniteWidth:
@@ -170,15 +168,8 @@ class LayerTask:
         if settings.rank is not None:
             projection = Project(self._planned_basis(x.width, x.dtype))
             x = projection.fields({"x": x})["x"]
-        inputs = x.width * (geometry.gathered if geometry else 1)
-        lift: Lift | None = self._hermite(inputs)
-        if settings.lift == "kernel":
-            lift = self.infinite.planned(Field((inputs,), x.dtype), rows)
-        elif settings.lift == "sorf" and settings.width:
-            lift = planned_structured(Field((inputs,), x.dtype), settings.width, self.activation)
-        elif settings.width:
-            matrix = placeholder(inputs, settings.width, dtype=x.dtype)
-            lift = RandomLift(matrix, None, self.activation, 1.0)
+        inputs = Field((x.width * (geometry.gathered if geometry else 1),), x.dtype)
+        lift = self.lifting.planned(inputs) or self.infinite.planned(inputs, rows)
         layer = Layer(None, projection, planned_whitening(settings.whiten, x), 1.0, lift)
         return geometry.placed(layer) if geometry else layer
 
@@ -197,44 +188,25 @@ class LayerTask:
             return replace(self, weights=table).fit(features, runner, projected_store, remember)
         if not self.reads_rows:
             width = x.shape[-1] if geometry else x.width
-            return self.lifted(Layer(None, None, (), 1.0, None), width, x.dtype, geometry)
+            return self.lifting.added(_BARE, width, x.dtype, geometry)
         route, plan = self.plan(features, runner.resources)
         streamed, positions = self.streamed(features)
         streaming = partial(PositionStream, positions=positions) if positions else Stream
-        found, refinement, projection = None, None, None
         if route is None:
             self._say(runner, "measuring its input")
+            layer = _BARE
             with streaming(streamed, plan, runner) as stream:
                 summary = stream.sum(whitening_statistic(settings.whiten))
         else:
             weigh, contrasts = self.weighing(features, runner)
-            route = replace(route, contrasts=contrasts)
             with streaming(route.features.weighted(weigh), plan, runner) as stream:
-                found = remember(lambda: self._solve(stream, route, runner))
-                # One more eigenvector stands in for a linear direction that vanishes.
-                vanished = settings.linear and not found.linear.size
-                found = found.leading(settings.given_rank + vanished)
-                directions = found.linear, found.pairs.vectors
-                refinement = self._refine(stream, route.view, found, runner)
-                if refinement and refinement.kept:
-                    directions = refinement.linear, refinement.vectors
-                projection = Project(filter_basis(*to_device(directions, runner.device), x.dtype))
-                work = self._projecting(route.view, projection.matrix, geometry, positions)
-                if projected_store:
-                    self._say(runner, "writing the filtered features")
-                    facts: dict[str, Any] = {
-                        "stage": "projected",
-                        "follows": content_digest(projection),
-                    }
-                    (summary,) = stream.write(work, projected_store, "features", **facts)
-                else:
-                    (summary,) = stream.run(replace(work, writes=()))
+                layer = self._filter(stream, replace(route, contrasts=contrasts), runner, remember)
+                work = self._projecting(route.view, layer.basis, geometry, positions)
+                summary = self._project(stream, work, layer, projected_store, runner)
         with client_threads(20 * len(summary.mean) ** 3 * (settings.whiten == "full")):
             whitening, scale = fit_whitening(settings.whiten, summary, x.dtype)
-        layer = Layer(found, projection, whitening, scale, None, refinement)
-        if isinstance(self.weights, Table):
-            layer = replace(layer, table=self.weights)
-        layer = self.lifted(layer, len(summary.mean), x.dtype, geometry)
+        layer = replace(layer, whitening=whitening, scale=scale)
+        layer = self.lifting.added(layer, len(summary.mean), x.dtype, geometry)
         return self.infinite.completed(layer, features, projected_store, runner)
 
     def weighing(self, features: Features, runner: Runner) -> tuple[Weigh, Contrasts | None]:
@@ -252,20 +224,29 @@ class LayerTask:
         seed = split_seed(self.solver_seed, "positions")
         return Positions.of(features, self.settings.positions, seed)
 
-    def lifted(self, layer: Layer, width: int, dtype: np.dtype, geometry: Geometry | None) -> Layer:
-        """With its lift. The `width` and scale so far are of one position, if it has any."""
-        if not geometry:
-            return replace(layer, lift=self._lift(width, layer.scale, dtype))
-        scale = 1.0 if self._unscaled else layer.scale * math.sqrt(geometry.gathered)
-        lift = self._lift(width * geometry.gathered, scale, dtype)
-        return geometry.placed(replace(layer, scale=scale, lift=lift))
+    def _filter(self, stream: Stream, route: Route, runner: Runner, remember: Remember) -> Layer:
+        """The layer as far as its projection."""
+        settings, subject = self.settings, f"layer {self.index}"
+        solve = partial(find_filter, stream, route, settings, runner.progress, subject)
+        found = remember(partial(stream.once, "filter", solve))
+        # One more eigenvector stands in for a linear direction that vanishes.
+        vanished = settings.linear and not found.linear.size
+        found = found.leading(settings.given_rank + vanished)
+        refinement = self._refine(stream, route.view, found, runner)
+        table = self.weights if isinstance(self.weights, Table) else None
+        layer = replace(_BARE, filter=found, refinement=refinement, table=table)
+        directions = to_device((layer.linear, layer.vectors), runner.device)
+        basis = filter_basis(*directions, stream.features.fields["x"].dtype)
+        return replace(layer, projection=Project(basis))
 
-    def _solve(self, stream: Stream, route: Route, runner: Runner) -> Filter:
-        settings = self.settings
-        solve = partial(
-            find_filter, stream, route, settings, runner.progress, f"layer {self.index}"
-        )
-        return stream.once("filter", solve)
+    def _project(
+        self, stream: Stream, work: Pass, layer: Layer, store: Path | None, runner: Runner
+    ) -> Columns | Scatter:
+        if not store:
+            return stream.run(replace(work, writes=()))[0]
+        self._say(runner, "writing the filtered features")
+        follows = content_digest(layer.projection)
+        return stream.write(work, store, "features", stage="projected", follows=follows)[0]
 
     def _refine(
         self, stream: Stream, view: View, found: Filter, runner: Runner
@@ -278,35 +259,6 @@ class LayerTask:
         moment = StreamedMoment(stream, view, tensor_cores=found.tensor_cores)
         fit = partial(task.fit, moment, labels, lambda text: self._say(runner, f"refining; {text}"))
         return stream.once("refinement", fit)
-
-    def _lift(self, inputs: int, scale: float, dtype: np.dtype) -> Lift | None:
-        settings = self.settings
-        if not settings.width or settings.lift == "kernel":
-            return self._hermite(inputs)
-        if settings.lift == "sorf":
-            how = (scale, self.activation, settings.bias, self.lift_seed)
-            return structured_lift(Field((inputs,), dtype), settings.width, *how)
-        return RandomLift.draw(
-            inputs,
-            settings.width,
-            scale=scale,
-            activation=self.activation,
-            bias=settings.bias,
-            sphere=settings.rows == "sphere",
-            seed=self.lift_seed,
-            dtype=dtype,
-        )
-
-    def _hermite(self, inputs: int) -> HermiteLift | None:
-        if self.settings.lift != "hermite":
-            return None
-        lift = HermiteLift(inputs, self.settings.degree)
-        if lift.width > MOST_HERMITE_WIDTH:
-            raise InputError(
-                f"A Hermite lift of {inputs:,} inputs has {lift.width:,} features at degree "
-                f"{lift.degree}; the limit is {MOST_HERMITE_WIDTH:,}. Filter to fewer inputs first."
-            )
-        return lift
 
     def _sequels(
         self,
@@ -339,7 +291,7 @@ class LayerTask:
         return placeholder(width, kept, dtype=dtype)
 
     def _projecting(
-        self, view: View, basis: np.ndarray, geometry: Geometry | None, positions: Positions | None
+        self, view: View, basis: Array, geometry: Geometry | None, positions: Positions | None
     ) -> Pass:
         statistic = whitening_statistic(self.settings.whiten)
         if not (geometry and positions):

@@ -3,17 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
-from lofistream.data.labels import Labels
 from lofistream.display import Display
 from lofistream.errors import some_of
-from lofistream.features.convolution import ConvLift
-from lofistream.features.hermite import HermiteLift
-from lofistream.features.nystrom import KernelLift
-from lofistream.lofi.layers.geometry import shape_text
+from lofistream.lofi.layers.describing import HEADER, shape_text, spectrum_text
 from lofistream.lofi.layers.layer import Layer
+from lofistream.lofi.models.folding import PLAIN
+from lofistream.lofi.models.intake import Intake
 from lofistream.lofi.readouts.readout import Readout
 
-_SHOWN_EIGENVALUES, _SHOWN_NAMES, _SHOWN_DIRECTIONS = 4, 8, 2
+_SHOWN_NAMES, _SHOWN_DIRECTIONS = 8, 2
 
 
 class Result(dict[str, Any]):
@@ -44,29 +42,13 @@ def _result_display(result: dict[str, Any]) -> Display:
 
 
 def model_display(
-    shape: tuple[int, ...],
-    labels: Labels,
-    layers: Sequence[Layer],
-    readout: Readout | None,
-    result: dict[str, Any],
+    intake: Intake, layers: Sequence[Layer], readout: Readout | None, result: dict[str, Any]
 ) -> Display:
-    table = [["step", "is", "outputs"], ["input", "", shape_text(shape)]]
+    table, labels = [[*HEADER], ["input", "", shape_text(intake.shape)]], intake.labels
     for index, layer in enumerate(layers):
-        if layer.basis is not None:
-            each = " a position" * (layer.after_filter is not None)
-            outputs = f"{layer.basis.shape[1]:,}{each}"
-            table.append([f"layer {index} filter", _filter(layer), outputs])
-        if isinstance(lift := layer.lift, ConvLift):
-            outputs = shape_text((*lift.sides, lift.width))
-            table.append([f"layer {index} lift", _convolution(lift), outputs])
-        elif lift:
-            named = "hermite" if isinstance(lift, HermiteLift) else lift.activation
-            name = named if isinstance(named, str) else named.reference
-            name += " kernel" * isinstance(lift, KernelLift)
-            table.append([f"layer {index} lift", name, f"{lift.width:,}"])
+        table += [[f"layer {index} {step}", *rest] for step, *rest in layer.described()]
     if readout:
-        kind = "logistic" if readout.logistic else "polynomial" if readout.expansion else "ridge"
-        table.append(["readout", f"{kind}, penalty {readout.penalty:.3g}", f"{labels.outputs:,}"])
+        table.append(["readout", _readout(readout), f"{labels.outputs:,}"])
     title = f"lofistream.Model: {labels.task}"
     if labels.classes:
         names = some_of(map(repr, labels.positive or labels.classes))
@@ -85,10 +67,11 @@ def correction_summary(facts: dict[str, Any]) -> str:
     return f"{text}; held-out loss {losses[0]:.3g} -> {losses[-1]:.3g}"
 
 
-def _filter(layer: Layer) -> str:
-    assert layer.filter
-    values, linear = layer.filter.pairs.values.tolist(), layer.filter.linear.shape[1]
-    return _spectrum(values, linear, layer.filter.significant, refined=bool(layer.refined))
+def _readout(readout: Readout) -> str:
+    if readout.route == PLAIN:  # it has no penalty to show
+        return "logistic" if readout.logistic else "linear"
+    kind = "logistic" if readout.logistic else "polynomial" if readout.expansion else "ridge"
+    return f"{kind}, penalty {readout.penalty:.3g}"
 
 
 def _layer(facts: dict[str, Any]) -> str:
@@ -96,23 +79,8 @@ def _layer(facts: dict[str, Any]) -> str:
     if "rank" in facts:
         refined = facts.get("refinement", {}).get("kept", False)
         values, linear = facts["eigenvalues"], facts["linear"]
-        parts.insert(0, _spectrum(values, linear, facts.get("significant"), refined=refined))
+        parts.insert(0, spectrum_text(values, linear, facts.get("significant"), refined=refined))
     return "; ".join(parts)
-
-
-def _spectrum(values: list[float], linear: int, significant: int | None, *, refined: bool) -> str:
-    text = f"rank {len(values)}" + f" + {linear} linear" * bool(linear) + ", refined" * refined
-    text += f", {significant} significant" * (significant is not None)
-    shown = " ".join(f"{value:+.3g}" for value in values[:_SHOWN_EIGENVALUES])
-    more = " ..." * (len(values) > _SHOWN_EIGENVALUES)
-    return f"{text}; eigenvalues {shown}{more}" if shown else text
-
-
-def _convolution(lift: ConvLift) -> str:
-    named, pool = lift.lift.activation, lift.pool
-    name = named if isinstance(named, str) else named.reference
-    pooled = f", {pool.kind} of {shape_text(pool.window)}" * (max(pool.window) > 1)
-    return f"{name} of {shape_text(lift.patches.kernel)} patches{pooled}"
 
 
 def _warnings(result: dict[str, Any]) -> list[str]:

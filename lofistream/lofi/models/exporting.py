@@ -14,9 +14,33 @@ from lofistream.engine.execution import Execution
 from lofistream.engine.passes import Features, Pass
 from lofistream.engine.stream import write_once
 from lofistream.errors import InputError
+from lofistream.lofi.models.intake import Intake
+from lofistream.lofi.outputs import Predictions
 
 
-def export(
+def export_predictions(
+    scores: Features, intake: Intake, identifier: str | None, out: str | Path, execution: Execution
+) -> int:
+    """With probabilities too, if the features have them."""
+    labels, header, facts = intake.labels, ["prediction"], {}
+    if (count := labels.predicted.width) > 1:
+        header = [f"prediction_{name}" for name in intake.schema.labels or range(count)]
+    work = Pass(maps=(Predictions(labels),), writes=("prediction",))
+    if "probability" in scores.fields:
+        work = replace(work, writes=("prediction", "probability"))
+        facts["classes"] = labels.answers.tolist()
+        header += [f"probability_{name}" for name in facts["classes"]]
+    return _export(scores, work, header, identifier, out, execution, **facts)
+
+
+def export_features(
+    features: Features, identifier: str | None, out: str | Path, execution: Execution
+) -> int:
+    header = [f"feature_{index}" for index in range(features.fields["x"].width)]
+    return _export(features, Pass(writes=("x",)), header, identifier, out, execution)
+
+
+def _export(
     features: Features,
     work: Pass,
     header: list[str],

@@ -14,6 +14,7 @@ from lofistream.features.convolution import ConvLift
 from lofistream.features.lift import RandomLift
 from lofistream.features.network import Network
 from lofistream.features.positions import Pool
+from lofistream.lofi.layers.describing import activation_name
 from lofistream.lofi.models.folding import padding_of
 
 
@@ -86,10 +87,9 @@ def _described(network: Network) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def _layer(lift: RandomLift, kernel: tuple[int, ...]) -> dict[str, Any]:
-    named = lift.activation
     return {
         "weight": np.moveaxis(lift.matrix.reshape(*kernel, -1, lift.width), (-1, -2), (0, 1)),
         "bias": np.zeros(lift.width, lift.matrix.dtype) if lift.bias is None else lift.bias,
-        "activation": named if isinstance(named, str) else named.reference,
+        "activation": activation_name(lift.activation),
         "gain": lift.gain,
     }

@@ -13,13 +13,13 @@ import numpy as np
 from lofistream.arrays.device import to_device
 from lofistream.arrays.tile import placeholder, row_bytes
 from lofistream.data.selection import Subset
+from lofistream.engine.choosing import first_fitting
 from lofistream.engine.passes import Features, Pass
 from lofistream.engine.plan import Plan
 from lofistream.engine.planner import Client, plan_passes
 from lofistream.engine.resources import Resources, client_threads
 from lofistream.engine.runner import Runner
 from lofistream.engine.stream import Stream, run_once
-from lofistream.errors import BudgetError
 from lofistream.features.base import FeatureMap
 from lofistream.features.views import View
 from lofistream.features.weights import Weigh
@@ -188,24 +188,18 @@ class NoiseTask:
         labels = contrasts.count if contrasts else 1
         nulls = Nulls(self.draws, labels, bool(contrasts), self.order, self.seed, self.copies)
         width = (self.positions.row if self.positions else features.fields["x"]).width
-        how = (rank, resources, contrasts)
-        if nulls.can_form(width):
-            try:
-                return self._planned(features, View(), replace(nulls, formed=True), *how)
-            except BudgetError:
-                pass
-        streamed, view = features.viewed()
-        return self._planned(streamed, view, nulls, *how)
+        ways = [replace(nulls, formed=True)] * nulls.can_form(width) + [nulls]
+        return first_fitting(ways, partial(self._planned, features, rank, resources, contrasts))
 
     def _planned(
         self,
         features: Features,
-        view: View,
-        nulls: Nulls,
         rank: int,
         resources: Resources,
         contrasts: Contrasts | None,
+        nulls: Nulls,
     ) -> _Route:
+        features, view = (features, View()) if nulls.formed else features.viewed()
         x = self.positions.row if self.positions else features.fields["x"]
         width, over = view.feature_count(x), self.positions.over if self.positions else lambda p: p
         basis = placeholder(width, rank + nulls.labels, dtype=x.dtype)

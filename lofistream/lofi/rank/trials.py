@@ -84,7 +84,7 @@ class Trials:
                 whitening, scale = fit_whitening(trial.settings.whiten, summary, x.dtype)
                 layer = Layer(None, _leading(count, x), whitening, scale, None)
                 networks.append(
-                    self._maps(trial.lifted(layer, count, x.dtype, trial.geometry(x)), x)
+                    self._maps(trial.lifting.added(layer, count, x.dtype, trial.geometry(x)), x)
                 )
             sums = stream.run_on_device(self._grams(networks, x))
         readouts = [self._ridge(scatter, x.dtype) for (scatter,) in sums]

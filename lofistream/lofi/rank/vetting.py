@@ -19,7 +19,7 @@ from lofistream.lofi.rank.noise import DRAWS, NoiseTask
 from lofistream.lofi.rank.rehearsal import Rehearsal, top_rank
 from lofistream.lofi.rank.replication import weighted_squares
 from lofistream.naming import split_seed
-from lofistream.sums.quotients import Powers
+from lofistream.sums.quotients import WeightedPowers
 
 # What a quick test may take at the planner's rates: a share of the layer's own time.
 _QUICK_SHARE, _QUICK_SECONDS = 0.35, 0.25
@@ -120,7 +120,7 @@ def _with_unsampled_rows(
     An eigenvalue is a sum of one term an example. It must clear the edge without its largest terms,
     which their 4-norm bounds, and stand out from what those terms give under random signs.
     """
-    (powers,) = run_once(squares, Pass((Powers(),)), runner)
+    (powers,) = run_once(squares, Pass((WeightedPowers(),)), runner)
     examples, mean = squares.rows / copies, powers[1, 0]
 
     def norm(order: int) -> np.ndarray:

@@ -18,7 +18,7 @@ from lofistream.features.updates import Motion
 from lofistream.lofi.training.routes import Training
 from lofistream.lofi.training.settings import TrainingSettings
 from lofistream.sums.backpropagation import Diverged
-from lofistream.sums.stepping import Descent, loss_span
+from lofistream.sums.stepping import TrainingState, loss_span
 from lofistream.user_code import UserFunction
 
 Observe = Callable[[Network], Any]
@@ -37,7 +37,7 @@ class Trained:
 
 @dataclass(frozen=True)
 class _State:
-    descent: Descent
+    descent: TrainingState
     snapshots: dict[int, Any]
     seconds: dict[int, float]
     elapsed: float
@@ -81,7 +81,7 @@ def train_network(
     activations = (layer.activation for layer in network.layers)
     names = {code: code.reference for code in activations if isinstance(code, UserFunction)}
 
-    def reached(state: _State, descent: Descent, seconds: float) -> _State:
+    def reached(state: _State, descent: TrainingState, seconds: float) -> _State:
         state, step = replace(state, descent=descent, elapsed=state.elapsed + seconds), descent.step
         if step in wanted:
             state.snapshots[step] = observe(training.whole(descent))
@@ -96,7 +96,7 @@ def train_network(
             runner.progress.note(f"{label}: resuming after {state.descent.step:,} steps")
             runner.progress.skip(plan.estimate.seconds * state.descent.step / rule.steps)
         else:
-            start = Descent.starting(Motion.starting(training.upper, rule), rule.steps)
+            start = TrainingState.starting(Motion.starting(training.upper, rule), rule.steps)
             state = reached(_State(start, {}, {}, 0.0), _placed(start, runner), 0.0)
         advance = training.loop if route == "loop" else training.passes
         with closing(advance(state.descent, plan, runner)) as descents:
@@ -121,5 +121,5 @@ def diverged(step: int, rate: float) -> Diverged:
     )
 
 
-def _placed(descent: Descent, runner: Runner) -> Descent:
+def _placed(descent: TrainingState, runner: Runner) -> TrainingState:
     return replace(descent, motion=to_device(descent.motion, runner.device))

@@ -15,6 +15,7 @@ from lofistream.data.selection import Window
 from lofistream.data.source import Source
 from lofistream.data.trees import content_digest
 from lofistream.engine import rates
+from lofistream.engine.choosing import all_fitting
 from lofistream.engine.lanes import Lanes
 from lofistream.engine.passes import Features, Pass
 from lofistream.engine.plan import Plan
@@ -24,11 +25,11 @@ from lofistream.engine.runner import Runner
 from lofistream.engine.stream import Stream
 from lofistream.errors import BudgetError, InputError
 from lofistream.features.network import Network, weights_of
-from lofistream.features.updates import Motion, Rule, Updater
+from lofistream.features.updates import Motion, Updater, UpdateRule
 from lofistream.lofi.training.settings import TrainingSettings
 from lofistream.naming import digest
 from lofistream.sums.backpropagation import NetworkGradient, require_finite
-from lofistream.sums.stepping import MOST_LOSSES, Descent, Steps, loss_span
+from lofistream.sums.stepping import MOST_LOSSES, Steps, TrainingState, loss_span
 
 _LAUNCH_SECONDS = 2e-4  # of a GPU's kernels, for each step of the network
 _THREADED_OPERATIONS = 3e7  # in a step; below this, waking threads costs more than they save
@@ -39,16 +40,13 @@ class Training:
 
     def __init__(self, network: Network, features: Features, settings: TrainingSettings) -> None:
         trained = _trained_layers(network, settings)
-        self._settings, self._network, self.batch = (
-            settings,
-            network,
-            settings.batch or features.rows,
-        )
+        self._settings, self._network = settings, network
+        self.batch = settings.batch or features.rows
         self._lower, self.upper = network.split(trained[0])
         _check_rows(network, features, self.batch)
         frozen = tuple(i for i in range(len(self.upper.layers)) if i + trained[0] not in trained)
-        values = {field.name: getattr(settings, field.name) for field in fields(Rule)}
-        self.rule = replace(Rule(**values), frozen=frozen)
+        values = {field.name: getattr(settings, field.name) for field in fields(UpdateRule)}
+        self.rule = replace(UpdateRule(**values), frozen=frozen)
         self._maps, self._source = (*features.maps, *self._lower), features.source
         self._full = self.batch == features.rows
         self._repeats = settings.steps if self._full else min(settings.repeats, settings.steps)
@@ -63,28 +61,24 @@ class Training:
         parts = (self._order.fingerprint(), content_digest((self._maps, self.upper)))
         return f"{route}-{digest(*parts, self._settings.model_dump(mode='json'))}"
 
-    def whole(self, descent: Descent) -> Network:
+    def whole(self, descent: TrainingState) -> Network:
         return to_host(Network((*self._lower, *descent.motion.network.steps)))
 
     def plan(self, resources: Resources) -> tuple[str, Plan]:
         planners = {"passes": self._plan_passes, "loop": self._plan_loop}
         asked = self._settings.route
         routes = [asked] if asked != "auto" else ["passes"] if self._full else list(planners)
-        plans = {}
-        for route in routes:
-            try:
-                plans[route] = planners[route](resources)
-            except BudgetError as error:
-                failure = error
-        if not plans:
+        plans = all_fitting(routes, lambda route: (route, planners[route](resources)))
+        try:
+            return min(plans, key=lambda each: each[1].estimate.seconds)
+        except BudgetError as error:
             held = isinstance(self._order, Epochs) and self._order.buffer_rows
             fix = f" Or set shuffle_rows, to hold fewer than {held:,} rows." if held else ""
-            raise BudgetError("Gradient descent", failure.args[1] + fix, failure.needed)
-        return min(plans.items(), key=lambda item: item[1].estimate.seconds)
+            raise BudgetError("Gradient descent", error.args[1] + fix, error.needed) from None
 
     def passes(
-        self, descent: Descent, plan: Plan, runner: Runner
-    ) -> Generator[Descent, None, None]:
+        self, descent: TrainingState, plan: Plan, runner: Runner
+    ) -> Generator[TrainingState, None, None]:
         rule, repeats = self.rule, self._repeats
         seconds = plan.estimate.seconds / self._batches
         plan = replace(plan, estimate=replace(plan.estimate, passes=repeats, seconds=seconds))
@@ -93,11 +87,12 @@ class Training:
             with Stream(self._batch(index), plan, runner) as stream:
                 while descent.step < min((index + 1) * repeats, rule.steps):
                     gradient = NetworkGradient(descent.motion.network, rule.loss, rule.frozen)
-                    yield (
-                        descent := self._moved(descent, *stream.run_on_device(Pass((gradient,))))
-                    )
+                    descent = self._moved(descent, *stream.run_on_device(Pass((gradient,))))
+                    yield descent
 
-    def loop(self, descent: Descent, plan: Plan, runner: Runner) -> Generator[Descent, None, None]:
+    def loop(
+        self, descent: TrainingState, plan: Plan, runner: Runner
+    ) -> Generator[TrainingState, None, None]:
         """Each round is a stretch of steps, from one saved state to the next."""
         lanes = Lanes(Features(self._order, self._maps), plan, runner, plan.lanes)
         ends, repeats = sorted({*self._settings.snapshots, self.rule.steps}), self._repeats
@@ -113,14 +108,14 @@ class Training:
         del lanes
         runner.release()
 
-    def _moved(self, descent: Descent, found: tuple[float, list[Any]]) -> Descent:
+    def _moved(self, descent: TrainingState, found: tuple[float, list[Any]]) -> TrainingState:
         rate, motion = self.rule.rate_at(descent.step), descent.motion.copy(self.rule)
         updater, losses = Updater(motion, self.rule), descent.losses.copy()
         with np.errstate(over="ignore", invalid="ignore"):
             for index, gradient in enumerate(found[1]):
                 updater.move(index, [-rate * array for array in gradient], rate)
         losses[descent.step // loss_span(self.rule.steps)] += found[0]
-        return Descent(descent.step + 1, require_finite(motion), losses)
+        return TrainingState(descent.step + 1, require_finite(motion), losses)
 
     def _batch(self, index: int) -> Features:
         rows = (index * self.batch, (index + 1) * self.batch)
@@ -152,7 +147,7 @@ class Training:
     def _plan_loop(self, resources: Resources) -> Plan:
         """One lane, whose products have all of a worker's cores if they are large enough."""
         velocities = [weights_of(layer) for layer in self.upper.layers if self.rule.momentum]
-        start = Descent(0, Motion(self.upper, velocities), placeholder(MOST_LOSSES))
+        start = TrainingState(0, Motion(self.upper, velocities), placeholder(MOST_LOSSES))
         work = Pass((Steps(start, self.rule, self.rule.steps, self.batch, self._repeats),))
         on_cpu, features = resources.device == "cpu", Features(self._order, self._maps)
         one = replace(resources, workers=1, threads=1 if on_cpu else resources.threads)

@@ -23,7 +23,8 @@ from lofistream.lofi.labelling import target_variance
 from lofistream.lofi.layers.filter import Filter
 from lofistream.lofi.layers.layer import Layer
 from lofistream.lofi.layers.task import LayerTask
-from lofistream.lofi.models.model import Intake, Model
+from lofistream.lofi.models.intake import Intake
+from lofistream.lofi.models.model import Model
 from lofistream.lofi.rank.rehearsal import Rehearsed
 from lofistream.lofi.rank.vetting import is_tested
 from lofistream.lofi.whitening import standardizer

@@ -13,7 +13,8 @@ from lofistream.engine.passes import Features
 from lofistream.engine.runner import Runner
 from lofistream.lofi.layers.filter import Filter
 from lofistream.lofi.layers.task import LayerTask, Remember
-from lofistream.lofi.models.model import Intake, Model
+from lofistream.lofi.models.intake import Intake
+from lofistream.lofi.models.model import Model
 from lofistream.pipeline.fitting.inputs import stage_inputs
 from lofistream.pipeline.fitting.results import describe_model
 from lofistream.pipeline.fitting.saved import fit_intake

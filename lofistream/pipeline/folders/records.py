@@ -27,7 +27,7 @@ from lofistream.lofi.layers.filter import Filter
 from lofistream.lofi.layers.layer import Layer
 from lofistream.lofi.layers.refinement import Refinement
 from lofistream.lofi.layers.significance import Significance
-from lofistream.lofi.models.model import Intake
+from lofistream.lofi.models.intake import Intake
 from lofistream.lofi.outputs import Scores
 from lofistream.lofi.readouts.readout import Readout
 from lofistream.multiindex.estimator import Recovery

@@ -6,25 +6,27 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+from scipy.linalg import qr
 
-from lofistream.arrays.tile import row_bytes
+from lofistream.arrays.tile import Tile, row_bytes
 from lofistream.data.selection import Subset
 from lofistream.data.source import Source
 from lofistream.engine.inputs import open_data
 from lofistream.engine.passes import Features, Pass
-from lofistream.engine.resources import Resources
+from lofistream.engine.resources import Resources, client_threads
 from lofistream.engine.runner import Runner, ThreadRunner
 from lofistream.engine.stream import run_once
 from lofistream.lofi.layers.filter import Filter
-from lofistream.lofi.models.model import Intake
+from lofistream.lofi.models.intake import Intake
 from lofistream.lofi.rank.trials import held_losses
 from lofistream.lofi.settings import LayerSettings, ReadoutSettings
 from lofistream.pipeline.fitting.saved import fit_intake
 from lofistream.pipeline.fitting.unsaved import fit_unsaved
 from lofistream.pipeline.job import Job
+from lofistream.pipeline.settings import Pipeline
 from lofistream.sums.rows import Collect
 
-LEAST_ROWS, _MOST_ROWS = 60, 20_000  # that candidates are compared on
+_LEAST_ROWS, _MOST_ROWS = 60, 20_000  # that candidates are compared on
 _FOLDS, _ENOUGH_HELD = 4, 250
 _LEAST_WIDTH, _MOST_WIDTH, _MOST_RANK = 256, 4096, 256
 _SHARED_WORK = 2e9  # operations of a Gram product
@@ -35,7 +37,7 @@ def suited_width(rows: int) -> int:
     return min(max(rows // 3, _LEAST_WIDTH), _MOST_WIDTH)
 
 
-def suited_ranks(rows: int, features: int) -> list[int]:
+def _suited_ranks(rows: int, features: int) -> list[int]:
     """Powers of two, up to half of the features; beyond that a filter leaves too little out."""
     most = min(features // 2, 2 * math.isqrt(min(rows, _MOST_ROWS)), _MOST_RANK)
     return [2**power for power in range(1, most.bit_length())]
@@ -48,11 +50,37 @@ def suited_resources(source: Source, resources: Resources) -> Resources:
     return replace(resources, threads=1) if small else resources
 
 
-def trial_width(rows: int) -> int:
-    return min(5 * math.isqrt(rows), 1024)
+def open_networks(
+    source: Source, rank: Any, width: Any, lift: dict[str, Any], *, reads_out: bool
+) -> list[list[dict[str, Any]]]:
+    """The networks that a rank or a width of "auto" leaves open, the simplest first."""
+    rows, features = source.rows, source.fields["x"].width
+    lift = lift | {"width": suited_width(rows) if width == "auto" else width}
+    if rank != "auto":
+        return [[{"rank": rank, **lift}] if (rank, width) != (None, None) else []]
+    ranks = [*_suited_ranks(rows, features), None if width else min(features, rows)]
+    if rows < _LEAST_ROWS:
+        return [[{"rank": ranks[-1], **lift}]]
+    linear = width == "auto" and reads_out
+    return [[]] * linear + [[{"rank": each, **lift}] for each in ranks]
 
 
-def best_candidate(job: Job, candidates: Sequence[LayerSettings | None], runner: Runner) -> int:
+def best_pipeline(job: Job, pipelines: Sequence[Pipeline], runner: Runner) -> Pipeline:
+    """Of pipelines with at most one layer, each judged under a narrow lift."""
+    if len(pipelines) == 1:
+        return pipelines[0]
+    width = min(5 * math.isqrt(job.sources["train"].rows), 1024)
+
+    def narrowed(layer: LayerSettings) -> LayerSettings:
+        # A transformer's filtered features are judged by what a lift can make of them.
+        lifts = layer.width or not job.readout
+        return layer.model_copy(update={"width": lifts and min(layer.width or width, width)})
+
+    layers = [narrowed(each.layers[0]) if each.layers else None for each in pipelines]
+    return pipelines[_best_candidate(job, layers, runner)]
+
+
+def _best_candidate(job: Job, candidates: Sequence[LayerSettings | None], runner: Runner) -> int:
     """Which layer, or None for no layer, gives ridge the least loss on rows that neither saw.
 
     The first is kept unless it is clearly beaten.
@@ -66,6 +94,8 @@ def best_candidate(job: Job, candidates: Sequence[LayerSettings | None], runner:
     if not runner.resources.in_process:
         here = replace(runner.resources, workers=1, worker_memory=None, device="cpu")
         runner = ThreadRunner(replace(here, in_process=True), runner.progress)
+    if x[0].size > 2 * len(x):
+        job, x = _in_row_span(job, x, y, runner)
 
     losses = []
     for index in range(min(max(round(_ENOUGH_HELD * _FOLDS / len(y)), 1), _FOLDS)):
@@ -73,10 +103,8 @@ def best_candidate(job: Job, candidates: Sequence[LayerSettings | None], runner:
         held[order[index::_FOLDS]] = True
         if np.ptp(encoded[~held], axis=0).any():
             fitted = replace(job, sources={"train": open_data((x[~held], y[~held]))})
-            intake, targets = (
-                fit_intake(fitted, fitted.train(), runner),
-                job.labels.targets(encoded[held]),
-            )
+            intake = fit_intake(fitted, fitted.train(), runner)
+            targets = job.labels.targets(encoded[held])
             fold = _Fold(fitted, intake, open_data(x[held], y=None), targets, top)
             losses.append([fold.losses(layer, runner) for layer in candidates])
     if not losses:
@@ -88,9 +116,20 @@ def best_candidate(job: Job, candidates: Sequence[LayerSettings | None], runner:
     return best if gains[best].mean() > _MARGIN * error else 0
 
 
+def _in_row_span(job: Job, x: np.ndarray, y: np.ndarray, runner: Runner) -> tuple[Job, np.ndarray]:
+    """A few wide rows, standardised and rotated into as many columns. No candidate can tell: a
+    filter, a Gaussian lift and ridge all see only the rows' inner products."""
+    job = replace(job, sources={"train": open_data((x, y))})
+    z = fit_intake(job, job.train(), runner).first_map(Tile(0, {"x": x})).flat()
+    data = job.pipeline.data.model_copy(update={"standardize": False})
+    job = replace(job, pipeline=job.pipeline.model_copy(update={"data": data}))
+    with client_threads(4 * len(z) * z.size):
+        return job, qr(z.T, mode="r", check_finite=False)[0][: len(z)].T
+
+
 def _sample(source: Source, seed: int, runner: Runner) -> list[np.ndarray]:
     room = runner.resources.memory // (16 * row_bytes(source.fields))
-    if (rows := min(max(room, LEAST_ROWS), _MOST_ROWS)) < source.rows:
+    if (rows := min(max(room, _LEAST_ROWS), _MOST_ROWS)) < source.rows:
         source = Subset(source, rows, seed)
     return run_once(Features(source), Pass((Collect("x"), Collect("y"))), runner, "sampling rows")
 

@@ -1,43 +1,31 @@
-"""scikit-learn estimators: a pipeline of one layer, or of your own, fitted to arrays."""
+"""The LoFi estimators: a pipeline of one layer, or of your own, fitted to arrays."""
 
-import copy
-import os
 import warnings
-from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from array_api_compat import is_cupy_array, is_dask_array
 from sklearn.base import (
-    BaseEstimator,
     ClassifierMixin,
-    ClassNamePrefixFeaturesOutMixin,
     RegressorMixin,
-    TransformerMixin,
 )
-from sklearn.utils import Tags, check_random_state, column_or_1d
+from sklearn.utils import Tags
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_is_fitted, validate_data
 
 from lofistream.data.source import Source
 from lofistream.engine.execution import Execution
-from lofistream.engine.inputs import check_names, named_columns, open_data
-from lofistream.engine.runner import Runner
 from lofistream.errors import InputError, LofiWarning, suggest
+from lofistream.estimators.base import Estimator, Transformer
+from lofistream.estimators.choosing import best_pipeline, open_networks, suited_resources
 from lofistream.features.base import trace_maps
-from lofistream.lofi.settings import LayerSettings
-from lofistream.pipeline import sizing
 from lofistream.pipeline.fitting.unsaved import UNSTORED, fit_arrays
-from lofistream.pipeline.job import Job, make_job
+from lofistream.pipeline.job import make_job
 from lofistream.pipeline.settings import Pipeline
 
-_WHERE = ("client", "cluster", "device", "memory", "scratch")
 
-
-class _LoFi(BaseEstimator):
-    """The parameters that all three share. docs/estimators.md explains each."""
+class _LoFi(Estimator):
+    """The parameters that all three share."""
 
     rank: int | str | None
     width: int | str | None
@@ -45,121 +33,32 @@ class _LoFi(BaseEstimator):
     bias: float
     layers: list[dict[str, Any]] | None
     standardize: bool
-    precision: str
-    random_state: Any
-    client: Any
-
-    def _remember(self, parameters: dict[str, Any]) -> None:
-        for key in parameters.keys() - {"self"}:
-            setattr(self, key, parameters[key])
-
-    def __sklearn_clone__(self) -> Self:
-        """A client is a connection, which clones share, and copies and pickles leave behind."""
-        twin = BaseEstimator.__sklearn_clone__(copy.copy(self))
-        twin.client = self.client
-        return twin
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "client": None}
-
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.target_tags.required = tags.input_tags.three_d_array = True
-        return tags
-
-    def _seed(self) -> int:
-        seed = self.random_state
-        return int(seed if isinstance(seed, Integral) else check_random_state(seed).randint(2**31))
 
     def _fit(self, source: Source, task: str, readout: dict[str, Any]) -> None:
         seed, name = self._seed(), type(self).__name__
         data = {"train": UNSTORED, "task": task, "standardize": self.standardize}
         common = {"seed": seed, "precision": self.precision, "data": data, "readout": readout}
-        choices = self._choices(source)
-        pipelines = [Pipeline.parse({**common, "layers": layers}, name) for layers in choices]
+        networks = self._networks(source, reads_out=readout["kind"] != "none")
+        pipelines = [Pipeline.parse({**common, "layers": layers}, name) for layers in networks]
         execution = Execution(**self._where())
         with execution.runner(source.device) as runner:
-            runner.resources = sizing.suited_resources(source, runner.resources)
+            runner.resources = suited_resources(source, runner.resources)
             job = make_job(pipelines[-1], Path(), {"train": source}, runner)
             if task == "classification":
                 _refuse_fractions(job.labels.classes)
-            job = job.with_settings(pipelines[self._best(job, pipelines, runner)])
+            job = job.with_settings(best_pipeline(job, pipelines, runner))
             self.model_ = fit_arrays(job, execution, runner)
         self.layers_ = [layer.model_dump(exclude_defaults=True) for layer in job.pipeline.layers]
         for text in self.model_.result["warnings"]:
             warnings.warn(text, LofiWarning, stacklevel=3)
 
-    def _choices(self, source: Source) -> list[list[dict[str, Any]]]:
-        """The networks that the parameters leave open, the simplest first."""
-        rank, width, rows, features = self.rank, self.width, source.rows, source.fields["x"].width
-        if self.layers is not None:
-            if (rank, width) != ("auto", "auto"):
-                raise InputError("Give either layers, or rank and width, but not both.")
-            return [self.layers]
-        lift = {"activation": self.activation, "bias": self.bias}
-        lift["width"] = sizing.suited_width(rows) if width == "auto" else width
-        if rank != "auto":
-            return [[{"rank": rank, **lift}] if (rank, width) != (None, None) else []]
-        ranks: list[int | None] = [*sizing.suited_ranks(rows, features)]
-        ranks.append(None if width else min(features, rows))
-        if rows < sizing.LEAST_ROWS:
-            return [[{"rank": ranks[-1], **lift}]]
-        linear = width == "auto" and not isinstance(self, TransformerMixin)
-        return [[]] * linear + [[{"rank": each, **lift}] for each in ranks]
-
-    def _best(self, job: Job, pipelines: list[Pipeline], runner: Runner) -> int:
-        if len(pipelines) == 1:
-            return 0
-        width = sizing.trial_width(job.sources["train"].rows)
-
-        def trial(layer: LayerSettings) -> LayerSettings:
-            # A transformer's filtered features are judged by what a lift can make of them.
-            lifts = layer.width or isinstance(self, TransformerMixin)
-            return layer.model_copy(update={"width": lifts and min(layer.width or width, width)})
-
-        layers = [trial(each.layers[0]) if each.layers else None for each in pipelines]
-        return sizing.best_candidate(job, layers, runner)
-
-    def _where(self) -> dict[str, Any]:
-        given = {key: getattr(self, key) for key in _WHERE}
-        return {key: value for key, value in given.items() if value not in (None, "auto")}
-
-    def _training_rows(self, X: Any, y: Any, **checks: Any) -> tuple[Source, Any]:
-        """Checked as scikit-learn does, unless that would read them all into memory. Also y."""
-        if _holds_labels(X):
-            if y is not None:
-                raise InputError("A store or a Dataset holds its own labels, as y. Give no other.")
-            source = open_data(X)
-            self.__dict__.pop("feature_names_in_", None)
-        else:
-            X, y = _as_array(X), _as_array(y)
-            schema = named_columns(X)
-            if _stays_put(X) or _stays_put(y):
-                validate_data(self, _named(X), y, skip_check_array=True)
-                y = y if _stays_put(y) or checks.get("multi_output") else column_or_1d(y, warn=True)
-            else:
-                X, y = validate_data(self, X, y, allow_nd=True, ensure_min_samples=2, **checks)
-            source = open_data((_unframed(X), _unframed(y)))
-            source.schema = schema
-        self.n_features_in_ = (source.fields["x"].shape or (1,))[0]
-        return source, y
-
-    def _rows(self, X: Any) -> Any:
-        check_is_fitted(self)
-        if _holds_labels(X):
-            return X
-        schema, X = self.model_.intake.schema, _as_array(X)
-        # scikit-learn has seen no names in a file or an xarray; the model matches those itself.
-        unseen = schema.columns and not hasattr(self, "feature_names_in_")
-        if unseen and _library(X) == "pandas" and X.ndim == 2:
-            return X
-        if _stays_put(X):
-            validate_data(self, _named(X), reset=False, skip_check_array=True)
-            rows = _unframed(X)
-        else:
-            rows = validate_data(self, X, reset=False, allow_nd=True)
-        check_names(named_columns(X), schema, "X")
-        return rows
+    def _networks(self, source: Source, *, reads_out: bool) -> list[list[dict[str, Any]]]:
+        if self.layers is None:
+            lift = {"activation": self.activation, "bias": self.bias}
+            return open_networks(source, self.rank, self.width, lift, reads_out=reads_out)
+        if (self.rank, self.width) != ("auto", "auto"):
+            raise InputError("Give either layers, or rank and width, but not both.")
+        return [self.layers]
 
 
 class LoFiClassifier(ClassifierMixin, _LoFi):
@@ -272,18 +171,7 @@ class LoFiRegressor(RegressorMixin, _LoFi):
         return self.model_.predict(rows, **self._where())
 
 
-class _Transformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _LoFi):
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
-        return tags
-
-    def transform(self, X: Any) -> np.ndarray:
-        rows = self._rows(X)
-        return self.model_.transform(rows, **self._where())
-
-
-class LoFiTransformer(_Transformer):
+class LoFiTransformer(Transformer, _LoFi):
     """The features of a Neural LoFi layer, learned from the labels.
 
     With width=None they are the filtered ones: a supervised reduction of dimension.
@@ -335,36 +223,3 @@ def _refuse_fractions(classes: tuple[Any, ...]) -> None:
     for value in classes:
         if isinstance(value, float) and not value.is_integer():
             raise InputError(f"y holds {value}, which is no class. Use LoFiRegressor for numbers.")
-
-
-def _library(data: Any) -> str:
-    return type(data).__module__.partition(".")[0]
-
-
-def _holds_labels(data: Any) -> bool:
-    dataset = _library(data) == "xarray" and hasattr(data, "data_vars")
-    return dataset or isinstance(data, str | os.PathLike)
-
-
-def _as_array(data: Any) -> Any:
-    """An xarray's rows are along its dimension `sample`, if it has one."""
-    if _library(data) == "xarray":
-        return data.transpose("sample", ..., missing_dims="ignore")
-    return data
-
-
-def _stays_put(data: Any) -> bool:
-    """Whether it may be larger than memory, or is on a GPU."""
-    if _library(data) == "xarray":
-        return not (data.variable._in_memory and isinstance(data.data, np.ndarray))
-    lazy = is_dask_array(data) or _library(data) in ("dask", "zarr")
-    return lazy or is_cupy_array(data) or isinstance(data, np.memmap)
-
-
-def _named(data: Any) -> Any:
-    """scikit-learn does not see a Dask DataFrame's column names, but does those of its template."""
-    return data._meta if hasattr(data, "to_dask_array") else data
-
-
-def _unframed(data: Any) -> Any:
-    return data.to_dask_array(lengths=True) if hasattr(data, "to_dask_array") else data
