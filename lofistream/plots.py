@@ -14,7 +14,7 @@ from lofistream.pipeline.figures import usage
 from lofistream.pipeline.figures.canvas import Plot
 from lofistream.pipeline.reporting import comparing, run_plots
 from lofistream.pipeline.reporting.run import ReportedRun
-from lofistream.pipeline.reporting.writing import opened
+from lofistream.pipeline.reporting.writing import for_report
 
 Folder = str | Path
 
@@ -86,7 +86,7 @@ def correction(folder: Folder, **options: Any) -> Plot:
 
 def baselines(folder: Folder, **options: Any) -> Plot:
     """The test score beside those of the baselines; for a sweep over n, against n."""
-    with opened(folder, **options) as found:
+    with for_report(folder, **options) as found:
         return comparing.baselines(found) if isinstance(found, ReportedRun) else found.baselines()
 
 
@@ -104,7 +104,7 @@ def alignment(
 
 def time(folder: Folder, **options: Any) -> Plot:
     """Each step's time beside its plan; for a sweep, summed over the points."""
-    with opened(folder, **options) as found:
+    with for_report(folder, **options) as found:
         return usage.time_plot(found.steps)
 
 
@@ -132,12 +132,12 @@ def curves(folder: Folder, quantity: str | None = None, panel: Any = None, **opt
 def _of_run(
     folder: Folder, options: dict[str, Any], plot: Callable[..., Plot], *asked: Any
 ) -> Plot:
-    with opened(folder, **options) as found:
+    with for_report(folder, **options) as found:
         return plot(found if isinstance(found, ReportedRun) else found.point(found.best), *asked)
 
 
 def _of_sweep(folder: Folder, options: dict[str, Any], plot: Callable[[Any], Plot]) -> Plot:
-    with opened(folder, **options) as found:
+    with for_report(folder, **options) as found:
         if isinstance(found, ReportedRun):
             raise InputError(
                 f"{found.folder.path} is a single run. This plot needs a sweep's folder."

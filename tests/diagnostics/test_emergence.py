@@ -55,9 +55,20 @@ def test_the_published_size_and_ours_on_the_isotropic_oracle():
 
 def test_a_lone_spike_follows_the_bbp_curve():
     one = np.ones((1, 1))
-    spiked = Spiked(2 * one, np.zeros((1, 1, 1, 1)), 400 * one, 400, one, 1)
+    spiked = Spiked(2 * one, np.zeros((1, 1, 1, 1)), 400 * one[None], 400, one, 1)
     found = [spiked.agreement(n, 1)[:, 0] for n in (50, 100, 200, 400)]
     np.testing.assert_allclose(found, np.repeat([[0], [0], [0.5], [0.75]], 3, axis=1))
+
+
+def test_a_lone_spike_of_several_contrasts_follows_the_rectangular_curve():
+    """With p × Kp noise of variance 1/K per entry and side, and the singular value x."""
+    one, count = np.ones((1, 1)), 4
+    moments, coupling = np.ones((count, 1, 1)), np.full((count, 1, 1), 100)
+    spiked = Spiked(4 * one, 0 * moments[None], coupling, 400, one, 1, "magnitude", moments, count)
+    squares = np.array([40, 100, 200, 400]) / 100  # x², in units of the noise
+    expected = (1 - (1 + squares) / (squares * (squares * count + 1))) * (squares**2 > 1 / count)
+    found = [spiked.agreement(round(100 * each), 1)[0, 0] for each in squares]
+    np.testing.assert_allclose(found, expected)
 
 
 def test_single_rows_give_the_closed_form_for_weights_of_one_size():
@@ -91,7 +102,7 @@ def test_heavy_tailed_weights_delay_a_direction_as_predicted():
 def test_a_tie_delays_each_direction_but_not_their_span():
     noise = np.random.default_rng(0).standard_normal((200, 1, 3, 3))
     noise += noise.transpose(0, 1, 3, 2)
-    spiked = Spiked(np.diag([1, -1, 0.0]), noise, np.zeros((3, 3)), 0, np.eye(3), 0)
+    spiked = Spiked(np.diag([1, -1, 0.0]), noise, np.zeros((1, 3, 3)), 0, np.eye(3), 0)
     overlap, _, captured = spiked.agreement(1e4, 2)
     np.testing.assert_allclose([overlap, captured], [[0.5, 0.5], [1, 1]], atol=0.02)
 

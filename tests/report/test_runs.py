@@ -2,7 +2,6 @@
 
 import html
 import shutil
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,8 +17,7 @@ from lofistream.engine.execution import Execution
 from lofistream.engine.meter import Meter
 from lofistream.lofi.readouts.task import ReadoutTask
 from lofistream.pipeline.folders.folder import existing_folder
-from lofistream.pipeline.reporting import run as reported
-from lofistream.pipeline.reporting.writing import opened
+from lofistream.pipeline.reporting.writing import for_report
 
 ROWS, TEST = quadratic_rows(1500, 8), quadratic_rows(500, 8, seed=1)
 LAYERS = [{"rank": 5, "width": 20, "weights": "raw"}]
@@ -62,7 +60,7 @@ def test_a_report_reads_its_numbers_from_the_run_and_keeps_them(
 def test_rows_that_moved_or_changed_are_not_used(tmp_path, drawn):
     fit(tmp_path, ROWS, TEST, LAYERS)
     write_store(tmp_path / "test.zarr", *ROWS)
-    with opened(tmp_path / "out") as run:
+    with for_report(tmp_path / "out") as run:
         assert run.significance()[0].count == 2
         assert run.doubts == ["The test rows cannot be used. They have changed since the run."]
     assert not (tmp_path / "out/report").exists()
@@ -185,9 +183,8 @@ def test_baselines_refits_and_alignment_are_added_on_request(tmp_path, drawn, mo
     misses = np.hstack([TEST[0], ones[:500]]) @ weights - TEST[1]
     assert bars["ridge"] == pytest.approx((misses**2).mean() / TEST[1].var(), rel=0.02)
     assert bars["this model"] == lofistream.load(tmp_path / "out").result["test"]["mse"]
-    monkeypatch.setattr(
-        reported, "measure_emergence", partial(measure_emergence, draws=2, sizes=[8, 300])
-    )
+    monkeypatch.setitem(measure_emergence.__kwdefaults__, "draws", 2)
+    monkeypatch.setitem(measure_emergence.__kwdefaults__, "sizes", [8, 300])
     asked = {"baselines": True, "emergence": True, "alignment": True, "layerwise": {"steps": 4}}
     assert "Not shown" not in written(tmp_path / "out", **asked, **quick)
     wanted = {"Error against training time", "Layer 0: overlap against n", "Alignment with SGD"}

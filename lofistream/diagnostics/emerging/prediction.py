@@ -123,7 +123,7 @@ class Prediction:
         head, tail = slice(sketch.head), slice(sketch.head, None)
         contrasts, noise = self.operator.contrasts, sketch.noise
         outward, inner = noise[..., head, tail], noise[..., tail, tail]
-        coupling = np.tensordot(outward, outward, ((0, 1, 3), (0, 1, 3))) / len(noise)
+        coupling = np.einsum("daip,dajp->aij", outward, outward, optimize=True) / len(noise)
         seen, bulk = sketch.moment[tail, tail], 0.0
         if sketch.tail_trace > 0:
             # Noise picks tail directions by their variance. A few probes hold all of it, so they
@@ -131,7 +131,7 @@ class Prediction:
             bulk = float((seen @ inner * inner).sum()) / (len(noise) * sketch.tail_trace)
             bulk *= sketch.tail_square / float((seen**2).sum())
             # And a tail direction is shaken by the head too.
-            bulk += float(coupling.trace()) * sketch.tail_variance / sketch.tail_trace
+            bulk += float(coupling.sum(axis=0).trace()) * sketch.tail_variance / sketch.tail_trace
         covariance = (sketch.moment - np.outer(sketch.mean, sketch.mean))[head, head]
         return Spiked(
             self._head_matrix(sketch),

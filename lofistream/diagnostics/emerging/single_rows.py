@@ -43,7 +43,7 @@ class SingleRows:
         """For the overlap on `rows` rows of each direction, whose eigenvalues are `values`."""
         seconds = self.weights**2 * self.total / rows
         bulk = self.variance * float(self.shares @ seconds)
-        gaussian = against_bulk(values, self.squares @ seconds, bulk, bulk)[1]
+        gaussian = against_bulk(values, self.squares @ seconds, bulk, values)[1]
         # Inside the bulk, the overlap is that of a random direction, not 0.
         chance = self.variance / self.total
         return ((self.overlaps(values, rows) + chance) / (gaussian + chance)).clip(max=1)

@@ -12,9 +12,14 @@ head, whose noise towards the tail has variance s = E‖W_tail x‖², then solv
     θ² − aθ = (s − b²)/n,    and keeps the share    1/(1 + s/(nθ² − b²))
 
 of its length in the head, or none unless nθ² > b². With s = b² this is the BBP transition.
+
+For K contrasts the operator is M = Σ_a C_a², and the tail's is a Wishart matrix of mean μ = b²/n.
+The same equation holds about the middle of its spectrum, μ (1 + 1/K), with μ²/K for b²/n. An
+eigenvector v reaches the tail through each C_a v, which can be far noisier than v itself.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -30,7 +35,7 @@ class Spiked:
 
     matrix: np.ndarray  # C in the head, or M
     noise: np.ndarray  # draws of W, as [draw, contrast, head, head]
-    coupling: np.ndarray  # E[W_head,tail W_tail,head], summed over contrasts
+    coupling: np.ndarray  # E[W_head,tail W_tail,head], as [contrast, head, head]
     bulk: float  # b², summed over contrasts
     covariance: np.ndarray  # of z in the head
     tail_variance: float  # of z along a direction that noise picks in the tail
@@ -43,12 +48,8 @@ class Spiked:
     def agreement(self, rows: int, count: int) -> np.ndarray:
         """Of the first `count` directions on `rows` rows with their limits, as [measure, direction]
         for each of MEASURES."""
-        values, vectors = self._head(rows)
-        toward_tail = ((self.coupling @ vectors) * vectors).sum(axis=1) / (rows * self.freedom)
-        # The rectangular model, for M, has both terms smaller; with one contrast nothing changes.
-        bulk, edge = (self.bulk / (rows * self.freedom**power) for power in (1, 0.5))
-        theta, share = against_bulk(values, toward_tail, bulk, edge)
-        strength = abs(theta) if self.order == "magnitude" else theta
+        of_rows = self._of_one_label if self.moments is None else self._of_contrasts
+        strength, share, vectors = of_rows(rows)
         first = np.argsort(-strength * (share > 0), axis=1, kind="stable")[:, :count]
         share = np.take_along_axis(share, first, axis=1)
         vectors = np.take_along_axis(vectors, first[:, None], axis=2)
@@ -60,32 +61,48 @@ class Spiked:
         correlation = (share * spread[:, own, own] ** 2 / scale).clip(0, 1)
         return np.mean([overlaps[:, own, own], correlation, overlaps.sum(axis=2)], axis=1)
 
-    def _head(self, rows: int) -> tuple[np.ndarray, np.ndarray]:
-        """Eigenpairs for each draw and its negative, which halves the work for one accuracy."""
-        noise = self.noise / np.sqrt(rows)
-        if self.moments is None:
-            return np.linalg.eigh(self.matrix + np.concatenate([noise[:, 0], -noise[:, 0]]))
-        matrix, moments = self.matrix, self.moments
+    def _of_one_label(self, rows: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Strengths, shares and eigenvectors. Each draw's negative is used too, which halves the
+        work for one accuracy."""
+        noise = self.noise[:, 0] / np.sqrt(rows)
+        values, vectors = np.linalg.eigh(self.matrix + np.concatenate([noise, -noise]))
+        toward_tail = ((self.coupling[0] @ vectors) * vectors).sum(axis=1) / rows
+        theta, share = against_bulk(values, toward_tail, self.bulk / rows, values)
+        return abs(theta) if self.order == "magnitude" else theta, share, vectors
+
+    def _of_contrasts(self, rows: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        assert self.moments is not None
+        gains = np.ones(self.noise.shape[:2])
         if self.shares is not None:
             # A class counts by its share of the rows at hand, and adds no noise if it has none.
-            counts = np.random.default_rng(self.seed).multinomial(rows, self.shares, len(noise))
+            counts = np.random.default_rng(self.seed).multinomial(rows, self.shares, len(gains))
             gains = counts / (rows * np.where(self.shares, self.shares, 1))
-            matrix = matrix + np.tensordot(gains - 1, moments @ moments, 1)
-            moments = np.sqrt(gains)[..., None, None] * moments
-            noise *= (counts > 0)[..., None, None]
-        cross, even = (moments @ noise).sum(axis=1), matrix + (noise @ noise).sum(axis=1)
-        odd = cross + cross.transpose(0, 2, 1)
-        values, vectors = np.linalg.eigh(np.concatenate([even + odd, even - odd]))
-        return np.sqrt(values.clip(0)), vectors
+        gains = np.concatenate([gains, gains])
+        present = (gains > 0) / rows
+        drawn = np.concatenate([self.noise, -self.noise]) * np.sqrt(present)[..., None, None]
+        drawn += np.sqrt(gains)[..., None, None] * self.moments  # each C_a on these rows
+        beyond = self.matrix - (self.moments @ self.moments).sum(
+            axis=0
+        )  # C_a's columns in the tail
+        beyond = beyond + np.tensordot(present, self.coupling, 1)
+        stacked = drawn.reshape(len(drawn), -1, len(self.matrix))
+        values, vectors = np.linalg.eigh(stacked.transpose(0, 2, 1) @ stacked + beyond)
+        mean = self.bulk * present.mean(axis=1, keepdims=True)
+        coupled = (self.coupling @ drawn * present[..., None, None]).reshape(stacked.shape)
+        leak = stacked.transpose(0, 2, 1) @ coupled + beyond * mean[..., None] / self.freedom
+        toward_tail = ((leak @ vectors) * vectors).sum(axis=1).clip(0)
+        middle = mean * (1 + 1 / self.freedom)
+        theta, share = against_bulk(values - middle, toward_tail, mean**2 / self.freedom, 1)
+        return theta, share * (theta > 0), vectors
 
 
 def against_bulk(
-    values: np.ndarray, toward_tail: np.ndarray, bulk: float, edge: float
+    values: np.ndarray, toward_tail: np.ndarray, bulk: Any, side: Any
 ) -> tuple[np.ndarray, np.ndarray]:
-    """θ, and the share that is kept, from a, s/n and b²/n. An outlier has θ² above `edge`."""
+    """θ on the `side` of the bulk that has this sign, and the share kept, from a, s/n and b²/n."""
     square = values**2 + 4 * (toward_tail - bulk)
-    theta = (values + np.copysign(np.sqrt(square.clip(0)), values)) / 2
-    room = np.where(square >= 0, theta**2 - edge, 0).clip(0)
+    theta = (values + np.copysign(np.sqrt(square.clip(0)), side)) / 2
+    room = np.where(square >= 0, theta**2 - bulk, 0).clip(0)
     return theta, room / np.where(room > 0, room + toward_tail, 1)
 
 

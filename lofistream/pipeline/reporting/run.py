@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import takewhile
 from typing import Any
 
@@ -12,18 +12,16 @@ import numpy as np
 
 from lofistream.arrays.tile import row_bytes
 from lofistream.data.places import entries, remove
-from lofistream.data.selection import Subset
 from lofistream.data.source import Source
 from lofistream.data.stores import finished_mark
 from lofistream.diagnostics import pictures
 from lofistream.diagnostics.emerging.refits import measure_emergence
 from lofistream.diagnostics.findings import Findings
-from lofistream.diagnostics.samples import gathered, room
+from lofistream.diagnostics.samples import gathered, room, some_rows
 from lofistream.diagnostics.spectra import layer_spectrum
 from lofistream.diagnostics.subject import Subject
 from lofistream.diagnostics.survey import Survey, survey
 from lofistream.engine.passes import Features
-from lofistream.engine.runner import Runner
 from lofistream.engine.snapshots import load_snapshot, save_snapshot
 from lofistream.errors import InputError
 from lofistream.lofi.labelling import fit_contrasts
@@ -37,8 +35,7 @@ from lofistream.pipeline.folders.loading import stored_model
 from lofistream.pipeline.folders.stages import stage_names
 from lofistream.pipeline.job import Job
 from lofistream.pipeline.reporting.settings import TWIN_TABLES, ReportSettings
-from lofistream.pipeline.studies.opened import Common
-from lofistream.pipeline.studies.reopened_job import code_folder, reopen_job
+from lofistream.pipeline.studies.opened import Common, Opened
 from lofistream.pipeline.studies.significance import layer_significance
 
 # The survey gets a share of the fit's planned time, less what drawing takes.
@@ -57,20 +54,20 @@ class _HeldJob(Job):
 
 
 class ReportedRun:
-    """`runner` is called only once rows must be read, so kept results start no cluster."""
+    """`open_rows` is called only once rows must be read, so kept results start no cluster."""
 
     def __init__(
         self,
         folder: RunFolder,
         settings: ReportSettings,
-        runner: Callable[[], Runner],
         common: Common,
+        open_rows: Callable[[Model], Opened],
     ) -> None:
         self.folder, self.settings = folder, settings
         self.result, self.run = folder.read("result.json"), folder.read("run.json")
         self.doubts: list[str] = []
         self.held = ExitStack()  # rows in memory, until it is closed
-        self._runner, self._allow_code, self._seed = runner, common.allow_code, common.seed
+        self._open_rows, self._allow_code, self._seed = open_rows, common.allow_code, common.seed
         self._known: dict[str, Any] = {}
 
     @property
@@ -113,61 +110,65 @@ class ReportedRun:
         budget = max(_SURVEY_SHARE * planned - _DRAWING_SECONDS, _LEAST_SECONDS)
         seconds = None if self.settings.all_rows else budget
         return self._kept(
-            "survey", lambda job: survey(self._subject(job), seconds, job.test()), seconds
+            "survey", lambda given: survey(self._subject(given), seconds, given.job.test()), seconds
         )
 
     def significance(self) -> list[Significance | None]:
         quick = not self.settings.all_rows
 
-        def test(job: Job) -> list[Significance | None]:
-            return layer_significance(self._at_hand(job), self.model, self._runner(), quick=quick)
+        def test(given: Opened) -> list[Significance | None]:
+            return layer_significance(self._at_hand(given), self.model, given.runner, quick=quick)
 
         return self._kept("significance", test, quick)
 
     def spectrum(self, layer: int, rows: int) -> Findings:
         name = f"spectrum{layer}of{rows}"
-        return self._kept(name, lambda job: layer_spectrum(self._subject(job), layer, rows=rows))
-
-    def refits(self, layer: int) -> Findings:
         return self._kept(
-            f"refits{layer}", lambda job: measure_emergence(self._subject(job), layer)
+            name, lambda given: layer_spectrum(self._subject(given), layer, rows=rows)
         )
 
+    def refits(self, layer: int) -> Findings:
+        def measure(given: Opened) -> Findings:
+            return given.examine(measure_emergence, given.subject(), layer=layer)
+
+        return self._kept(f"refits{layer}", measure)
+
     def filters(self) -> pictures.PatchFilters:
-        def find(job: Job) -> pictures.PatchFilters:
-            train, runner = self._some(self._at_hand(job).train(), _PATCH_ROWS), self._runner()
-            weighing = fit_contrasts(train, job.labels, "raw", True, runner)
-            for task, layer in zip(job.layers, self.model.layers, strict=True):
-                if layer.filter:
-                    weighing = task.like(layer).weighing(Features(train), runner)
-                    break
+        def find(given: Opened) -> pictures.PatchFilters:
+            job, runner = self._at_hand(given), given.runner
+            train = self._some(job.train(), _PATCH_ROWS)
+            pairs = zip(job.layers, self.model.layers, strict=True)
+            if first := next((task.like(layer) for task, layer in pairs if layer.filter), None):
+                weighing = first.weighing(Features(train), runner)
+            else:
+                weighing = fit_contrasts(train, job.labels, "raw", True, runner)
             return pictures.patch_filters(self.model, train, weighing, runner)
 
         return self._kept("filters", find, self.settings.all_rows)
 
     def activations(self) -> pictures.ActivationMaps:
-        def find(job: Job) -> pictures.ActivationMaps:
-            rows = job.sources.get("test", job.sources["train"])
-            return pictures.activation_maps(self.model, rows, self._runner(), feature)
+        def find(given: Opened) -> pictures.ActivationMaps:
+            rows = given.job.sources.get("test", given.job.sources["train"])
+            return pictures.activation_maps(self.model, rows, given.runner, feature)
 
         return self._kept("activations", find, feature := self.settings.feature)
 
     def importance(self) -> pictures.Importance:
-        def find(job: Job) -> pictures.Importance:
-            rows = self._some(self._at_hand(job).train(), _IMPORTANCE_ROWS)
-            return pictures.input_importance(self.model, rows, self._runner())
+        def find(given: Opened) -> pictures.Importance:
+            rows = self._some(self._at_hand(given).train(), _IMPORTANCE_ROWS)
+            return pictures.input_importance(self.model, rows, given.runner)
 
         return self._kept("importance", find, self.settings.all_rows)
 
     def baseline(self, method: str) -> Findings:
         own = {name: getattr(self.settings, name) for name in TWIN_TABLES.values()}
 
-        def compare(job: Job) -> Findings:
+        def compare(given: Opened) -> Findings:
             from lofistream.pipeline.studies.baselines import Comparison
 
             # It stays after a failure, so that the next report resumes its work.
             work = self.folder.path / "report" / "baselines"
-            found = Comparison(job, self._runner(), work, self.folder, **own).table([method])
+            found = Comparison(given.job, given.runner, work, self.folder, **own).table([method])
             remove(work)
             if np.isnan(found["mse"].item()):  # not to be kept: more memory may cure it
                 raise InputError(f"{method}: {found['note'].item()}")
@@ -177,40 +178,30 @@ class ReportedRun:
         return self._kept(f"baseline_{_word(method)}", compare, *asked)
 
     def alignment(self, method: str) -> Findings:
-        def follow(job: Job) -> Findings:
-            from lofistream.diagnostics.aligning import twin_alignment
-            from lofistream.lofi.training.task import TrainingTask
-            from lofistream.pipeline.studies.baselines import TWINS
+        def follow(given: Opened) -> Findings:
+            from lofistream.pipeline.studies.training import align_twin
 
-            train, asked = job.train(), {"start": TWINS[method], **own}
-            task = TrainingTask.of(self.model, train.rows, asked, "alignment")
-            return self._runner().drive(partial(twin_alignment, task, train))
+            return align_twin(given, method, own)
 
         own = getattr(self.settings, TWIN_TABLES[method])
         return self._kept(f"alignment_{_word(method)}", follow, own)
 
-    def _subject(self, job: Job) -> Subject:
-        home = code_folder(self.folder) if self._allow_code else None
-        return Subject(
-            self.model, self._at_hand(job).train(), self._runner(), True, home, self._seed
-        )
+    def _subject(self, given: Opened) -> Subject:
+        return replace(given.subject(), source=self._at_hand(given).train())
 
     def _some(self, rows: Source, most: int) -> Source:
-        return (
-            rows if self.settings.all_rows or rows.rows <= most else Subset(rows, most, self._seed)
-        )
+        return rows if self.settings.all_rows else some_rows(rows, most, self._seed)
 
-    def _job(self) -> Job:
-        job = reopen_job(self.folder, self._runner(), allow_code=self._allow_code)
-        self.doubts += job.doubts
-        count = len(self.model.layers)
-        return replace(job, layers=job.layers[:count])
+    def _opened(self) -> Opened:
+        given = self._open_rows(self.model)
+        self.doubts += given.job.doubts
+        return given
 
-    def _at_hand(self, job: Job) -> Job:
+    def _at_hand(self, given: Opened) -> Job:
         """With its rows in memory if they are few: many short passes would each read them all."""
 
         def hold() -> Job:
-            train, runner = job.train(), self._runner()
+            job, train, runner = given.job, given.job.train(), given.runner
             small = train.rows * row_bytes(train.fields) <= min(room(runner), _MOST_HELD_BYTES)
             if not (small and runner.resources.in_process):
                 return job
@@ -219,7 +210,7 @@ class ReportedRun:
 
         return self._once("rows", hold)
 
-    def _kept(self, name: str, compute: Callable[[Job], Any], *asked: Any) -> Any:
+    def _kept(self, name: str, compute: Callable[[Opened], Any], *asked: Any) -> Any:
         """Under a name that changes with the model's bits, the test rows and what is `asked`."""
 
         def recall() -> Any:
@@ -228,9 +219,9 @@ class ReportedRun:
             place = self.folder.path / "report" / f"{name}-{digest(self._seed, asked)}-{fitted}"
             if (value := load_snapshot(place)) is not None:
                 return value
-            value = compute(job := self._once("job", self._job))
+            value = compute(self._once("opened", self._opened))
             # Made without the test rows, it would outlast their return.
-            if not job.doubts:
+            if not self.doubts:
                 with suppress(OSError):  # a folder that can only be read
                     for stale in entries(place.parent):
                         if (ours := _KEPT.fullmatch(stale.name)) and ours["fitted"] != fitted:

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 from lofistream.data.places import put, reaching_stores
 from lofistream.data.writing import output_path
-from lofistream.engine.execution import Execution
 from lofistream.engine.runner import Runner
-from lofistream.errors import InputError, suggest
+from lofistream.errors import InputError
+from lofistream.lofi.models.model import Model
 from lofistream.pipeline.folders.folder import RunFolder, existing_folder
 from lofistream.pipeline.reporting.run import ReportedRun
 from lofistream.pipeline.reporting.run_page import run_page
 from lofistream.pipeline.reporting.settings import ReportSettings
-from lofistream.pipeline.studies.opened import Common, parse_options
+from lofistream.pipeline.studies.opened import Opened, apart, parse_options
 
 if TYPE_CHECKING:
     from lofistream.pipeline.reporting.sweep import ReportedSweep
@@ -48,7 +48,7 @@ def write(
     if out is not None and not str(out).lower().endswith((".html", ".htm")):
         raise InputError(f"--out is the page's own file, so end it with .html, not {str(out)!r}.")
     path = None if out is None else output_path(out)
-    with opened(folder, **options) as found:
+    with for_report(folder, **options) as found:
         if isinstance(found, ReportedRun):
             page = run_page(found)
         else:
@@ -60,11 +60,8 @@ def write(
 
 
 @contextmanager
-def opened(location: str | Path, **options: Any) -> Iterator["ReportedRun | ReportedSweep"]:
-    known = [*ReportSettings.model_fields, *Common.model_fields, *vars(Execution())]
-    for key in options.keys() - set(known):
-        raise InputError(f"There is no keyword {key!r}. {suggest(key, known)}")
-    asked = {key: options.pop(key) for key in ReportSettings.model_fields if key in options}
+def for_report(location: str | Path, **options: Any) -> Iterator["ReportedRun | ReportedSweep"]:
+    asked, options = apart(options, ReportSettings.model_fields)
     settings, (common, execution) = ReportSettings.parse(asked, "report"), parse_options(options)
     with reaching_stores(), ExitStack() as stack:
 
@@ -76,7 +73,10 @@ def opened(location: str | Path, **options: Any) -> Iterator["ReportedRun | Repo
                 raise _NoRunner(error) from None
 
         def examine(folder: RunFolder) -> ReportedRun:
-            run = ReportedRun(folder, settings, runner, common)
+            def open_rows(model: Model) -> Opened:
+                return Opened(model, folder, None, common, execution, runner())
+
+            run = ReportedRun(folder, settings, common, open_rows)
             stack.enter_context(run.held)
             return run
 

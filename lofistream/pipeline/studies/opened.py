@@ -1,7 +1,7 @@
 """The one way from a user's model or run folder, data and keywords to rows and a runner."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
 from functools import cached_property, partial
@@ -40,13 +40,18 @@ class Common(Settings):
     """Import a run's own `"module:function"` code, which runs it."""
 
 
-def parse_options(options: dict[str, Any]) -> tuple[Common, Execution]:
-    known = [*Common.model_fields, *_WHERE]
+def apart(options: Mapping[str, Any], own: Iterable[str]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The keywords that are a call's `own`, and those that every call has."""
+    known = [*(own := list(own)), *Common.model_fields, *_WHERE]
     for key in options.keys() - set(known):
         raise InputError(f"There is no keyword {key!r}. {suggest(key, known)}")
-    where = {key: value for key, value in options.items() if key in _WHERE}
-    own = {key: value for key, value in options.items() if key not in where}
-    return Common.parse(own, ""), Execution(**where)
+    asked = {key: value for key, value in options.items() if key in own}
+    return asked, {key: value for key, value in options.items() if key not in asked}
+
+
+def parse_options(options: Mapping[str, Any]) -> tuple[Common, Execution]:
+    common, where = apart(options, Common.model_fields)
+    return Common.parse(common, ""), Execution(**where)
 
 
 @dataclass(frozen=True)
@@ -66,7 +71,8 @@ class Opened:
             sources, home = {"train": self.data}, self._code_folder or Path()
             return model_job(self.model, sources, self.runner, home=home, allow_code=allowed)
         assert self.folder
-        return reopen_job(self.folder, self.runner, allow_code=allowed)
+        job = reopen_job(self.folder, self.runner, allow_code=allowed)
+        return replace(job, layers=job.layers[: len(self.model.layers)])  # of an unfinished run
 
     def subject(self, own: Literal["train", "test"] = "train") -> Subject:
         """Without given rows, the run's `own`; its training rows if it has no others."""

@@ -7,7 +7,6 @@ are `allow_code`, and those of `Execution` (`client=`, `cluster=`, `memory=`).
 
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
-from dataclasses import fields
 from functools import partial
 from numbers import Integral
 from pathlib import Path
@@ -22,6 +21,7 @@ from lofistream.data.places import is_url, reaching_stores
 from lofistream.data.source import Source
 from lofistream.data.writing import output_path
 from lofistream.diagnostics.aligning import Aligner, twin_alignment
+from lofistream.diagnostics.findings import Findings
 from lofistream.engine.execution import Execution
 from lofistream.engine.inputs import open_data
 from lofistream.errors import InputError, suggest
@@ -30,11 +30,10 @@ from lofistream.lofi.training.settings import TrainingSettings
 from lofistream.lofi.training.task import Start, TrainedModel, TrainingTask
 from lofistream.pipeline.studies.baselines import METHODS, TWINS, Comparison
 from lofistream.pipeline.studies.given_job import given_job
-from lofistream.pipeline.studies.opened import opened, parse_options
+from lofistream.pipeline.studies.opened import Opened, apart, opened, parse_options
 from lofistream.settings import Count, Settings
 
 _TRAINING_KEYS = (*Start.model_fields, *TrainingSettings.model_fields)
-_OTHER_KEYS = ("allow_code", *(field.name for field in fields(Execution)))
 
 
 class _Asked(Settings):
@@ -61,7 +60,7 @@ def train(
     test: rows to score, into `result["test"]`.
     checkpoints: a folder, through which the same call resumes; by default a run's own.
     """
-    asked, where = _apart(options)
+    asked, where = apart(options, _TRAINING_KEYS)
     with opened(model, data, where) as given:
         source = given.subject().source
         scored: Source | None = None
@@ -90,20 +89,21 @@ def alignment(
         store. A dict of models or features gives one for each step.
     stage: the model's features in the Frobenius norm: "lifted" or "filtered".
     """
-    stage, (asked, where) = _Asked.parse({"stage": stage}, "alignment").stage, _apart(options)
-    starts = {name.lower(): start for name, start in TWINS.items()}
-    twin = starts.get(other.lower()) if isinstance(other, str) else None
+    stage, (asked, where) = (
+        _Asked.parse({"stage": stage}, "alignment").stage,
+        apart(options, _TRAINING_KEYS),
+    )
+    names = {name.lower(): name for name in TWINS}
+    twin = names.get(other.lower()) if isinstance(other, str) else None
     if isinstance(other, str) and not (twin or is_url(other) or Path(other).expanduser().exists()):
         raise InputError(f"There is no twin or store {other!r}. {suggest(other, TWINS)}")
     if asked and not twin:
         raise InputError(f'{next(iter(asked))} is for training a twin: "layer-wise GD" or "SGD".')
     with opened(model, data, where) as given:
-        fitted, source = given.model, given.subject().source
         if twin:
-            task = TrainingTask.of(fitted, source.rows, {"start": twin} | asked, "alignment")
-            follow = partial(twin_alignment, task, source, stage=stage)
-            return given.resumed(follow, source, twin, stage, asked).dataset()
-        aligner, steps = Aligner(fitted, source, given.runner, stage), _by_step(other)
+            return align_twin(given, twin, asked, stage).dataset()
+        source = given.subject().source
+        aligner, steps = Aligner(given.model, source, given.runner, stage), _by_step(other)
         seen = {
             step: aligner.with_model(each)
             if isinstance(each, Model)
@@ -162,14 +162,12 @@ def baselines(
         return comparison.table(list(chosen), asked.rows).dataset()
 
 
-def _apart(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The settings of training, and the other keywords."""
-    for key in options.keys() - {*_TRAINING_KEYS, *_OTHER_KEYS}:
-        raise InputError(
-            f"There is no keyword {key!r}. {suggest(key, _TRAINING_KEYS + _OTHER_KEYS)}"
-        )
-    asked = {key: value for key, value in options.items() if key in _TRAINING_KEYS}
-    return asked, {key: value for key, value in options.items() if key not in asked}
+def align_twin(given: Opened, twin: str, asked: dict[str, Any], stage: str = "lifted") -> Findings:
+    """Train one of TWINS with the settings `asked`, and compare it with the model on the way."""
+    source = given.subject().source
+    task = TrainingTask.of(given.model, source.rows, {"start": TWINS[twin]} | asked, "alignment")
+    follow = partial(twin_alignment, task, source, stage=stage)
+    return given.resumed(follow, source, twin, stage, asked)
 
 
 def _by_step(other: Any) -> dict[int, Any]:
