@@ -129,7 +129,7 @@ def report(work, measured, target, met):
     print(f"| {work} | {measured} | {target} | {'met' if met else 'MISSED'} |", flush=True)
 
 
-def choose(description, benchmarks, **defaults):
+def choose(description, benchmarks, head=True, **defaults):
     """The benchmarks that the command line names, and its options. Prints the table's head."""
     by_name = {benchmark.__name__: benchmark for benchmark in benchmarks}
     parser = argparse.ArgumentParser(description=description)
@@ -143,5 +143,6 @@ def choose(description, benchmarks, **defaults):
         options.data = options.data.absolute()
         options.data.mkdir(parents=True, exist_ok=True)
     compileall.compile_dir(ROOT / "lofistream", quiet=1)  # as installing does for any library
-    print("| Work | Measured | Target | |\n|---|---|---|---|")
+    if head:
+        print("| Work | Measured | Target | |\n|---|---|---|---|")
     return [by_name[name] for name in options.names or by_name], options

@@ -27,7 +27,11 @@ group = zarr.open_group(draft, mode="w")
 x, y = group.create_array("x", shape=(rows, *row), dtype=dtype, chunks=chunks), []
 for start in range(0, rows, step):
     block = rng.standard_normal((min(step, rows - start), width), "f4")
-    y.append(np.tanh(((block @ hidden) ** 2 - 1) @ strengths / 3))
+    z = block @ hidden
+    if kind == "product":
+        y.append(z[:, 0] * z[:, 1] + 0.3 * rng.standard_normal(len(z)))
+    else:
+        y.append(np.tanh((z**2 - 1) @ strengths / 3))
     if dtype == "u1":
         block = (128 + 30 * block).clip(0, 255)
     x[start : start + step] = block.reshape(-1, *row)

@@ -5,12 +5,12 @@ import tomllib
 from functools import cache
 from pathlib import Path
 
-from measure import ROOT, choose, compare, gaussian, measure, pipeline, program, report, setting
+from measure import ROOT, choose, compare, gaussian, measure, pipeline, program, setting
 
 NETWORK = Path(__file__).with_suffix(".toml")
 LAYERS = tomllib.loads(NETWORK.read_text())["layers"]
 SMALL_SECONDS = 10
-INPUTS = {  # rows, width, kind
+PLAIN_INPUTS = {  # rows, width, kind
     "tiny": (500, 20, "float32"),
     "usual": (100_000, 600, "float32"),
     "tenfold": (1_000_000, 600, "float32"),
@@ -21,11 +21,15 @@ INPUTS = {  # rows, width, kind
     "10-row chunks": (100_000, 600, "crumbs"),
     "4-column chunks": (100_000, 600, "columns"),
     "100 classes": (100_000, 600, "classes"),
+}
+INPUTS = PLAIN_INPUTS | {
     "2 classes": (100_000, 600, "binary"),
+    "product": (15_000, 5000, "product"),
     "images": (20_000, 24 * 24 * 3, "images"),
 }
 FILTER = {"rank": 12}
 CONVOLUTIONS = [{"lift": "conv", "width": 48, "pool": 2}, {"rank": 20, "lift": "conv", "width": 96}]
+PRODUCT = {"link": "monomial", "rank": 2, "noise": 0.3}
 FEATURES = {  # the input, and the settings that change
     "Hermite lift": ("usual", {"layers": [{"rank": 60, "lift": "hermite"}, LAYERS[1]]}),
     "Structured lift": ("usual", {"layers": [{"lift": "sorf", "width": 4096}, LAYERS[1]]}),
@@ -45,7 +49,16 @@ FEATURES = {  # the input, and the settings that change
     "SIR": ("tenfold", {"layers": [], "estimator": {"kind": "sir", "rank": 2}}),
     "SAVE": ("tenfold", {"layers": [], "estimator": {"kind": "save", "rank": 2}}),
     "pHd": ("tenfold", {"layers": [], "estimator": {"kind": "phd", "rank": 2}}),
+    "AMP": ("product", {"layers": [], "estimator": {"kind": "amp", **PRODUCT}}),
+    "Optimal weights": ("product", {"layers": [], "estimator": {"kind": "spectral", **PRODUCT}}),
     "Learned weights": ("usual", {"layers": [], "estimator": {"kind": "learned", "rank": 2}}),
+}
+PLACES = {"threads": [], "workers": ["--cluster=local"]}
+CALLS = {  # the start, the keywords, and the inputs that do not apply
+    "run": ("threads", {"pipeline": str(NETWORK)}, ()),
+    "fit": ("estimator", {"layers": LAYERS}, ("10-row chunks", "4-column chunks")),
+    "moments": ("Dataset", {}, ("wide", "100 classes")),
+    "directions": ("Dataset", {"rank": 8}, ("100 classes",)),
 }
 # What a job would pay to start even if lofistream took no time.
 STARTS = {
@@ -70,88 +83,73 @@ def rates(data):
     return program("gemm")().output["rate"], program("read", store)().output["rate"]
 
 
-def judge(name, input_name, start, job, options, planned=None):
-    (took,) = compare(options.repeats, job)
+def store_of(name, options):
+    return gaussian(options.data, *INPUTS[name])
+
+
+def marked(text, met):
+    return text if met else f"**{text}**"
+
+
+def beside_floor(took, input_name, start, options):
     (rows, width, kind), (gemm, reading) = INPUTS[input_name], rates(options.data)
     size = rows * width * {"float64": 8, "uint8": 1, "images": 1}.get(kind, 4)
     floor = max(took.output["work"] / gemm, size / reading)
-    told = f"floor {floor:.1f} s"
     if took.seconds <= SMALL_SECONDS:
-        told, floor = f"{told} + start {start_seconds(start):.1f} s", floor + start_seconds(start)
-    told, met = f"{took}; {told}: {took.seconds / floor:.1f}x", took.seconds <= 2 * floor
-    report(f"{name}, {input_name}", told, "2x", met)
-    if planned:
-        time, memory = planned["seconds"] / took.seconds, planned["memory"] / took.peak
-        told = f"{time:.2f}x the time, {memory:.2f}x the memory"
-        report("Its plan", told, "within 1.5x; at least 1x", 1 / 1.5 <= time <= 1.5 and memory >= 1)
+        floor += start_seconds(start)
+    return marked(f"{took.seconds:.1f} s, {took.seconds / floor:.1f}×", took.seconds <= 2 * floor)
 
 
-def command(name, input_name, options, changes, workers=False):
-    changes = changes | {"data.train": str(gaussian(options.data, *INPUTS[input_name]))}
-    flags = [setting(*change) for change in changes.items()] + ["--cluster=local"] * workers
+def command(input_name, changes, place, options):
+    """Two cells: the command `run`, and its plan against what it took."""
+    changes = changes | {"data.train": str(store_of(input_name, options))}
+    flags = [setting(*change) for change in changes.items()] + PLACES[place]
     planned = measure("-m", "lofistream", "plan", NETWORK, "--json", *flags).output["total"]
-    start, job = "workers" if workers else "threads", pipeline(NETWORK, *flags)
-    judge(f"{name} on workers" if workers else name, input_name, start, job, options, planned)
+    (took,) = compare(options.repeats, pipeline(NETWORK, *flags))
+    time, memory = planned["seconds"] / took.seconds, planned["memory"] / took.peak
+    plan = marked(f"{time:.2f}×", 1 / 1.5 <= time <= 1.5), marked(f"{memory:.2f}×", memory >= 1)
+    return beside_floor(took, input_name, place, options), ", ".join(plan)
 
 
-def call(name, function, start, input_name, options, **keywords):
-    store = gaussian(options.data, *INPUTS[input_name])
-    if function == "run":
-        keywords = {"pipeline": str(NETWORK), "set": {"data.train": str(store)}}
-    job = program("call", function, store, json.dumps(keywords))
-    judge(name, input_name, start, job, options)
+def call(function, input_name, options):
+    start, keywords, left_out = CALLS[function]
+    if input_name in left_out:
+        return "–"
+    job = program("call", function, store_of(input_name, options), json.dumps(keywords))
+    return beside_floor(compare(options.repeats, job)[0], input_name, start, options)
 
 
-def inputs(options, *left_out):
-    left_out = (*left_out, "2 classes", "images")  # these are for single features
-    return [name for name in INPUTS if name not in left_out and options.only in name]
+def table(head, rows, cells, options):
+    print("\n| " + " | ".join(head) + " |\n" + "|---" * len(head) + "|")
+    for name in rows:
+        if options.only in name:
+            print("| " + " | ".join([name, *cells(name)]) + " |", flush=True)
 
 
-def threads(options):
-    for name in inputs(options):
-        command("`run`", name, options, {})
+def on_each_place(input_name, changes, options):
+    return [cell for place in PLACES for cell in command(input_name, changes, place, options)]
 
 
-def workers(options):
-    for name in inputs(options):
-        command("`run`", name, options, {}, workers=True)
+def inputs(options):
+    head = ["Input", "Threads", "Its plan", "Workers", "Its plan"]
+    table(head, PLAIN_INPUTS, lambda name: on_each_place(name, {}, options), options)
 
 
-def python(options):
-    for name in inputs(options, "tenfold", "tall"):
-        call("`lofistream.run`", "run", "threads", name, options)
-
-
-def estimators(options):
-    for name in inputs(options, "10-row chunks", "4-column chunks"):
-        call("An estimator", "estimator", "estimator", name, options, layers=LAYERS)
-
-
-def moments(options):
-    for name in inputs(options, "wide", "100 classes"):  # a 50,000² matrix does not fit
-        call("`moments`", "moments", "Dataset", name, options)
-
-
-def directions(options):
-    for name in inputs(options, "100 classes"):
-        call("`directions`", "directions", "Dataset", name, options)
+def calls(options):
+    head = ["Input", *(f"`{function}`" for function in CALLS)]
+    table(head, PLAIN_INPUTS, lambda name: [call(f, name, options) for f in CALLS], options)
 
 
 def features(options):
-    for name, (input_name, changes) in FEATURES.items():
-        if options.only in name:
-            command(name, input_name, options, changes)
-
-
-def features_on_workers(options):
-    for name, (input_name, changes) in FEATURES.items():
-        if options.only in name:
-            command(name, input_name, options, changes, workers=True)
+    head = ["Feature", "Threads", "Its plan", "Workers", "Its plan"]
+    table(head, FEATURES, lambda name: on_each_place(*FEATURES[name], options), options)
 
 
 if __name__ == "__main__":
-    groups = [threads, workers, python, estimators, moments, directions]
-    groups += [features, features_on_workers]
-    chosen, options = choose(__doc__, groups, data=ROOT / "data", repeats=1, only="")
+    defaults = {"data": ROOT / "data", "repeats": 1, "only": ""}
+    chosen, options = choose(__doc__, [inputs, calls, features], head=False, **defaults)
     for group in chosen:
         group(options)
+    gemm, reading = rates(options.data)
+    starts = ", ".join(f"{start} {start_seconds(start):.1f} s" for start in STARTS)
+    print(f"\ngemm {gemm / 1e9:.0f} GFLOP/s, reading {reading / 1e6:,.0f} MB/s; starts: {starts}")

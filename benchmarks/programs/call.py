@@ -9,10 +9,10 @@ import lofistream
 
 def run(store, **keywords):
     with tempfile.TemporaryDirectory() as out:
-        return lofistream.run(out=out, **keywords).result
+        return lofistream.run(out=out, set={"data.train": store}, **keywords).result
 
 
-def estimator(store, **keywords):
+def fit(store, **keywords):
     import zarr
 
     group = zarr.open_group(store, mode="r")
@@ -27,7 +27,7 @@ def moments(store, **keywords):
 
 
 def directions(store, **keywords):
-    return lofistream.directions(store, rank=8, **keywords).attrs
+    return lofistream.directions(store, **keywords).attrs
 
 
 if __name__ == "__main__":
