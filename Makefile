@@ -2,9 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 
 CUDA ?= cuda13
+DATA ?= data
 PYTEST := pytest --numprocesses 2 --dist loadgroup
 
-.PHONY: demo test test-pinned test-gpu lint bench bench-gpu
+.PHONY: demo test test-pinned test-gpu lint docs bench bench-gpu
 
 demo: .venv/installed
 	$(BIN)/lofistream run pipelines/demo.toml --out runs/demo
@@ -27,6 +28,10 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The pages of settings, commands and the Python API come from the code.
+docs: .venv/installed
+	$(BIN)/python docs/generate.py
 
 bench: .venv/installed
 	$(BIN)/python benchmarks/run.py
