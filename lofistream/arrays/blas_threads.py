@@ -1,4 +1,4 @@
-"""Limits on BLAS's own threads."""
+"""The BLAS that is loaded: limits on its own threads, and the kernels that it has."""
 
 import threading
 from collections.abc import Iterator
@@ -46,6 +46,13 @@ class _SharedLimit:
 
 
 _SHARED = _SharedLimit()
+
+
+@cache
+def has_small_kernels() -> bool:
+    """Whether BLAS is OpenBLAS with AVX-512. With AVX2, small products are a quarter slower."""
+    kernels = {library.get("architecture") for library in _controller().info()}
+    return bool(kernels & {"SkylakeX", "Cooperlake", "SapphireRapids"})
 
 
 @cache

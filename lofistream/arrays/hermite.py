@@ -13,7 +13,7 @@ import numpy as np
 
 from lofistream.arrays.cuda.fused import fused, fused_sums
 from lofistream.arrays.device import Array, namespace, on_gpu
-from lofistream.arrays.kernels import empty_matrix, matmul, square_norms
+from lofistream.arrays.kernels import empty_matrix, matmul, square_norms, transposed_copy
 
 _STRIP_PRODUCTS = 96  # columns × inputs of a strip: the least that keeps BLAS near its full rate
 
@@ -62,8 +62,7 @@ class Hermite:
         return monomial_count(self.inputs, self.degree)
 
     def factors(self, x: Array) -> Factors:
-        xp, inputs = namespace(x), empty_matrix(self.inputs, len(x), x)
-        inputs[...] = x.T
+        xp, inputs = namespace(x), transposed_copy(x)
         if self.degree == 2:
             return Factors(inputs, inputs, xp.ones_like(inputs[:1]), x)
         pairs = raise_degree(inputs, inputs, 2)
@@ -75,7 +74,7 @@ class Hermite:
         z = raise_degree(factors.lower, factors.x, self.degree)
         index, repeats, gain = self._squares(x)
         z[index] = (z[index] - repeats * factors.lowest) * gain
-        return xp.ascontiguousarray(z.T)
+        return xp.ascontiguousarray(transposed_copy(z))
 
     def square_norms(self, x: Array) -> Array:
         """‖z‖² for each row."""

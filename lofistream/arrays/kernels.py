@@ -8,15 +8,19 @@ from functools import cache
 import numpy as np
 from scipy.linalg import cython_blas
 
+from lofistream.arrays.blas_threads import has_small_kernels
 from lofistream.arrays.cuda.blas import gemm, padded_empty
 from lofistream.arrays.cuda.fused import fused, row_sums
 from lofistream.arrays.device import Array, namespace, on_gpu, to_host
 from lofistream.arrays.tile import aligned_ranges
 
-# OpenBLAS multiplies without first copying its operands while m·n·k stays under a million.
+# OpenBLAS's small kernels do not first copy their operands. They serve up to this m·n·k.
 _SMALL_PRODUCT = 10**6
 _THIN_BLOCK = 12
 _SLAB_ROWS = 96
+_CACHED_VALUES = 2**20
+_TRANSPOSED_ROWS = 48
+_NARROW_GRAM = 96  # up to this width, a general product is faster than sorting rows by sign
 CACHE_LINE = 64
 # A GPU sums a Gram matrix in bands of columns, and its float32 sums run straight down the rows.
 _BAND, _DEPTH = 512, 8192
@@ -45,6 +49,15 @@ def matmul(left: Array, right: Array, out: Array | None = None) -> Array:
         dtype = np.promote_types(left.dtype, right.dtype)
         out = namespace(left).empty((len(left), right.shape[1]), dtype)
     return gemm(left, right, out)
+
+
+def transposed_copy(matrix: Array) -> Array:
+    """matrixᵀ, as from `empty_matrix`. On the host it goes in bands, which stay in the cache."""
+    copy = empty_matrix(matrix.shape[1], len(matrix), matrix)
+    band = max(len(matrix), 1) if on_gpu(matrix) else _TRANSPOSED_ROWS
+    for start in range(0, len(matrix), band):
+        copy[:, start : start + band] = matrix[start : start + band].T
+    return copy
 
 
 def square_norms(x: Array) -> Array:
@@ -84,6 +97,8 @@ def add_gram(matrix: Array, rows: Array, weights: Array | None = None) -> None:
         _add_bands(matrix, rows, weights)
     elif weights is None:
         _add_syrk(matrix, rows, 1.0)
+    elif len(matrix) <= _NARROW_GRAM and 2 * np.count_nonzero(weights) > len(rows):
+        matrix += (rows * weights[:, None].astype(rows.dtype)).T @ rows
     else:
         for sign in (1.0, -1.0):
             if len(chosen := np.flatnonzero(sign * weights > 0)):
@@ -132,16 +147,19 @@ def _blas_syrk(itemsize: int) -> Callable[..., None]:
 def weighted_product(z: Array, weights: Array, block: Array) -> Array:
     """zᵀ (weights ⊙ z block) as [feature, column], for one weight a row or one a column."""
     weights = weights.reshape(len(z), -1)
-    thin = block.shape[1] <= _THIN_BLOCK and 1024 <= len(block) <= 8192
     if on_gpu(z):
         scores = matmul(z, block, empty_matrix(len(z), block.shape[1], z))
         return matmul(fused("s * w", scores, s=scores, w=weights).T, z).T
-    if thin:
-        return _thin_product(z, weights, np.asfortranarray(block)).T
-    return ((weights * (z @ block)).T @ z).T
+    if block.shape[1] <= _THIN_BLOCK and 1024 <= len(block) <= 8192 and has_small_kernels():
+        return _in_small_products(z, weights, np.asfortranarray(block)).T
+    total = np.zeros(block.shape[::-1], np.result_type(z, block))
+    for start, stop in aligned_ranges(0, len(z), max(_CACHED_VALUES // len(block), 256)):
+        slab = z[start:stop]  # which stays in cache between its two products
+        total += (weights[start:stop] * (slab @ block)).T @ slab
+    return total.T
 
 
-def _thin_product(z: np.ndarray, weights: np.ndarray, block: np.ndarray) -> np.ndarray:
+def _in_small_products(z: np.ndarray, weights: np.ndarray, block: np.ndarray) -> np.ndarray:
     """A thin block costs less than copying z, so cut both products into batches of small ones."""
     width, columns = block.shape
     batch_rows = 16 if 16 * block.size <= _SMALL_PRODUCT else 8

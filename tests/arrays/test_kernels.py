@@ -10,8 +10,13 @@ from lofistream.arrays.kernels import add_gram, weighted_product
 from lofistream.arrays.symmetric import FLUSH_ROWS, GramSum
 
 
-@given(st.integers(1, 300), st.sampled_from([3, 1024, 1031, 4099]), st.integers(1, 14))
-def test_weighted_product_matches_the_plain_one_at_every_remainder(device, rows, width, columns):
+@given(
+    st.integers(1, 300), st.sampled_from([3, 1024, 1031, 4099]), st.integers(1, 14), st.booleans()
+)
+def test_weighted_product_matches_the_plain_one_at_every_remainder(
+    device, monkeypatch, rows, width, columns, small_kernels
+):
+    monkeypatch.setattr("lofistream.arrays.kernels.has_small_kernels", lambda: small_kernels)
     rng = np.random.default_rng(rows)
     z, w, block = (rng.standard_normal(shape) for shape in ((rows, width), rows, (width, columns)))
     found = to_host(weighted_product(*to_device((z, w, block), device)))

@@ -203,11 +203,9 @@ class _Problem:
         most = rank + self.layer.linear  # one more stands in for a linear direction that vanishes
         smallest = 1 if dense else math.ceil(most / solver.max_passes)
         # Half the rank resolves a decaying spectrum in about seven steps.
-        best = max(16 if dense else 8, 4 * math.ceil(rank / 8))
-        if device == "cuda":  # up to here, a product takes no longer than reading its rows
-            best = 32 * math.ceil(best / 32)
-        if type(view) is not View:  # a pass costs in proportion to its block
-            best = max(4, math.ceil(rank / 2))
+        best = 4 * max(math.ceil(rank / 8), 1)
+        if type(view) is View:  # up to these, a product takes little longer than reading its rows
+            best = 32 * math.ceil(best / 32) if device == "cuda" else max(16 if dense else 8, best)
         blocks = [best, max(best // 2, 4), max(best // 8, 4)]
         if dense and width <= max(_DIRECT_WIDTH[device], 4 * rank):
             blocks.insert(0, width)
