@@ -2,8 +2,10 @@
 
 import atexit
 import gc
+import json
 import logging
 import sys
+import time
 import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -22,8 +24,17 @@ from lofistream.version import VERSION
 Command = Callable[..., None]
 Decorated = TypeVar("Decorated", bound=Callable[..., Any])
 
+_ORDER_OF_USE = (
+    *("init", "plan", "run", "sweep", "submit", "status", "predict", "report"),
+    *("ingest", "generate", "verify", "theory"),
+)
+_PYTHON_SECONDS = 0.1  # to reach a command, and to end
+
 
 class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted(self.commands, key=_ORDER_OF_USE.index)
+
     def invoke(self, ctx: click.Context) -> Any:
         """Errors that are the user's to fix get one message and no traceback."""
         logger, handler = logging.getLogger("lofistream"), logging.StreamHandler()
@@ -80,7 +91,10 @@ def _pipeline_options(command: Command) -> Command:
     return click.argument("pipeline", metavar="PIPELINE.toml")(command)
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=_Commands,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
 @click.version_option(VERSION, prog_name="lofistream")
 def main() -> None:
     """Neural Low-Degree Filtering, out of core, on threads or a Dask cluster."""
@@ -122,11 +136,14 @@ def plan(
     pipeline: str, assignments: tuple[str, ...], out: str, as_json: bool, **where: Any
 ) -> None:
     """Show a run's passes, memory, disk and time, without reading x."""
-    from lofistream.cli.summaries import forecast_json, summarize_forecast
+    started = time.monotonic()
     from lofistream.pipeline.drafts import parse_assignment
+    from lofistream.pipeline.run import plan as planned
 
-    forecast = lofistream.plan(pipeline, set=dict(map(parse_assignment, assignments)), **where)
-    click.echo(forecast_json(forecast) if as_json else summarize_forecast(forecast))
+    importing = _PYTHON_SECONDS + time.monotonic() - started  # which a run does too
+    forecast = planned(pipeline, set=dict(map(parse_assignment, assignments)), **where)
+    forecast = forecast.after(importing)
+    click.echo(json.dumps(forecast.as_json(), indent=2) if as_json else repr(forecast))
 
 
 @main.command()

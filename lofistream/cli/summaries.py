@@ -1,15 +1,12 @@
-"""Results and plans as text."""
+"""Results as text."""
 
-import json
 import re
 from collections import Counter
-from dataclasses import asdict
 from typing import Any
 
 from lofistream.errors import some_of
 from lofistream.lofi.models.describing import correction_summary
 from lofistream.multiindex.model import estimator_summary
-from lofistream.pipeline.forecast import Forecast
 
 _SHOWN_EIGENVALUES, _NAMED_DIRECTIONS = 6, 3
 
@@ -116,15 +113,3 @@ def summarize_sweep(results: Any, out: str) -> str:
         f"Warning, at {count} of the points: {kind.rstrip('.')}." for kind, count in kinds.items()
     ]
     return "\n".join([*lines, f"results.zarr, results.csv and plot.png are in {out}"])
-
-
-def summarize_forecast(forecast: Forecast) -> str:
-    return repr(forecast)
-
-
-def forecast_json(forecast: Forecast) -> str:
-    steps = {
-        name: {"route": route or None, "lanes": len(plan.lanes), **asdict(plan.estimate)}
-        for name, (route, plan) in forecast.steps.items()
-    }
-    return json.dumps({"steps": steps, "total": asdict(forecast.total)}, indent=2)

@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import zarr  # noqa: F401
@@ -55,10 +56,13 @@ class Footprint:
     def fits(self) -> bool:
         return all(pool.spare >= 0 for pool in self.pools)
 
-    @property
-    def cache_room(self) -> int:
+    def cache_room(self, ceilings: Mapping[str, int]) -> int:
         """Bytes for each lane's caches."""
-        return min(pool.spare // pool.caches for pool in self.pools if pool.caches)
+        return min(
+            max(min(pool.budget, ceilings.get(pool.key, pool.budget)) - pool.used, 0) // pool.caches
+            for pool in self.pools
+            if pool.caches
+        )
 
     def peaks(self, cache: int) -> dict[str, int]:
         return {pool.key: pool.used + pool.caches * cache for pool in self.pools}

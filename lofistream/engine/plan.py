@@ -14,12 +14,17 @@ class Estimate:
     passes: int = 0
     operations: float = 0
     seconds: float = 0
+    product_seconds: float = 0  # of those, in matrix products and solvers
     solver_work: float = 0  # float32 operations between the passes
     disk: int = 0
     files: int = 0
     memory: int = 0  # the client and the workers on its machine
     worker_memory: int = 0  # each worker with a budget of its own
     device_memory: int = 0
+
+    @property
+    def peaks(self) -> dict[str, int]:
+        return {name: value for name, value in vars(self).items() if name.endswith("memory")}
 
     def __add__(self, other: "Estimate") -> "Estimate":
         return Estimate(

@@ -158,7 +158,8 @@ class _Job:
         # Each array of a cached tile is padded to a cache line, and reads may halve the tiles.
         padding = math.ceil(4 * CACHE_LINE * len(self.fields) / plan.tile_rows)
         sizes = (row_bytes(self.source.fields) + padding, row_bytes(self.fields) + padding)
-        decoded, mapped, saved = self._cached_rows(rows, needs.cache_room, sizes, reading, mapping)
+        room = needs.cache_room(self.resources.ceilings)
+        decoded, mapped, saved = self._cached_rows(rows, room, sizes, reading, mapping)
         writing = row_bytes(self.written) / (rates.WRITING * math.sqrt(plan.bus_threads or 1))
         seconds = rows * (self.passes * (reading + mapping) + writing) - saved
         for cost, repeats in self.costs:
@@ -167,11 +168,13 @@ class _Job:
         mapped_passes = self.passes - (self.passes - 1) * mapped / rows
         operations = mapped_passes * self.mapping.operations
         operations += sum(repeats * cost.operations for cost, repeats in self.costs)
+        work = mapped_passes * self.mapping.work + sum(n * cost.work for cost, n in self.costs)
         caches = (decoded * sizes[0], mapped * sizes[1])
         estimate = Estimate(
             passes=self.passes,
             operations=operations * plan.rows,
             seconds=seconds + self.client.seconds,
+            product_seconds=rows * self._seconds(Cost(work=work), speedup) + self.client.seconds,
             solver_work=self.client.seconds * rates.FLOPS[plan.device],
             disk=plan.rows * row_bytes(self.written),
             files=file_count(self.written, plan.rows, plan.layout) if plan.layout else 0,

@@ -1,4 +1,4 @@
-"""Progress: a bar with the time left on a terminal, plain lines through `logging` elsewhere."""
+"""Progress: a bar on a terminal, one changing line in a notebook, and `logging` elsewhere."""
 
 import logging
 import operator
@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any
 
 from lofistream.engine.effort import Effort
@@ -16,14 +16,15 @@ from lofistream.errors import format_seconds
 
 logger = logging.getLogger("lofistream")
 LINE_SECONDS = 10.0
+QUIET_SECONDS = 2.0  # a notebook shows nothing of a shorter job
+_REDRAW_SECONDS = 0.25
 
 
 class Progress:
     """Counts work in the plan's estimated seconds, and scales what is left by the pace so far."""
 
-    def __init__(self, bar: Any = None) -> None:
-        self._bar, self._lock = bar, threading.Lock()
-        self._task = bar.add_task("starting", total=None, left="") if bar is not None else None
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
         self._label, self._position, self._total, self._done = "", "", 0.0, 0.0
         self._started = self._last_line = time.monotonic()
         self.meter: Meter | None = None
@@ -64,10 +65,7 @@ class Progress:
 
     def note(self, text: str) -> None:
         """Say something that should stay on the screen."""
-        if self._bar is not None:
-            self._bar.console.print(text, markup=False, highlight=False, soft_wrap=True)
-        else:
-            logger.info("%s", text)
+        logger.info("%s", text)
 
     def skip(self, seconds: float) -> None:
         """Work that was expected, but turned out to be done already."""
@@ -79,17 +77,56 @@ class Progress:
             self._show(line=time.monotonic() - self._last_line > LINE_SECONDS)
 
     def _show(self, *, line: bool) -> None:
-        facts = self.report()
-        share, known = facts["share"], facts["left"] is not None
-        left = f"about {format_seconds(facts['left'])} left" if known else ""
-        if self._bar is not None:
-            total = 1 if self._total else None
-            self._bar.update(
-                self._task, description=self._label, completed=share, total=total, left=left
-            )
-        elif line:
+        if line:
             self._last_line = time.monotonic()
-            logger.info("%s", self._label + (f" ({share:.0%}, {left})" if known else ""))
+            logger.info("%s", self._line())
+
+    def _line(self) -> str:
+        facts, label = self.report(), self._label or "working"
+        return f"{label} ({facts['share']:.0%}, {left})" if (left := _left(facts)) else label
+
+
+def _left(facts: dict[str, Any]) -> str:
+    return "" if facts["left"] is None else f"about {format_seconds(facts['left'])} left"
+
+
+class _Bar(Progress):
+    """On one of rich's displays."""
+
+    def __init__(self, display: Any) -> None:
+        super().__init__()
+        self._display, self._task = display, display.add_task("starting", total=None, left="")
+
+    def note(self, text: str) -> None:
+        self._display.console.print(text, markup=False, highlight=False, soft_wrap=True)
+
+    def _show(self, *, line: bool) -> None:
+        facts, total = self.report(), 1 if self._total else None
+        done = {"completed": facts["share"], "total": total, "left": _left(facts)}
+        self._display.update(self._task, description=self._label, **done)
+
+
+class _NotebookLine(Progress):
+    """Notebooks are no terminals, but they do go back to a line's start."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._due, self._width = time.monotonic() + QUIET_SECONDS, 0
+
+    def close(self) -> None:
+        if self._width:
+            self._write("", end="\r")
+
+    def _show(self, *, line: bool) -> None:
+        super()._show(line=line)
+        if (now := time.monotonic()) >= self._due:
+            self._due = now + _REDRAW_SECONDS
+            self._write(self._line())
+
+    def _write(self, text: str, end: str = "") -> None:
+        self._width = max(self._width, len(text))
+        sys.stdout.write(f"\r{text:<{self._width}}{end}")
+        sys.stdout.flush()
 
 
 class Part(Progress):
@@ -132,6 +169,10 @@ class Silent(Progress):
 
 @contextmanager
 def show_progress(bar: bool = True) -> Iterator[Progress]:
+    if bar and "ipykernel" in sys.modules:
+        with closing(_NotebookLine()) as line:
+            yield line
+        return
     if not (bar and sys.stderr and sys.stderr.isatty()):
         yield Progress()
         return
@@ -151,4 +192,4 @@ def show_progress(bar: bool = True) -> Iterator[Progress]:
         redirect_stdout=False,
         refresh_per_second=4,
     ) as shown:
-        yield Progress(shown)
+        yield _Bar(shown)

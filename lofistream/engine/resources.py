@@ -1,8 +1,9 @@
 """The cores and memory that a run may use."""
 
 import os
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,9 @@ class Resources:
     device_memory: int = 0  # of each worker
     card: str = ""  # the GPUs' name, where it is known
     held: int = 0  # bytes that the client holds throughout, such as the model so far
+    # A run's forecast peaks, by their names in an Estimate. Plans that depend on what the run finds
+    # keep their caches below these.
+    ceilings: Mapping[str, int] = field(default_factory=dict, compare=False)
 
     def holding(self, count: int) -> "Resources":
         return replace(self, held=self.held + count)

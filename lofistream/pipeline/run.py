@@ -11,6 +11,8 @@ from lofistream.data.generators.gaussian import Truth
 from lofistream.data.lease import refuse_if_held
 from lofistream.data.places import is_url, make_folder, reaching_stores, remove, root_of
 from lofistream.engine.execution import Execution
+from lofistream.engine.pace import measured_pace
+from lofistream.engine.rates import WORKER_START_SECONDS
 from lofistream.engine.runner import Runner
 from lofistream.errors import LofiWarning, format_bytes, some_of
 from lofistream.lofi.labelling import target_variance
@@ -21,12 +23,13 @@ from lofistream.pipeline.cleaning import drop_bad_rows
 from lofistream.pipeline.drafts import read_pipeline
 from lofistream.pipeline.fitting.inputs import stage_inputs
 from lofistream.pipeline.fitting.overlaps import overlaps
+from lofistream.pipeline.fitting.planned import forecast
 from lofistream.pipeline.fitting.results import describe_model, describe_task
 from lofistream.pipeline.fitting.saved import Fitting
 from lofistream.pipeline.folders.folder import RunFolder
 from lofistream.pipeline.folders.stages import differences, stage_names
 from lofistream.pipeline.folders.usage import measuring
-from lofistream.pipeline.forecast import Forecast, forecast
+from lofistream.pipeline.forecast import Forecast
 from lofistream.pipeline.job import Job, make_job, open_sources
 from lofistream.pipeline.settings import Pipeline
 
@@ -36,15 +39,18 @@ def plan(
     pipeline: str | Path | Pipeline, *, set: Mapping[str, Any] | None = None, **where: Any
 ) -> Forecast:
     """What `run` would do and use. Labels may be read, but x is not, and no worker is started."""
-    execution = Execution(**where)
+    started, execution = time.monotonic(), Execution(**where)
     draft = read_pipeline(pipeline)
     settings = draft.settings(set or {})
     sources = open_sources(settings, draft.folder, execution)
     with execution.runner(start=False) as runner:
         job = make_job(settings, draft.folder, sources, runner, sketch=True)
-        return forecast(
-            job, runner.resources if execution.joins_cluster else execution.planned_resources()
-        )
+        resources = runner.resources if execution.joins_cluster else execution.planned_resources()
+        planned = forecast(job, resources)
+    planned = planned.after(time.monotonic() - started)  # a run begins with the same work
+    if resources.device == "cpu" and resources.worker_memory is None:  # the work is done here
+        planned = replace(planned, pace=measured_pace(resources.workers * resources.threads))
+    return planned.after(execution.starts_workers * WORKER_START_SECONDS * planned.pace.rest)
 
 
 @reaching_stores()
@@ -174,4 +180,4 @@ def _begin(
     # An object store has no folder to see until something is in it.
     runner.require_visible([str(root_of(features) if is_url(features) else features)])
     runner.resources = planned.resources
-    progress.expect(planned.total.seconds)
+    progress.expect(planned.nominal_seconds)

@@ -7,7 +7,7 @@ from lofistream.engine.execution import Execution
 from lofistream.naming import digest
 from lofistream.pipeline.batch.request import Request
 from lofistream.pipeline.drafts import Draft, parse_assignment
-from lofistream.pipeline.forecast import forecast
+from lofistream.pipeline.fitting.planned import forecast
 from lofistream.pipeline.job import Job, make_job, open_sources
 from lofistream.pipeline.sweeps.grid import read_grid
 from lofistream.pipeline.sweeps.points import naming

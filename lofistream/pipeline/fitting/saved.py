@@ -29,10 +29,11 @@ from lofistream.lofi.rank.rehearsal import Rehearsed
 from lofistream.lofi.rank.vetting import is_tested
 from lofistream.lofi.whitening import standardizer
 from lofistream.multiindex.model import with_recovery
+from lofistream.pipeline.fitting.planned import WRITE_BACK, WRITE_LABELS
 from lofistream.pipeline.folders.folder import RunFolder
 from lofistream.pipeline.folders.records import load_record, save_record
 from lofistream.pipeline.folders.stages import interim_name, spectrum_name, stage_names
-from lofistream.pipeline.forecast import WRITE_BACK, WRITE_LABELS, Forecast
+from lofistream.pipeline.forecast import Forecast
 from lofistream.pipeline.job import Job
 from lofistream.sums.spread import Spread
 

@@ -16,10 +16,10 @@ from lofistream.lofi.layers.task import LayerTask, Remember
 from lofistream.lofi.models.intake import Intake
 from lofistream.lofi.models.model import Model
 from lofistream.pipeline.fitting.inputs import stage_inputs
+from lofistream.pipeline.fitting.planned import forecast
 from lofistream.pipeline.fitting.results import describe_model
 from lofistream.pipeline.fitting.saved import fit_intake
 from lofistream.pipeline.folders.folder import RunFolder
-from lofistream.pipeline.forecast import forecast
 from lofistream.pipeline.job import Job
 from lofistream.pipeline.run import run_job
 

@@ -25,10 +25,10 @@ from lofistream.lofi.training.settings import TrainingSettings
 from lofistream.lofi.training.task import TrainingTask
 from lofistream.naming import digest
 from lofistream.pipeline.fitting.inputs import stage_inputs
+from lofistream.pipeline.fitting.planned import forecast
 from lofistream.pipeline.fitting.saved import fit_intake
 from lofistream.pipeline.folders.folder import CHECKPOINTS, RunFolder
 from lofistream.pipeline.folders.records import load_record, save_record
-from lofistream.pipeline.forecast import forecast
 from lofistream.pipeline.job import Job
 from lofistream.pipeline.run import run_job
 from lofistream.pipeline.settings import Pipeline

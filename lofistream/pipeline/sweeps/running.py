@@ -19,8 +19,9 @@ from lofistream.engine.progress import Part
 from lofistream.engine.runner import Runner
 from lofistream.errors import BudgetError, InputError, LofiWarning, format_seconds
 from lofistream.pipeline.drafts import read_pipeline
+from lofistream.pipeline.fitting.planned import forecast
 from lofistream.pipeline.folders.folder import RunFolder, running_points
-from lofistream.pipeline.forecast import Forecast, forecast
+from lofistream.pipeline.forecast import Forecast
 from lofistream.pipeline.sweeps.grid import Grid, read_grid
 from lofistream.pipeline.sweeps.parts import Share
 from lofistream.pipeline.sweeps.points import Point, PointFolder, make_points, naming, taking_turns
@@ -152,11 +153,11 @@ def _divide(points: list[Point], runner: Runner) -> tuple[list[_Planned], list[_
                     alone[point.name] = forecast(point.job, one)
             except BudgetError:
                 continue
-    fair = 1.2 * sum(planned.total.seconds for planned in alone.values()) / slots
+    fair = 1.2 * sum(planned.nominal_seconds for planned in alone.values()) / slots
     small, large = [], []
     for point in points:
         planned = alone.get(point.name)
-        if planned and planned.total.seconds <= max(fair, _ALWAYS_SMALL_SECONDS):
+        if planned and planned.nominal_seconds <= max(fair, _ALWAYS_SMALL_SECONDS):
             small.append((point, planned))
         else:
             with naming(point.description):
@@ -174,7 +175,9 @@ def _interleaved(points: list[_Planned], slots: int) -> list[_Planned]:
     families = defaultdict(list)
     for point, planned in points:
         families[point.family].append((point, planned))
-    longest = sorted(families.values(), key=lambda family: -max(p.total.seconds for _, p in family))
+    longest = sorted(
+        families.values(), key=lambda family: -max(p.nominal_seconds for _, p in family)
+    )
     places = {
         (index // slots, turn, index): member
         for index, family in enumerate(longest)
@@ -198,8 +201,8 @@ def _run_all(
         runner.resources.slots()[0],
         total - len(small) - len(large),
     )
-    seconds = {point.name: p.total.seconds for point, p in large}
-    seconds |= {point.name: p.total.seconds / min(slots, len(small)) for point, p in small}
+    seconds = {point.name: p.nominal_seconds for point, p in large}
+    seconds |= {point.name: p.nominal_seconds / min(slots, len(small)) for point, p in small}
     progress.note(
         f"{total} points: {done} done already, {len(small)} side by side, {len(large)} one at a "
         f"time; planned for {format_seconds(sum(seconds.values()))}"
