@@ -35,6 +35,12 @@ class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return sorted(self.commands, key=_ORDER_OF_USE.index)
 
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        """Click's own would cut long lines short."""
+        names = self.list_commands(ctx)
+        with formatter.section("Commands"):
+            formatter.write_dl([(n, self.commands[n].get_short_help_str(200)) for n in names])
+
     def invoke(self, ctx: click.Context) -> Any:
         """Errors that are the user's to fix get one message and no traceback."""
         logger, handler = logging.getLogger("lofistream"), logging.StreamHandler()

@@ -13,7 +13,7 @@ from lofistream.arrays.blas_threads import blas_threads
 from lofistream.engine import rates
 from lofistream.engine.plan import Estimate
 
-_PROBE_SECONDS = 0.04
+_PROBE_SECONDS = 0.05
 _SIDE, _VALUES = 512, 2**20  # of a product's matrices, and of a tile
 _MOST_THREADS = 8
 _PRODUCT_SHARE = 0.85  # of a square product's rate, that a pass's products reach
@@ -61,8 +61,10 @@ def _sweeping() -> Callable[[], object]:
 
 
 def _typical_seconds(probe: Callable[[], object]) -> float:
-    times = [time.monotonic()]
-    while len(times) < 4 or times[-1] < times[0] + _PROBE_SECONDS:
+    """By the thread's own clock, since whatever else runs now may have ended by the run."""
+    probe()
+    started, count = time.thread_time(), 0
+    while (spent := time.thread_time() - started) < _PROBE_SECONDS:
         probe()
-        times.append(time.monotonic())
-    return float(np.median(np.diff(times)))
+        count += 1
+    return spent / count

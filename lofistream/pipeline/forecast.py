@@ -63,6 +63,10 @@ class Forecast:
         return _display(self).html()
 
 
+def _time(seconds: float) -> str:
+    return f"{seconds:.1f} s" if seconds < 10 else format_seconds(seconds)
+
+
 def _display(forecast: Forecast) -> Display:
     resources = forecast.resources
     budgets = {
@@ -75,11 +79,11 @@ def _display(forecast: Forecast) -> Display:
     def cells(estimate: Estimate) -> list[str]:
         sizes = [format_bytes(getattr(estimate, name)) for name in (*pools, "disk")]
         counts = [str(estimate.passes), f"{estimate.operations:.2e}"]
-        return [*counts, *sizes, f"{estimate.files:,}", format_seconds(estimate.seconds)]
+        return [*counts, *sizes, f"{estimate.files:,}", _time(estimate.seconds)]
 
     memory = [pool.replace("_", " ") for pool in pools]
     table = [["step", "route", "lanes", "passes", "operations", *memory, "disk", "files", "time"]]
-    table.append(["start", *[""] * (len(table[0]) - 2), format_seconds(forecast.start_seconds)])
+    table.append(["start", *[""] * (len(table[0]) - 2), _time(forecast.start_seconds)])
     for name, estimate in forecast.estimates.items():
         route, plan = forecast.steps[name]
         table.append([name, route, str(len(plan.lanes)), *cells(estimate)])
