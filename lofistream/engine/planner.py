@@ -108,12 +108,12 @@ class _Job:
         tile_rows = (
             min(max(self._afforded(TILE_BYTES[device]) // widest, 512), TILE_ROWS[device]) // shrink
         )
-        piece_rows, read_rows, bus_threads = 0, self._read_rows(tile_rows, shrink), 0
+        piece_rows, read_rows, bus_threads = 0, self._read_rows(tile_rows, shrink, lanes), 0
         if device == "cuda":
             piece_rows, read_rows = self._gpu_reads(tile_rows, shrink)
             bus_threads = max(min(resources.threads, BUS_THREADS) // math.isqrt(shrink), 1)
         tile_rows = min(tile_rows, read_rows, lane_rows)
-        fetch, read = self._read_costs(piece_rows, read_rows, bus_threads)
+        fetch, read = self._read_costs(piece_rows, min(read_rows, lane_rows), bus_threads)
 
         slowest = fetch.seconds + read.seconds + self._seconds(self.mapping + self.largest)
         # A round must also be long beside the time it takes to gather its sum.
@@ -152,7 +152,7 @@ class _Job:
         lanes, rows = len(plan.lanes), plan.lane_rows
         # Only products use a lane's extra BLAS threads, and not perfectly.
         speedup = 1 + 0.8 * (plan.blas_threads - 1) if plan.device == "cpu" else 1
-        fetch, read = self._read_costs(plan.piece_rows, plan.read_rows, plan.bus_threads)
+        fetch, read = self._read_costs(plan.piece_rows, min(plan.read_rows, rows), plan.bus_threads)
         reading = fetch.seconds + read.seconds
         mapping = self._seconds(self.mapping, speedup)
         # Each array of a cached tile is padded to a cache line, and reads may halve the tiles.
@@ -224,18 +224,28 @@ class _Job:
     def _gpu_reads(self, tile_rows: int, shrink: int) -> tuple[int, int]:
         """The rows of a host thread's piece, and of a read: a whole number of pieces or tiles."""
         size = row_bytes(self.source.fields)
-        piece_rows = self._read_rows(1, shrink * (READ_BYTES // self._afforded(READ_BYTES)))
+        piece_rows = self._read_rows(1, shrink * (READ_BYTES // self._afforded(READ_BYTES)), 1)
         wanted = min(self._afforded(GPU_READ_BYTES) // size, 2**22) // shrink
         step = piece_rows if self.source.chunk_rows > 1 else tile_rows
         return piece_rows, step * max(max(wanted, tile_rows) // step, 1)
 
-    def _read_rows(self, tile_rows: int, shrink: int) -> int:
+    def _read_rows(self, tile_rows: int, shrink: int, lanes: int) -> int:
         """Whole stored chunks where memory allows, and enough of them to fill a tile."""
         size, chunk = row_bytes(self.source.fields), self.source.chunk_rows
         wanted = max(min(READ_BYTES // size, 2**18) // shrink, tile_rows)
-        if chunk * size * shrink <= 32 * READ_BYTES or chunk <= wanted:
+        # Every read of a taller chunk decodes all of it, so reads are as tall as they can be.
+        tallest = max(self._lane_budget(lanes) // 4, 32 * READ_BYTES) // (size * shrink)
+        if chunk <= max(tallest, wanted):
             return chunk * max(1, round(wanted / chunk))
-        return max(32 * READ_BYTES // (size * shrink), 1)
+        return max(tallest, 1)
+
+    def _lane_budget(self, lanes: int) -> int:
+        resources = self.resources
+        if resources.device == "cuda":  # its host threads read small pieces
+            return 0
+        if resources.worker_memory:
+            return resources.worker_memory // math.ceil(lanes / resources.workers)
+        return resources.memory // lanes
 
     def _layout(self, round_rows: int, shrink: int) -> Layout:
         """Objects that divide a round: single chunks, or shards past a thousand files."""

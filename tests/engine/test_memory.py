@@ -117,7 +117,7 @@ def test_measured_memory_is_within_the_plan(name, tmp_path):
 
 
 def test_a_job_that_cannot_fit_is_refused_before_x_is_read(tmp_path):
-    x, y = quadratic_rows(100)
+    x, y = quadratic_rows(20_000, 3)
     x[:] = np.nan  # reading it would raise another error
     layers, readout = [{"width": 20_000}], {"route": "dense"}
     with pytest.raises(
