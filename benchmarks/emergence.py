@@ -3,6 +3,7 @@
 import sys
 import tempfile
 import time
+from argparse import Namespace
 
 import numpy as np
 import zarr
@@ -115,6 +116,8 @@ def convolution(options):
 
 
 def classes(options):
+    """Two of its directions nearly tie, so their curves are flat, and need more draws."""
+    options = Namespace(**vars(options) | {"draws": 4 * options.draws})
     emergence_errors(options, "fashion-mnist", "ten-class")
 
 
@@ -123,6 +126,7 @@ def isotropic(options):
     x = np.random.default_rng(0).standard_normal((50_000, 100), np.float32)
     square = x[:, 0] ** 2
     labels = {"a sign": (square > 0.455, "raw"), "tanh": (square, "tanh"), "raw": (square, "raw")}
+    labels["of eight classes"] = np.argsort(np.argsort(square)) * 8 // len(x), "raw"
     for name, (y, weights) in labels.items():
         layers, started = [{"rank": 3, "weights": weights}], time.process_time()
         model = lofistream.LoFiTransformer(layers=layers).fit(x, y)

@@ -16,6 +16,28 @@ from lofistream.pipeline.reporting import comparing, run_plots
 from lofistream.pipeline.reporting.run import ReportedRun
 from lofistream.pipeline.reporting.writing import for_report
 
+__all__ = [
+    "activation_maps",
+    "alignment",
+    "baselines",
+    "correction",
+    "curves",
+    "decay",
+    "directions",
+    "eigenvalues",
+    "emergence",
+    "filters",
+    "heat_map",
+    "importance",
+    "memory",
+    "overlap",
+    "race",
+    "rank_choice",
+    "spectrum",
+    "time",
+    "trajectory",
+]
+
 Folder = str | Path
 
 
@@ -143,3 +165,7 @@ def _of_sweep(folder: Folder, options: dict[str, Any], plot: Callable[[Any], Plo
                 f"{found.folder.path} is a single run. This plot needs a sweep's folder."
             )
         return plot(found)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -99,6 +99,16 @@ def test_heavy_tailed_weights_delay_a_direction_as_predicted():
     assert resampled_overlap(x, y, round(rows), 1) == pytest.approx(0.5, abs=0.1)
 
 
+def test_many_classes_delay_a_direction_as_predicted():
+    """Each class has about as few rows as there are features, so its noise is far from Gaussian."""
+    rng = np.random.default_rng(0)
+    x, y = rng.standard_normal((8000, 70), np.float32), rng.integers(0, 6, 8000)
+    x[:, 0] *= np.where(y % 2, 1.38, 0.3)
+    found = diagnostics.emergence(fitted(x, y, PLAIN), (x, y), directions=1, draws=4)
+    overlap = resampled_overlap(x, np.eye(6)[y], round(found.predicted_rows.item()), 1, draws=20)
+    assert overlap == pytest.approx(0.5, abs=0.12)
+
+
 def test_a_tie_delays_each_direction_but_not_their_span():
     noise = np.random.default_rng(0).standard_normal((200, 1, 3, 3))
     noise += noise.transpose(0, 1, 3, 2)

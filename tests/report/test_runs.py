@@ -200,6 +200,7 @@ def test_bad_requests_are_refused(tmp_path):
         (lambda: lofistream.report(out, out=out / "result.json"), "end it with .html"),
         (lambda: lofistream.report(out, baseline=True), "Did you mean 'baselines'"),
         (lambda: lofistream.report(out, cluster=tmp_path / "absent.json"), "absent.json"),
+        (lambda: plots.spectrum(lofistream.load(out)), "need a run's folder, not a Model"),
         (lambda: plots.spectrum(out, layer=3), "Choose from 0"),
         (lambda: plots.filters(out), "height × width"),
         (lambda: plots.baselines(out), "data.test"),

@@ -99,10 +99,7 @@ class Prediction:
         return sizes[: len(points)], np.stack(points, axis=-1)
 
     def _single_rows(self, sketch: Sketch, spiked: Spiked) -> SingleRows | None:
-        # The bulk is the tail, and as much of each other direction of the head.
-        variances = np.linalg.eigvalsh(spiked.covariance).clip(0)
-        variance = sketch.tail_variance or float(np.median(variances))
-        total = sketch.tail_trace + float(variances[:-1].clip(max=variance).sum())
+        variance, total = _bulk(sketch)
         if not (sketch.rows and total):
             return None
         w, features = sketch.rows[0][:, 0], sketch.rows[1][:, : self.count]
@@ -132,19 +129,21 @@ class Prediction:
             bulk *= sketch.tail_square / float((seen**2).sum())
             # And a tail direction is shaken by the head too.
             bulk += float(coupling.sum(axis=0).trace()) * sketch.tail_variance / sketch.tail_trace
-        covariance = (sketch.moment - np.outer(sketch.mean, sketch.mean))[head, head]
+        variance, total = _bulk(sketch)
+        positions = self.operator.terms // self.operator.features.rows
         return Spiked(
             self._head_matrix(sketch),
             np.ascontiguousarray(noise[..., head, head]),
             coupling,
             bulk,
-            covariance,
+            sketch.covariance,
             sketch.tail_variance,
             self.operator.task.settings.order,
             self._denoised(sketch, head) if contrasts else None,
             contrasts.rank if contrasts else 1,
             self.sketching.shares,
             self.sketching.seed,
+            total / (variance * positions or 1),
         )
 
     def _head_matrix(self, sketch: Sketch) -> np.ndarray:
@@ -185,6 +184,13 @@ def _check_labels(operator: LayerOperator) -> None:
             f"Emergence is predicted for at most {MOST_CONTRASTS} classes or label columns, but y "
             f"has {outputs:,}. Measure it instead, with measured_emergence."
         )
+
+
+def _bulk(sketch: Sketch) -> tuple[float, float]:
+    """One direction's variance, and the total: the tail, and as much of each other direction."""
+    variances = np.linalg.eigvalsh(sketch.covariance).clip(0)
+    variance = sketch.tail_variance or float(np.median(variances))
+    return variance, sketch.tail_trace + float(variances[:-1].clip(max=variance).sum())
 
 
 def _residual(sketch: Sketch, before: int) -> tuple[float, float]:

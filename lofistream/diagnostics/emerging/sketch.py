@@ -44,6 +44,11 @@ class Sketch:
     rows: list[np.ndarray]  # the sample's w and features, where each row is one term w z zᵀ
 
     @property
+    def covariance(self) -> np.ndarray:
+        """In the head."""
+        return (self.moment - np.outer(self.mean, self.mean))[: self.head, : self.head]
+
+    @property
     def tail_trace(self) -> float:
         return float(self.moment.diagonal()[self.head :].sum())
 

@@ -13,9 +13,13 @@ head, whose noise towards the tail has variance s = E‖W_tail x‖², then solv
 
 of its length in the head, or none unless nθ² > b². With s = b² this is the BBP transition.
 
-For K contrasts the operator is M = Σ_a C_a², and the tail's is a Wishart matrix of mean μ = b²/n.
-The same equation holds about the middle of its spectrum, μ (1 + 1/K), with μ²/K for b²/n. An
-eigenvector v reaches the tail through each C_a v, which can be far noisier than v itself.
+For K contrasts the operator is M = Σ_a C_a². The tail's is a sum of K squares of centred
+Marchenko–Pastur matrices, each of ratio γ = K·dimension/n, and has the mean μ = b²/n. With its next
+two cumulants matched, the same equation holds for a − μ − κ₃/κ₂, with κ₂ in place of b²/n:
+
+    κ₂ = μ² (1 + γ)/K,    κ₃/κ₂ = μ (1 + 6γ + γ²)/(K (1 + γ)).
+
+An eigenvector v reaches the tail through each C_a v, which can be far noisier than v itself.
 """
 
 from dataclasses import dataclass
@@ -44,6 +48,7 @@ class Spiked:
     freedom: int = 1  # how many contrasts are independent
     shares: np.ndarray | None = None  # if contrasts are classes; W is then the noise within each
     seed: int = 0
+    dimension: float = 0  # how many directions of equal variance the bulk is worth
 
     def agreement(self, rows: int, count: int) -> np.ndarray:
         """Of the first `count` directions on `rows` rows with their limits, as [measure, direction]
@@ -89,10 +94,12 @@ class Spiked:
         values, vectors = np.linalg.eigh(stacked.transpose(0, 2, 1) @ stacked + beyond)
         mean = self.bulk * present.mean(axis=1, keepdims=True)
         coupled = (self.coupling @ drawn * present[..., None, None]).reshape(stacked.shape)
-        leak = stacked.transpose(0, 2, 1) @ coupled + beyond * mean[..., None] / self.freedom
+        ratio = self.freedom * self.dimension / rows
+        spread = mean * (1 + ratio) / self.freedom  # κ₂/μ
+        leak = stacked.transpose(0, 2, 1) @ coupled + beyond * spread[..., None]
         toward_tail = ((leak @ vectors) * vectors).sum(axis=1).clip(0)
-        middle = mean * (1 + 1 / self.freedom)
-        theta, share = against_bulk(values - middle, toward_tail, mean**2 / self.freedom, 1)
+        middle = mean + spread * (1 + 4 * ratio / (1 + ratio) ** 2)
+        theta, share = against_bulk(values - middle, toward_tail, mean * spread, 1)
         return theta, share * (theta > 0), vectors
 
 

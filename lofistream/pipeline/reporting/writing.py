@@ -1,5 +1,6 @@
 """Opening a folder for its report, and writing the page."""
 
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
@@ -61,6 +62,11 @@ def write(
 
 @contextmanager
 def for_report(location: str | Path, **options: Any) -> Iterator["ReportedRun | ReportedSweep"]:
+    if not isinstance(location, str | os.PathLike):
+        raise InputError(
+            f"Reports and plots need a run's folder, not a {type(location).__name__}. Give the "
+            "folder that was `out=` to `run`; for a model that has none, see lofistream.diagnostics."
+        )
     asked, options = apart(options, ReportSettings.model_fields)
     settings, (common, execution) = ReportSettings.parse(asked, "report"), parse_options(options)
     with reaching_stores(), ExitStack() as stack:
