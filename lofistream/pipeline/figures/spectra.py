@@ -131,6 +131,15 @@ def significant_text(tested: Significance) -> str:
     return "at least " * (tested.count == len(tested.p_values) > 0) + f"{tested.count:,}"
 
 
+def _blur(spectrum: Findings) -> float:
+    """How far from zero a quadrature spreads the eigenvalues of its heaviest node, if at all."""
+    own = spectrum["probe"] == 0
+    if not own.any():
+        return 0.0
+    heaviest = spectrum["count"][own].argmax()
+    return float(abs(spectrum["eigenvalue"][own][max(heaviest - 1, 0) : heaviest + 2]).max())
+
+
 def _symmetric_bins(ax: Axes, spectrum: Findings, low: float, high: float) -> np.ndarray:
     """Bins of equal width on the page. The axis is logarithmic on both sides of a linear middle,
     unless the bulk is wide enough to be seen without that."""
@@ -142,6 +151,8 @@ def _symmetric_bins(ax: Axes, spectrum: Findings, low: float, high: float) -> np
     typical = sizes[order][np.searchsorted(below, below[-1] / 2)] if len(order) else reach
     if reach > 100 * typical:
         first, last = math.floor(math.log10(max(typical, 1e-4 * reach))), math.log10(reach)
+        if blur := _blur(spectrum):  # a logarithmic axis there would show a dip that is not real
+            first = min(max(first, round(math.log10(blur))), math.floor(last))
         ax.set_xscale("symlog", linthresh=10.0**first, linscale=0.8)
         crowded = last - first > 2.5
         powers = 10.0 ** np.arange(math.floor(last), first - 1 + crowded, -1 - crowded)

@@ -16,6 +16,7 @@ from lofistream.pipeline.reporting.run import ReportedRun
 from lofistream.pipeline.reporting.settings import ReportSettings
 
 _SHOWN_DIRECTIONS, _SHOWN_LINEAR = 6, 2
+_ESTIMATED = "The bulk is estimated by Lanczos quadrature, which blurs a narrow peak at zero."
 
 
 def filter_layers(run: ReportedRun) -> list[int]:
@@ -31,7 +32,7 @@ def spectrum(run: ReportedRun, layer: int | None, rows: int | None = None) -> Pl
     else:
         found = run.spectrum(index, ReportSettings.parse({"spectra": [rows]}, "rows").spectra[0])
     plot = spectra.spectrum_plot(found, kept, tested, two_sided=_by_size(run, index))
-    notes = ["The bulk is estimated by Lanczos quadrature."] * (found.attrs["method"] != "exact")
+    notes = [_ESTIMATED] * (found.attrs["method"] != "exact")
     if rows is None and found.attrs["rows"] < (whole := run.result.get("train", {}).get("rows", 0)):
         notes.append(f"A subset's bulk is wider than that of all {whole:,} rows: see --all-rows.")
     return plot.noting(*notes)

@@ -65,7 +65,7 @@ def for_report(location: str | Path, **options: Any) -> Iterator["ReportedRun | 
     if not isinstance(location, str | os.PathLike):
         raise InputError(
             f"Reports and plots need a run's folder, not a {type(location).__name__}. Give the "
-            "folder that was `out=` to `run`; for a model that has none, see lofistream.diagnostics."
+            "folder that was `out=` to `run`. For a model with none, use lofistream.diagnostics."
         )
     asked, options = apart(options, ReportSettings.model_fields)
     settings, (common, execution) = ReportSettings.parse(asked, "report"), parse_options(options)
