@@ -6,21 +6,23 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from scipy.special import expit, logit
 
 from lofistream.arrays.device import namespace, to_device, to_host
 from lofistream.diagnostics.findings import Findings, along
 from lofistream.diagnostics.operators import LayerOperator
 from lofistream.diagnostics.subject import Subject
 from lofistream.engine import rates
+from lofistream.engine.choosing import all_fitting
 from lofistream.engine.passes import Pass
 from lofistream.engine.plan import Plan
 from lofistream.engine.planner import Client, plan_passes
 from lofistream.engine.resources import client_threads
 from lofistream.engine.stream import Stream
-from lofistream.errors import BudgetError, InputError
+from lofistream.errors import InputError
 from lofistream.linalg.operator import Deflated, project_away
 from lofistream.linalg.orthogonal import gaussian_like
-from lofistream.linalg.quadrature import gauss_rules, spread_counts
+from lofistream.linalg.quadrature import gauss_rules
 from lofistream.lofi.layers.routes import quadratics
 from lofistream.naming import split_seed
 from lofistream.sums.rows import Collect
@@ -68,21 +70,17 @@ def layer_spectrum(
 
 
 def choose_way(operator: LayerOperator, method: str, steps: int, probes: int, seed: int) -> Way:
-    side, ways = min(operator.z.width, operator.terms), []
+    side = min(operator.z.width, operator.terms)
     if method == "exact" and side > MOST_EXACT:
         raise InputError(
             f"An exact spectrum of {operator.z.width:,} features needs a matrix of side {side:,}; "
             f'the limit is {MOST_EXACT:,}. Use method="quadrature", or fewer rows.'
         )
-    if method != "quadrature" and side <= MOST_EXACT:
-        try:
-            ways.append(_by_features(operator) if side == operator.z.width else _by_rows(operator))
-        except BudgetError:
-            if method == "exact":
-                raise
-    if method != "exact" and not (ways and side <= _SMALL):
-        ways.append(_by_quadrature(operator, steps, probes, seed))
-    return min(ways, key=lambda way: way.seconds)
+    exact = partial(_by_features if side == operator.z.width else _by_rows, operator)
+    ways = [exact] * (method != "quadrature" and side <= MOST_EXACT)
+    ways += [partial(_by_quadrature, operator, steps, probes, seed)] * (method != "exact")
+    fitting = all_fitting(ways, lambda plan: plan())
+    return next(fitting) if side <= _SMALL else min(fitting, key=lambda way: way.seconds)
 
 
 def spectrum_by(way: Way, operator: LayerOperator) -> Findings:
@@ -113,8 +111,19 @@ def histogram(spectrum: Any, edges: Any) -> np.ndarray:
         raise InputError("edges needs two or more numbers in ascending order.")
     total = np.histogram(values[probes < 0], edges)[0].astype(float)
     for probe in range(probes.max() + 1):
-        total += spread_counts(values[probes == probe], counts[probes == probe], edges)
+        total += _spread(values[probes == probe], counts[probes == probe], edges)
     return total
+
+
+def _spread(nodes: np.ndarray, weights: np.ndarray, edges: np.ndarray) -> np.ndarray:
+    """The weight between each two `edges`, from one Gauss rule with ascending nodes.
+
+    The true weight below a node is known to within that node's own, so take the middle of it.
+    Between nodes its log-odds are linear, so that a heavy node's weight stays near that node.
+    """
+    total = weights.sum()
+    odds = logit(((np.cumsum(weights) - weights / 2) / (total or 1)).clip(1e-12, 1 - 1e-12))
+    return total * np.diff(expit(np.interp(edges, nodes, odds, left=-np.inf, right=np.inf)))
 
 
 def _by_features(operator: LayerOperator) -> Way:

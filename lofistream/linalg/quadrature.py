@@ -18,15 +18,6 @@ def gauss_rules(
     return nodes, (vectors[:, 0] * lengths[:, None]) ** 2
 
 
-def spread_counts(nodes: np.ndarray, weights: np.ndarray, edges: np.ndarray) -> np.ndarray:
-    """The weight between each two `edges`, from one rule with ascending nodes.
-
-    The true weight below a node is known to within that node's own, so take the middle of it.
-    """
-    below = np.cumsum(weights) - weights / 2
-    return np.diff(np.interp(edges, nodes, below, left=0, right=weights.sum()))
-
-
 @dataclass(frozen=True)
 class _Recurrence:
     current: Array

@@ -6,7 +6,6 @@ from hypothesis import strategies as st
 from samples import fit, quadratic_rows
 
 from lofistream import InputError, diagnostics
-from lofistream.linalg.quadrature import spread_counts
 
 X, Y = quadratic_rows(120, 8)
 CLASSES = np.digitize(Y, [-0.5, 1])
@@ -76,7 +75,11 @@ def test_a_run_folder_gives_its_own_rows_and_subsets_of_them(tmp_path):
 def test_spreading_a_rule_keeps_its_weight_within_the_known_bounds(rule):
     nodes, weights = np.array(sorted(rule)).T
     edges = np.linspace(-1.1, 1.1, 12)
-    below = np.cumsum(spread_counts(nodes, weights, edges))
+    below = np.cumsum(
+        diagnostics.histogram(
+            {"eigenvalue": nodes, "count": weights, "probe": 0 * nodes.astype(int)}, edges
+        )
+    )
     assert below[-1] == pytest.approx(weights.sum())
     exact = [weights[nodes <= edge].sum() for edge in edges[1:]]
     np.testing.assert_allclose(below, exact, atol=weights.max() / 2 + 1e-9)
