@@ -44,7 +44,7 @@ class DelimitedText(Table):
             column
             for column, cells in enumerate(columns)
             if self._kinds[column] == "boolean"
-            or any(cell.strip().casefold() in self._spelling.missing for cell in cells)
+            or not self._spelling.missing.isdisjoint(cell.strip().casefold() for cell in cells)
         }
         spelt = {s for v in ("", *reading.missing_values) for s in (v, v.lower(), v.upper())}
         self._markers = [*spelt, *(f" {marker}" for marker in spelt)]
@@ -54,8 +54,6 @@ class DelimitedText(Table):
         self._empty_row = re.compile(
             rb'\n(?:[ \t%s]|"")*(?=\n)' % re.escape(self._delimiter.encode())
         )
-        # Arrow would take a quote that follows a cell's leading spaces for text.
-        self._late_quote = rb'[\n%s] +"' % re.escape(self._delimiter.encode())
         if dialect.titles:
             self.notes = (f"Skipped {dialect.titles} title row(s) above the header.",)
         self._section_bytes = min(
@@ -148,7 +146,7 @@ class DelimitedText(Table):
         for section in self._sections(offset):
             self._refuse_zeros(section, line)
             data = _line_feeds(section)
-            ends = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n"))
+            ends = _positions(data, "\n")
             plain = b'"' not in data and not self._may_have_empty_rows(data, ends)
             offset, line = offset + len(section), line + len(ends)
             index.append((offset, line, len(ends) if plain else -1))
@@ -156,8 +154,16 @@ class DelimitedText(Table):
         return np.array(index)
 
     def _may_have_empty_rows(self, data: bytes, ends: np.ndarray) -> bool:
-        firsts = np.frombuffer(data, np.uint8)[np.append(0, ends[:-1] + 1)]
-        return bool(((firsts <= ord('"')) | (firsts == ord(self._delimiter))).any())
+        characters, starts = np.frombuffer(data, np.uint8), np.append(0, ends[:-1] + 1)
+        first, second = characters[starts], characters.take(starts + 1, mode="clip")
+        blank = (first <= ord(" ")) | (first == ord(self._delimiter))
+        return bool((blank | ((first == ord('"')) & (second == first))).any())
+
+    def _has_late_quote(self, data: bytes) -> bool:
+        """Arrow would take a quote that follows a cell's leading spaces for text."""
+        spaced = (np.frombuffer(data, np.uint8)[_positions(data, '"') - 1] == ord(" ")).any()
+        late = rb'[\n%s] +"' % re.escape(self._delimiter.encode())
+        return bool(spaced and re.search(late, b"\n" + data))
 
     def _data(self, section: int) -> bytes:
         start, stop = self._offsets[section : section + 2]
@@ -194,14 +200,17 @@ class DelimitedText(Table):
 
     def _parsed(self, section: int, numbers: list[int], texts: list[int]) -> Parsed | None:
         data, delimiter, mark = self._data(section), self._delimiter, self._spelling.mark
-        if self.counts[section] is None:
-            data = self._empty_row.sub(b"", b"\n" + data)[1:]
+        if (lines := self.counts[section]) is None:
+            lines = len(ends := _positions(data, "\n"))
+            if self._may_have_empty_rows(data, ends):
+                data = self._empty_row.sub(b"", b"\n" + data)[1:]
+                lines = data.count(b"\n")
         data = single_spaced(data) if delimiter == " " else data
         quoted = b'"' in data
         if not quoted and mark == "." and self._gapped.isdisjoint(numbers):
             with suppress(ValueError):
                 return parse_plain(data, delimiter, self._width, numbers, texts)
-        if quoted and b' "' in data and re.search(self._late_quote, b"\n" + data):
+        if quoted and delimiter != " " and self._has_late_quote(data):
             return None
         kinds = {column: self._kinds[column] for column in numbers}
         try:
@@ -210,7 +219,7 @@ class DelimitedText(Table):
             return None
         # A stray quote swallows rows.
         rows = parsed[0].shape[1]
-        if quoted and rows < data.count(b"\n") and rows != sum(1 for _ in self._records(section)):
+        if quoted and rows < lines and rows != sum(1 for _ in self._records(section)):
             return None
         return parsed
 
@@ -246,6 +255,10 @@ class DelimitedText(Table):
             f"{self.where}, line {line}, column {name!r}: {cell[:40]!r} is not a number. Correct "
             f"or remove that row. {fix}. For the whole column, use --text or --drop."
         )
+
+
+def _positions(data: bytes, character: str) -> np.ndarray:
+    return np.flatnonzero(np.frombuffer(data, np.uint8) == ord(character))
 
 
 def _line_feeds(data: bytes) -> bytes:

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import filterfalse
 
 from lofistream.data.reading import option
 from lofistream.data.tables.table import DATES
@@ -12,6 +13,7 @@ from lofistream.errors import InputError
 _BOOLEANS = {"true": 1.0, "false": 0.0}
 _GAPS = " '’\u00a0\u202f"
 _PLAIN = re.compile(r"[+-]?(?:(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?|inf(?:inity)?)", re.ASCII)
+_DECIMAL = re.compile(r"-?\d+[.,]?\d*")
 _GROUPED = {
     mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}([{other}{_GAPS}])\d{{3}}(?:\1\d{{3}})*(?:[{mark}]\d*)?")
     for mark, other in (".,", ",.")
@@ -54,9 +56,10 @@ class Spelling:
         values = {cell.strip().casefold() for cell in cells} - self.missing
         if values and values <= _BOOLEANS.keys():
             return "boolean"
-        if 2 * sum(bool(_DATE.fullmatch(value)) for value in values) > len(values):
+        others = list(filterfalse(_DECIMAL.fullmatch, values))
+        if 2 * sum(bool(_DATE.fullmatch(value)) for value in others) > len(values):
             return DATES
-        if 2 * sum(map(looks_numeric, values)) < len(values):
+        if 2 * sum(not looks_numeric(value) for value in others) > len(values):
             return "text"
         if not all(re.fullmatch(r"[-+−]?\d+", value) for value in values):
             return "number"
