@@ -48,7 +48,7 @@ class Draft:
             name,
             shape=shape,
             dtype=str if dtype.kind in "UT" else dtype,
-            compressors=[ZstdCodec(), Crc32cCodec()] if compress else [Crc32cCodec()],
+            compressors=[ZstdCodec(level=1), Crc32cCodec()] if compress else [Crc32cCodec()],
             config={"write_empty_chunks": True},
             **more,
         )
