@@ -57,6 +57,8 @@ class Labels:
         codes: dict[Label, int] = {name: index for index, name in enumerate(self.classes)}
         if self.binary:
             codes = {c: 1 if c in (self.positive or self.classes[1:]) else -1 for c in self.classes}
+        if y.dtype.kind in "UT":  # sorting text takes five times as long
+            return np.fromiter(map(codes.__getitem__, y.ravel().tolist()), np.float64, len(y))
         values, inverse = np.unique(to_host(y).ravel(), return_inverse=True)
         return np.array([codes[value] for value in python_values(values)], np.float64)[inverse]
 

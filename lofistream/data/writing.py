@@ -85,7 +85,7 @@ def new_store(path: Path, kind: str, resumes: str = "", **facts: Any) -> Iterato
 
     With `resumes`, a name for its content, an earlier draft of that name is taken up again.
     """
-    mark = {"format": FORMAT, "version": VERSION, "kind": kind, **facts}
+    mark = {"format": FORMAT, "version": VERSION, "kind": kind}
     # An object store cannot rename, so there the mark alone is the commit.
     where, stale, held = path, [path], _held(path)
     if not is_url(path):
@@ -105,7 +105,7 @@ def new_store(path: Path, kind: str, resumes: str = "", **facts: Any) -> Iterato
         yield draft
         draft.group.create_group(COMMIT, attributes=draft.arrays, overwrite=True)
         remove(draft.checkpoints)
-        draft.group.update_attributes({MARK: sealed({**mark, "complete": True})})
+        draft.group.update_attributes({MARK: sealed({**mark, **facts, "complete": True})})
     except BaseException:
         with suppress(Exception):  # the first failure is the one to report
             if not entries(draft.checkpoints):

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -153,7 +153,7 @@ def _write(rows: Source, schema: Schema, path: Path, runner: Runner, facts: dict
         f"writing {path.name}",
         compress=compress,
         finish=name_features,
-        schema=asdict(schema),
+        schema=schema.as_json(),
         **facts,
     )
 

@@ -160,6 +160,7 @@ LONG = "a,b,y\n" + "1.5,2,0\n\n" * 40
     [
         (LONG + "1,,1\n", {}, "line 82, column 'b': the value is missing.*--missing drop"),
         (LONG + "1,n/a,1\n", {}, "line 82, column 'b': the value is missing"),
+        (LONG + "1,-nan,1\n1,2 kg,1\n", {"missing": "drop"}, "line 83, column 'b': '2 kg'"),
         (LONG + "1,2,\n", {}, "line 82, column 'y': the value is missing"),
         (LONG + "1,-9,1\n", {"missing_values": "-9"}, "line 82, column 'b': the value is missing"),
         (LONG + "1,2 kg,1\n", {}, "line 82, column 'b': '2 kg' is not a number"),

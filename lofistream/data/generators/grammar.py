@@ -130,11 +130,16 @@ class Derivations(Generated):
         symbols, used = y[:, None], 0
         for rules in beside(numbers, self._grammar.rules):
             chosen = choices[:, used : used + symbols.shape[1]]
-            symbols, used = rules[symbols, chosen].reshape(len(y), -1), used + chosen.shape[1]
+            places = symbols.astype(np.int64) * recipe.synonyms + chosen
+            symbols = rules.reshape(-1, recipe.branching).take(places, axis=0).reshape(len(y), -1)
+            used += chosen.shape[1]
         one_hot, share = np.eye(recipe.vocabulary), 1 / recipe.vocabulary
         if recipe.standardize:
             one_hot = (one_hot - share) / math.sqrt(1 - share)
-        return {"x": beside(y, one_hot.astype(self.fields["x"].dtype))[symbols], "y": y}
+        return {
+            "x": beside(y, one_hot.astype(self.fields["x"].dtype)).take(symbols, axis=0),
+            "y": y,
+        }
 
     def read_cost(self, rows: int) -> ReadCost:
         size = self.fields["x"].nbytes + 48 * self.recipe.leaves if "x" in self.fields else 0

@@ -22,7 +22,7 @@ from lofistream.errors import InputError
 from lofistream.naming import digest
 
 SECTION_BYTES, HEAD_BYTES, LONGEST_LINE = 2**21, 2**20, 2**24
-_COLUMN_BYTES = 2**13  # each column of a section has its cost, so wide tables get larger ones
+_COLUMN_BYTES = 2**9  # each column of a section has its cost, so wide tables get larger ones
 _TOTAL = re.compile(r"((grand|sub) ?)?(totals?|sum|average|summe|gesamt|somme|totale):?", re.I)
 
 
@@ -39,12 +39,12 @@ class DelimitedText(Table):
         self.names = dialect.names
         columns = list(itertools.zip_longest(*dialect.sample, fillvalue=""))
         columns += [()] * (len(self.names) - len(columns))
-        self._kinds = [self._spelling.kind(cells) for cells in columns]
-        self._gapped = {
+        distinct = [{cell.strip().casefold() for cell in set(cells)} for cells in columns]
+        self._kinds = list(map(self._spelling.kind, distinct))
+        self._irregular = {  # the columns that `parse_plain` would fail on
             column
-            for column, cells in enumerate(columns)
-            if self._kinds[column] == "boolean"
-            or not self._spelling.missing.isdisjoint(cell.strip().casefold() for cell in cells)
+            for column, values in enumerate(distinct)
+            if self._kinds[column] == "boolean" or values & self._spelling.missing
         }
         spelt = {s for v in ("", *reading.missing_values) for s in (v, v.lower(), v.upper())}
         self._markers = [*spelt, *(f" {marker}" for marker in spelt)]
@@ -207,7 +207,7 @@ class DelimitedText(Table):
                 lines = data.count(b"\n")
         data = single_spaced(data) if delimiter == " " else data
         quoted = b'"' in data
-        if not quoted and mark == "." and self._gapped.isdisjoint(numbers):
+        if not quoted and mark == "." and self._irregular.isdisjoint(numbers):
             with suppress(ValueError):
                 return parse_plain(data, delimiter, self._width, numbers, texts)
         if quoted and delimiter != " " and self._has_late_quote(data):

@@ -12,7 +12,8 @@ from lofistream.errors import InputError
 
 _BOOLEANS = {"true": 1.0, "false": 0.0}
 _GAPS = " '’\u00a0\u202f"
-_PLAIN = re.compile(r"[+-]?(?:(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?|inf(?:inity)?)", re.ASCII)
+_PLAIN = re.compile(r"[+-]?(?:(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?|inf(?:inity)?|nan)", re.ASCII)
+_INTEGER, _PADDED = re.compile(r"[-+−]?\d+"), re.compile(r"0\d+")
 _DECIMAL = re.compile(r"-?\d+[.,]?\d*")
 _GROUPED = {
     mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}([{other}{_GAPS}])\d{{3}}(?:\1\d{{3}})*(?:[{mark}]\d*)?")
@@ -51,9 +52,9 @@ class Spelling:
             text = "" if "." in text else text.replace(",", ".")
         return float(text) if _PLAIN.fullmatch(text) else _BOOLEANS.get(text)
 
-    def kind(self, cells: Iterable[str]) -> str:
-        """What most of a column's distinct values are, as `Table.kind` says it."""
-        values = {cell.strip().casefold() for cell in cells} - self.missing
+    def kind(self, distinct: set[str]) -> str:
+        """What most of a column's values, bare and in lower case, are, as `Table.kind` says it."""
+        values = distinct - self.missing
         if values and values <= _BOOLEANS.keys():
             return "boolean"
         others = list(filterfalse(_DECIMAL.fullmatch, values))
@@ -61,9 +62,9 @@ class Spelling:
             return DATES
         if 2 * sum(not looks_numeric(value) for value in others) > len(values):
             return "text"
-        if not all(re.fullmatch(r"[-+−]?\d+", value) for value in values):
+        if not all(map(_INTEGER.fullmatch, values)):
             return "number"
-        return "digits" if any(re.fullmatch(r"0\d+", value) for value in values) else "integer"
+        return "digits" if any(map(_PADDED.fullmatch, values)) else "integer"
 
 
 def looks_numeric(cell: str) -> bool:

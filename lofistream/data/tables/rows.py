@@ -1,7 +1,8 @@
 """A table's rows as a source: numbers as they are, and text one-hot."""
 
 import copy
-from dataclasses import asdict, replace
+from dataclasses import replace
+from itertools import compress
 
 import numpy as np
 
@@ -19,7 +20,15 @@ from lofistream.naming import digest
 TABLE_OPTIONS = ("drop", "text", "most_values", "missing", "missing_values", "unseen", "dtype")
 TEXT_OPTIONS = (*TABLE_OPTIONS, "delimiter", "decimal", "header_line", "encoding")
 _TEXT = np.dtypes.StringDType()
+_KEPT_LABELS = 2**21
 _WHOLE, _FEW_ROWS = {"integer", "boolean"}, 50
+
+
+class _Local(dict[int, Section]):
+    """Shared by a source's copies in one process. It does not travel."""
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _Local, ()
 
 
 class TableRows(Source):
@@ -40,6 +49,7 @@ class TableRows(Source):
             counts = [*summary.counts[summary.counts[:, 0].argsort(), 1:]]
         self._read, kept = np.array(counts, np.int64).reshape(-1, 2).T
         self._starts = np.append(0, np.cumsum(kept))
+        self._kept, self._most_kept = _Local(), _KEPT_LABELS // max(len(choice.labels), 1)
         self.rows, self.dropped = int(kept.sum()), int(self._read.sum() - kept.sum())
         if not self.rows:
             cause = "a missing value in every row" if self.dropped else "no rows"
@@ -89,7 +99,7 @@ class TableRows(Source):
             for index in range(self._section_of(start), self._section_of(stop - 1) + 1):
                 if index not in held:
                     held.clear()
-                    held[index] = self._encoded(index)
+                    held[index] = self._encoded(index) if "x" in out else self._labelled(index)
                 section, first = held[index], int(self._starts[index])
                 rows = slice(max(start - first, 0), min(stop - first, len(section.origins)))
                 into = slice(first + rows.start - start, first + rows.stop - start)
@@ -110,13 +120,14 @@ class TableRows(Source):
 
     def read_cost(self, rows: int) -> ReadCost:
         section = self._choice.table.section_cost()
+        labels = 8 * min(self.rows * len(self._choice.labels), _KEPT_LABELS)
         seconds = section.seconds * len(self._read) / self.rows
-        return ReadCost(seconds, section.memory + rows * row_bytes(self.fields))
+        return ReadCost(seconds, section.memory + labels + rows * row_bytes(self.fields))
 
     def fingerprint(self) -> str:
         choice, types = self._choice, [str(field.dtype) for field in self.fields.values()]
         chosen = [choice.features, choice.labels, choice.identifier, choice.missing]
-        return digest(choice.table.fingerprint(), chosen, asdict(self.schema), types)
+        return digest(choice.table.fingerprint(), chosen, self.schema.as_json(), types)
 
     def only(self, name: str) -> Source:
         one = copy.copy(self)
@@ -140,6 +151,16 @@ class TableRows(Source):
 
     def _section_of(self, row: int) -> int:
         return int(np.searchsorted(self._starts, row, side="right")) - 1
+
+    def _labelled(self, index: int) -> Section:
+        """A run goes over the labels many times, so those of the first rows are parsed once."""
+        if "id" in self.fields or self._starts[index + 1] > self._most_kept:
+            return self._encoded(index)
+        if index not in self._kept:
+            whole = self._encoded(index)
+            rows, labels = np.broadcast_to(0, whole.origins.shape), copy.deepcopy(whole.labels)
+            self._kept[index] = Section(whole.read, rows, np.empty(0), [], labels, None)
+        return self._kept[index]
 
     def _encoded(self, index: int) -> Section:
         """With missing numbers filled, and text as indexes into the schema's values."""
@@ -194,7 +215,8 @@ def _counters(choice: Choice) -> tuple[str, ...]:
     whole = [c for c in choice.numbers if table.kind(c) == "integer" and c not in named]
     if not whole or (first := table.cells(0, whole, []).numbers).shape[1] < _FEW_ROWS:
         return ()
-    rising = [table.names[c] for c, n in zip(whole, first, strict=True) if (np.diff(n) == 1).all()]
+    rises = (np.diff(first[:, :_FEW_ROWS]) == 1).all(axis=1)
+    rising = [table.names[column] for column in compress(whole, rises)]
     return tuple(
         f"The feature {name!r} only counts the rows. Leave it out with {option('drop', name)}."
         for name in rising[:5]
