@@ -116,7 +116,7 @@ def test_an_interrupted_scan_resumes_and_a_finished_one_is_kept(tmp_path, monkey
     monkeypatch.setattr("lofistream.engine.checkpoints.SAVE_SECONDS", 0)
     monkeypatch.setattr("lofistream.engine.checkpoints.MOST_SHARE", 1e9)
     with pytest.raises(KeyboardInterrupt):
-        rows_written(monkeypatch, source, 1e-9)
+        rows_written(monkeypatch, source, 3e-7)
     monkeypatch.setattr(DelimitedText, "_index", None)
     with pytest.raises(KeyboardInterrupt):
         rows_written(monkeypatch, source, 1, stop=True)

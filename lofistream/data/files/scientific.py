@@ -1,5 +1,6 @@
 """HDF5 and NetCDF files, through h5py and xarray."""
 
+import threading
 from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,10 +19,12 @@ from lofistream.data.source import LIBRARY_BYTES, ReadCost, Reader, Source
 from lofistream.errors import InputError
 from lofistream.naming import digest
 
+_NETCDF_LOCK = threading.Lock()  # its library cannot even open two files at once
+
 
 class _Sliced(Source):
-    """The file is opened for each read: both libraries take a global lock, and handles do not
-    travel between processes."""
+    """The file is opened for each read: handles do not travel between processes, and one that
+    stayed open would keep the user from writing to the file."""
 
     def __init__(
         self, location: str, stored: str, layout: tuple[Any, Any, Any], name: str, axis: int
@@ -68,12 +71,13 @@ class _Hdf5Array(_Sliced):
 
 
 class _NetcdfArray(_Sliced):
-    def __init__(self, variable: Any, *arguments: Any) -> None:
+    def __init__(self, others: list[str], *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._variable = variable  # lazy, and able to open its file again elsewhere
+        self._others = others  # the file's other variables, whose indexes would be loaded
 
     def _slice(self, index: tuple[slice, ...]) -> np.ndarray:
-        return self._variable[index].to_numpy()
+        with _netcdf(self._location, self._others) as dataset:
+            return dataset.variables[self._stored][index].to_numpy()
 
 
 def hdf5_arrays(location: str) -> Container:
@@ -96,27 +100,33 @@ def hdf5_arrays(location: str) -> Container:
 
 
 def netcdf_arrays(location: str) -> Container:
-    import xarray
-
     optional_library("netCDF4", "netcdf", location)
     if is_url(location):
         raise InputError(f"NetCDF files are read from a file system only. Copy {location} to one.")
-    options: dict[str, Any] = dict.fromkeys(
-        ("mask_and_scale", "decode_times", "decode_timedelta", "cache"), False
-    )
-    with (
-        _naming_damage(location),
-        xarray.open_dataset(location, engine="netcdf4", **options) as dataset,
-    ):
+    with _naming_damage(location), _netcdf(location, []) as dataset:
         variables = {str(name): variable for name, variable in dataset.variables.items()}
     arrays = {}
     for name, v in variables.items():
         layout = v.shape, v.dtype, v.encoding.get("chunksizes")
-        source = partial(_NetcdfArray, v, location, name, layout)
+        source = partial(_NetcdfArray, list(variables.keys() - {name}), location, name, layout)
         arrays[name] = Stored(
             f"{location}/{name}", v.shape, source, tuple(map(str, v.dims)), v.attrs
         )
     return Container.of(location, arrays)
+
+
+@contextmanager
+def _netcdf(location: str, dropped: list[str]) -> Iterator[Any]:
+    import xarray
+
+    raw: dict[str, Any] = dict.fromkeys(
+        ("mask_and_scale", "decode_times", "decode_timedelta"), False
+    )
+    with (
+        _NETCDF_LOCK,
+        xarray.open_dataset(location, engine="netcdf4", drop_variables=dropped, **raw) as dataset,
+    ):
+        yield dataset
 
 
 @contextmanager
