@@ -9,19 +9,25 @@ from typing import Any
 
 from lofistream.data.lease import Lease
 from lofistream.data.places import absolute, is_url
+from lofistream.engine.execution import Execution
 from lofistream.engine.progress import logger
+from lofistream.engine.resources import Resources
 from lofistream.engine.sites.meeting import Meeting
 from lofistream.engine.sites.schedulers import SCHEDULERS
 from lofistream.engine.sites.schedulers.base import OWN_LOG, summarize_states
 from lofistream.engine.sites.schedulers.pbs import SUCCESSOR
 from lofistream.engine.sites.settings import read_site
 from lofistream.errors import ClusterError, InputError
-from lofistream.pipeline.batch.checking import check_request
 from lofistream.pipeline.batch.request import Request
 from lofistream.pipeline.batch.script import REQUEUES, SCRIPT, batch_script, log_name
 from lofistream.pipeline.batch.state import current_id, job_states
-from lofistream.pipeline.drafts import read_pipeline
+from lofistream.pipeline.drafts import Draft, parse_assignment, read_pipeline
 from lofistream.pipeline.folders.folder import RunFolder
+from lofistream.pipeline.fitting.planned import forecast
+from lofistream.pipeline.job import make_job, open_sources
+from lofistream.pipeline.sweeps.grid import asks_for_sweep
+from lofistream.pipeline.sweeps.parts import require_file_system
+from lofistream.pipeline.sweeps.schedule import plan_sweep
 
 
 @dataclass(frozen=True)
@@ -103,12 +109,13 @@ def prepare(
 ) -> Submission:
     """By default a sweep if the pipeline has one. `tasks` makes a job array of it."""
     site, draft = read_site(site_file), read_pipeline(pipeline)
+    typed = dict(map(parse_assignment, assignments))
     if sweep is None:
-        typed = any(text.strip().startswith("sweep.") for text in assignments)
-        sweep = typed or "sweep" in draft.values or bool(tasks)
+        sweep = asks_for_sweep(draft.values, typed) or bool(tasks)
     if tasks and not sweep:
         raise InputError("--array divides a sweep between jobs. Leave out --array or --no-sweep.")
     if tasks:
+        require_file_system(out)
         site = site.model_copy(update={"nodes": 1})
     if site.nodes > 1 and not SCHEDULERS[site.scheduler].launcher:
         raise InputError(
@@ -126,8 +133,19 @@ def prepare(
         scratch and absolute(scratch),
         **budgets,
     )
-    seconds = check_request(request, draft)
+    # Planning finds on the login node what would otherwise fail after hours in the queue.
+    if not sweep:
+        return Submission(request, folder, _planned_seconds(draft, typed, request.resources()))
+    schedule = plan_sweep(draft, typed, request.resources())
     if tasks:  # PBS has no array of one
-        tasks = min(tasks, len(seconds))
+        tasks = min(tasks, len(schedule.points))
         request = replace(request, tasks=tasks if tasks > 1 else None)
-    return Submission(request, folder, sum(seconds) / (tasks or 1))
+    return Submission(request, folder, schedule.seconds / (tasks or 1))
+
+
+def _planned_seconds(draft: Draft, typed: dict[str, Any], resources: Resources) -> float:
+    settings = draft.settings(typed)
+    with Execution(progress=False).runner(start=False) as runner:
+        sources = open_sources(settings, draft.folder)
+        job = make_job(settings, draft.folder, sources, runner, sketch=True)
+        return forecast(job, resources).total.seconds

@@ -44,11 +44,6 @@ class RunFolder:
         self._scratch_name = f"lofistream-{digest(str(self.path))}"
         if scratch:
             self.features = output_path(scratch) / self._scratch_name
-        if kind == "sweep" and (is_url(self.path) or is_url(self.features)):
-            raise InputError(
-                "A sweep's points share their work through file locks, so its --out and --scratch "
-                "must be on a file system. Its data can be anywhere."
-            )
         if not self._is_ours(kind) or self.read("sweep.json" if kind == "run" else "run.json"):
             raise InputError(
                 f"{self.path} already holds something else, which will not be overwritten. "

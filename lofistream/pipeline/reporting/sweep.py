@@ -16,10 +16,10 @@ from lofistream.pipeline.folders.folder import RunFolder
 from lofistream.pipeline.reporting import comparing
 from lofistream.pipeline.reporting.run import ReportedRun
 from lofistream.pipeline.reporting.settings import ReportSettings
+from lofistream.pipeline.sweeps.folder import PointFolder
 from lofistream.pipeline.sweeps.grid import Axis, Grid, PlotSettings
 from lofistream.pipeline.sweeps.heat_map import heat_plot, rank_axes
 from lofistream.pipeline.sweeps.plots import Choice, Roles, curve_plot
-from lofistream.pipeline.sweeps.points import PointFolder
 from lofistream.pipeline.sweeps.quantities import (
     SCORES,
     best_of,

@@ -89,6 +89,15 @@ class Grid:
             yield name, {key: value for a, i in pairs for key, value in a.overrides[i].items()}
 
 
+def asks_for_sweep(values: Mapping[str, Any], typed: Mapping[str, Any]) -> bool:
+    """Whether a pipeline's `values` or its --set overrides have a [sweep]."""
+    return "sweep" in values or len(without_sweep(typed)) < len(typed)
+
+
+def without_sweep(typed: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in typed.items() if not key.startswith("sweep.")}
+
+
 def read_grid(table: Any, typed: Mapping[str, Any], origin: str) -> Grid:
     """`typed` holds the --set overrides, of which those under "sweep." change the table."""
     if not isinstance(table, dict | None):

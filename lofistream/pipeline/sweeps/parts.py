@@ -5,8 +5,17 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from lofistream.data.places import is_url
 from lofistream.errors import InputError
 from lofistream.pipeline.sweeps.points import Point
+
+
+def require_file_system(out: object) -> None:
+    if is_url(out):
+        raise InputError(
+            "The parts of a sweep share their work through file locks, so --out must be on a file "
+            "system. Give such a folder, or run the sweep whole."
+        )
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ import xarray
 from matplotlib import colormaps
 from matplotlib.lines import Line2D
 
+from lofistream.data.places import new_file
 from lofistream.errors import InputError
 from lofistream.pipeline.figures.canvas import (
     COLOURS,
@@ -88,7 +89,8 @@ def plot_results(results: xarray.Dataset, grid: Grid, path: Path) -> None:
         ax.set_title(_describe(panel), fontsize=10)
     if entries := _entries(plot):
         plot.legend(entries.values(), entries, loc="outside right upper", frameon=False, fontsize=9)
-    plot.done("", "").savefig(path, dpi=120)
+    with new_file(path) as file:
+        plot.done("", "").savefig(file, format="png", dpi=120)
 
 
 def curve_plot(results: xarray.Dataset, roles: Roles, name: str, panel: Choice) -> Plot:

@@ -3,14 +3,11 @@
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
-
-import locket
 
 from lofistream.data.generators.base import Generated, Recipe
 from lofistream.engine.runner import Runner
@@ -23,30 +20,8 @@ from lofistream.pipeline.folders.stages import spectrum_name, stage_names
 from lofistream.pipeline.forecast import Forecast
 from lofistream.pipeline.job import Job, make_job, open_sources
 from lofistream.pipeline.run import checked_job, run_job
-from lofistream.pipeline.sweeps.grid import Grid
-
-
-class PointFolder(RunFolder):
-    """A run folder whose stages and features lie in the sweep's, for every point to use."""
-
-    shared = True
-
-    def __init__(self, sweep: RunFolder, name: str) -> None:
-        super().__init__(sweep.path / "points" / name)
-        self.models, self.features, self.locks = sweep.models, sweep.features, sweep.path / "locks"
-        self.checkpoints = sweep.checkpoints
-
-    def claim(self, path: Path) -> AbstractContextManager[Any]:
-        """Waits while another point makes `path`."""
-        self.locks.mkdir(exist_ok=True)
-        return locket.lock_file(self.locks / path.name)
-
-
-def taking_turns(sweep: RunFolder) -> AbstractContextManager[Any]:
-    """Waits while another part of the sweep changes what they all share."""
-    # First, since it shows a part that starts at this moment that the folder is ours.
-    sweep.checkpoints.mkdir(parents=True, exist_ok=True)
-    return locket.lock_file(sweep.path / ".lofistream-parts")
+from lofistream.pipeline.sweeps.folder import PointFolder
+from lofistream.pipeline.sweeps.grid import Grid, without_sweep
 
 
 @dataclass(frozen=True)
@@ -107,30 +82,43 @@ def naming(description: str) -> Iterator[None]:
         raise InputError(f"At {description}: {error}") from None
 
 
-def make_points(draft: Draft, grid: Grid, typed: Mapping[str, Any], runner: Runner) -> list[Point]:
-    """In the grid's order. Each data set is opened and scanned once."""
+def make_points(
+    draft: Draft, grid: Grid, typed: Mapping[str, Any], runner: Runner, *, sketch: bool = False
+) -> list[Point]:
+    """In the grid's order. Each data set is opened and scanned once. A `sketch` is only good for
+    planning, and reads no x."""
     pipelines = []
     for description, swept in grid.points():
         with naming(description):
-            pipelines.append((description, draft.settings(typed, swept)))
+            pipelines.append((description, draft.settings(without_sweep(typed), swept)))
     opened: dict[str, tuple[Job, tuple[str, str]]] = {}
     points = []
     for description, pipeline in pipelines:
         data = pipeline.data
         generated = isinstance(data.train, Recipe) or isinstance(data.test, Recipe)
-        seeded = generated or data.rows or data.test_fraction
+        seeded = not sketch and (generated or data.rows or data.test_fraction)
         seeds = [pipeline.stream_seed(stream) for stream in ("teacher", "rows") if seeded]
         with naming(description):
             if (key := digest(data.model_dump(mode="json"), seeds)) not in opened:
-                sources = open_sources(pipeline, draft.folder, runner)
-                job = checked_job(make_job(pipeline, draft.folder, sources, runner), runner)
-                test = job.sources.get("test")
-                opened[key] = job, (job.train().fingerprint(), test.fingerprint() if test else "")
+                sources = open_sources(pipeline, draft.folder, None if sketch else runner)
+                job = make_job(pipeline, draft.folder, sources, runner, sketch=sketch)
+                opened[key] = (job, (key, "")) if sketch else _checked(job, runner)
             job, fingerprints = opened[key]
             points.append(Point(description, job.with_settings(pipeline), fingerprints))
     for index in range(max(len(point.job.layers) for point in points)):
         _share_solves(points, index)
     return points
+
+
+def distinct(points: list[Point]) -> list[Point]:
+    """Several places in the grid may come to the same settings."""
+    return list({point.name: point for point in points}.values())
+
+
+def _checked(job: Job, runner: Runner) -> tuple[Job, tuple[str, str]]:
+    job = checked_job(job, runner)
+    test = job.sources.get("test")
+    return job, (job.train().fingerprint(), test.fingerprint() if test else "")
 
 
 def _share_solves(points: list[Point], index: int) -> None:

@@ -9,10 +9,11 @@ import numpy as np
 import xarray
 
 from lofistream.data.csv_output import as_text
+from lofistream.data.places import put
 from lofistream.data.writing import new_store
 from lofistream.pipeline.sweeps.grid import Grid
 
-OUTPUTS = ("results.csv", "plot.png")
+OUTPUTS = ("results.zarr", "results.csv", "plot.png")
 _MEASURED = ("train", "test", "estimator", "theory", "layers", "correction", "readout", "seconds")
 _TABLED_DIRECTIONS = 8
 
@@ -62,7 +63,7 @@ def write_results(results: xarray.Dataset, folder: Path) -> None:
                 table[f"{name}.{index}"] = values.isel(direction=index)
     frame = table.to_dataframe(results["converged"].dims).reset_index().dropna(axis=1, how="all")
     frame["warnings"] = frame["warnings"].str.replace("\n", " ")
-    frame.map(as_text).to_csv(folder / "results.csv", index=False, float_format="%.9g")
+    put(folder / "results.csv", frame.map(as_text).to_csv(index=False, float_format="%.9g"))
 
 
 def _numbers(node: Any, key: str = "") -> Iterator[tuple[str, Any]]:
@@ -80,7 +81,7 @@ def _list_axis(key: str) -> str:
 
 
 def _converged(result: dict[str, Any]) -> bool:
-    parts = (result.get("estimator", {}), *result["layers"])
+    parts = (result.get("estimator", {}), *result["layers"], result.get("readout") or {})
     return all(part.get("converged", True) for part in parts)
 
 

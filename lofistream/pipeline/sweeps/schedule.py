@@ -1,0 +1,104 @@
+"""Which of a sweep's points run side by side, in what order, and for how long."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Self
+
+from lofistream.engine.execution import Execution
+from lofistream.engine.resources import Resources
+from lofistream.errors import BudgetError
+from lofistream.naming import digest
+from lofistream.pipeline.drafts import Draft
+from lofistream.pipeline.fitting.planned import forecast
+from lofistream.pipeline.forecast import Forecast
+from lofistream.pipeline.sweeps.grid import read_grid
+from lofistream.pipeline.sweeps.points import Point, distinct, make_points, naming
+
+_ALWAYS_SMALL_SECONDS = 20
+Planned = tuple[Point, Forecast]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    small: list[Planned]  # side by side, one to a slot
+    large: list[Planned]  # one at a time, on everything
+    slots: int
+
+    @classmethod
+    def of(
+        cls,
+        points: Iterable[Point],
+        resources: Resources,
+        *,
+        side_by_side: bool = True,
+        plan: Callable[[Point, Resources], Forecast] = lambda p, given: forecast(p.job, given),
+    ) -> Self:
+        """A point is small if it fits one slot, and would not leave the other slots waiting."""
+        slots, one = resources.slots()
+        # The highest ranks first, so that one too high is refused in its own point's name.
+        points = sorted(points, key=_total_rank, reverse=True)
+        alone = {}
+        for point in points if side_by_side and slots > 1 and len(points) > 1 else ():
+            with naming(point.description), suppress(BudgetError):
+                alone[point.name] = plan(point, one)
+        fair = 1.2 * sum(planned.nominal_seconds for planned in alone.values()) / slots
+        small, large = [], []
+        for point in points:
+            planned = alone.get(point.name)
+            if planned and planned.nominal_seconds <= max(fair, _ALWAYS_SMALL_SECONDS):
+                small.append((point, planned))
+            else:
+                with naming(point.description):
+                    large.append((point, plan(point, resources)))
+        return cls(_interleaved(small, slots), _interleaved(large, 1), slots)
+
+    @property
+    def points(self) -> list[Point]:
+        return [point for point, _ in self.large + self.small]
+
+    @property
+    def small_seconds(self) -> list[float]:
+        """What each small point adds to the time on the clock."""
+        return [p.nominal_seconds / min(self.slots, len(self.small)) for _, p in self.small]
+
+    @property
+    def seconds(self) -> float:
+        return sum(self.small_seconds) + sum(planned.nominal_seconds for _, planned in self.large)
+
+
+def plan_sweep(draft: Draft, typed: Mapping[str, Any], resources: Resources) -> Schedule:
+    """What `sweep` would do in an empty folder, without reading x."""
+    known: dict[tuple[str, bool], Forecast] = {}
+
+    def plan(point: Point, given: Resources) -> Forecast:
+        """Seeds change no size."""
+        sizes = point.job.pipeline.model_dump(mode="json", exclude={"seed", "seeds"})
+        if (key := (digest(sizes), given is resources)) not in known:
+            known[key] = forecast(point.job, given)
+        return known[key]
+
+    grid = read_grid(draft.values.get("sweep"), typed, draft.origin)
+    with Execution(progress=False).runner(start=False) as runner:
+        points = make_points(draft, grid, typed, runner, sketch=True)
+        return Schedule.of(distinct(points), resources, plan=plan)
+
+
+def _total_rank(point: Point) -> int:
+    return sum(layer.rank for layer in point.job.pipeline.layers if isinstance(layer.rank, int))
+
+
+def _interleaved(points: list[Planned], slots: int) -> list[Planned]:
+    """Long families first, and one family for each slot at a time: points of one family wait for
+    each other's solve, and its feature stores stay until the last of them is done."""
+    families = defaultdict(list)
+    for point, planned in points:
+        families[point.family].append((point, planned))
+    longest = sorted(families.values(), key=lambda family: -max(p.nominal_seconds for _, p in family))
+    places = {
+        (index // slots, turn, index): member
+        for index, family in enumerate(longest)
+        for turn, member in enumerate(family)
+    }
+    return [places[place] for place in sorted(places)]
