@@ -33,7 +33,10 @@ import click
 @click.option("--memory", metavar="SIZE", help="As for run. [default: from the site's memory]")
 @click.option("--device-memory", metavar="SIZE", help="Budget of each GPU.")
 def submit(pipeline: str, site: str, out: str, dry_run: bool, **options: Any) -> None:
-    """Run a pipeline as a batch job, which requeues itself until it is done."""
+    """Run a pipeline or a sweep as a batch job.
+
+    It is planned first, and the job requeues itself until it is done.
+    """
     from lofistream.engine.sites.schedulers import SCHEDULERS
     from lofistream.engine.sites.shell import quote
     from lofistream.errors import format_seconds

@@ -143,13 +143,18 @@ def plan(
 ) -> None:
     """Show a run's passes, memory, disk and time, without reading x."""
     started = time.monotonic()
-    from lofistream.pipeline.drafts import parse_assignment
+    from lofistream.pipeline.drafts import parse_assignment, read_pipeline
     from lofistream.pipeline.run import plan as planned
+    from lofistream.pipeline.sweeps.grid import asks_for_sweep, without_sweep
 
     importing = _PYTHON_SECONDS + time.monotonic() - started  # which a run does too
-    forecast = planned(pipeline, set=dict(map(parse_assignment, assignments)), **where)
-    forecast = forecast.after(importing)
+    draft, typed = read_pipeline(pipeline), dict(map(parse_assignment, assignments))
+    forecast = planned(pipeline, set=without_sweep(typed), **where).after(importing)
     click.echo(json.dumps(forecast.as_json(), indent=2) if as_json else repr(forecast))
+    if asks_for_sweep(draft.values, typed) and not as_json:
+        from lofistream.pipeline.sweeps.schedule import describe_sweep_plan
+
+        click.echo(describe_sweep_plan(draft, typed, forecast))
 
 
 @main.command()

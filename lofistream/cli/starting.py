@@ -9,7 +9,10 @@ import click
 @click.command()
 @click.argument("folder", metavar="[DIR]", default=".")
 def init(folder: str) -> None:
-    """Write a commented pipeline, and the example pipelines, recipes and site files."""
+    """Write a commented pipeline to start from, and the examples.
+
+    They are pipelines, data recipes and site files. No file is replaced.
+    """
     from lofistream.pipeline import starting
 
     written = starting.init(folder)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -12,7 +13,7 @@ import pytest
 
 from lofistream.engine.sites.jobqueue import make_cluster
 from lofistream.engine.sites.settings import read_site
-from lofistream.pipeline.batch import job_state
+from lofistream.pipeline.batch.state import job_state
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 AWKWARD = "a b'c\"d $HOME `touch ran` $(touch ran) %j \\ é\n#$ -l x\n#SBATCH --hold"
@@ -77,7 +78,8 @@ def script(site, cli):
 
 @pytest.mark.parametrize("name", ["slurm-cpu", "slurm-gpu", "pbs", "lsf"])
 def test_every_example_site_gives_valid_bash(name, cli):
-    path = DEPLOY / f"{name}.toml"
+    text = (DEPLOY / f"{name}.toml").read_text()
+    (path := Path("site.toml")).write_text(re.sub(r"(?m)^# (?=\w+ = )", "", text))  # all its lines
     printed = cli("submit", "p.toml", "--site", path, "--out", "out", "--dry-run").stdout
     assert "  module load python/3.11\n" in printed
     assert "my-project" in "".join(directives(printed))
@@ -177,6 +179,7 @@ def test_with_no_signal_and_a_run_that_will_not_stop_the_job_still_requeues_in_t
             "At layers.0.width = 100000",
         ),
         (("--array", "2"), {}, "nothing to sweep"),
+        (("--array", "2", "--out", "memory://out"), {}, "must be on a file system"),
         (("--scratch", "s3://me:hunter2@bucket/x"), {}, "password"),
         (("--set", "data.train=https://me:hunter2@localhost/x"), {}, "password"),
         ((), {"scheduler": "sge", "nodes": 2}, "can have only one node"),
@@ -192,6 +195,16 @@ def test_what_could_not_run_is_refused_before_anything_is_written(
     assert message in refused.stderr
     assert "hunter2" not in refused.output
     assert not (project / "out").exists()
+
+
+def test_plan_and_submit_time_a_whole_sweep_alike(site, cli):
+    sweep = ("p.toml", "--set", "sweep.seeds=30", "--set", "data.train.rows=10_000_000")
+    planned = cli("plan", *sweep, "--cluster", site(nodes=2)).stdout
+    submitted = cli("submit", *sweep, "--site", "site.toml", "--out", "out", "--dry-run").stderr
+    time = re.search(r"The sweep has 30 point\(s\), and is (planned for .*)", planned)[1]
+    assert time in submitted
+    refused = cli("plan", "p.toml", "--set", "sweep.grid.layers.0.rank=[1,99]")
+    assert (refused.exit_code, "refused. At layers.0.rank = 99" in refused.stdout) == (0, True)
 
 
 def test_a_jobs_state_is_one_line_even_where_its_scheduler_is_absent(project, monkeypatch):

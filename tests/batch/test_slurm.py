@@ -2,6 +2,7 @@
 
 import ipaddress
 import json
+import logging
 import os
 import re
 import signal
@@ -22,7 +23,7 @@ from distributed import Client, Security
 import lofistream
 from lofistream import Execution
 from lofistream.errors import ClusterError
-from lofistream.pipeline.batch import job_state
+from lofistream.pipeline.batch.state import job_state
 
 pytestmark = pytest.mark.usefixtures("_slurm")
 AWKWARD = "a b'c\"d $(touch ran) %j\n#SBATCH --hold"
@@ -149,6 +150,7 @@ def test_workers_come_through_dask_jobqueue_and_keep_to_their_allocation(site, p
         return {c.laddr for c in psutil.Process().net_connections() if c.status == "LISTEN"}
 
     expected, before = lofistream.run("p.toml", "here").result, own()
+    level = logging.getLogger("distributed.batched").level
     where = site(**TWO_NODES, shared_folder=AWKWARD, node_scratch=str(project / "local"))
     with Execution(cluster=where).runner() as runner:
         client = runner._client
@@ -162,6 +164,7 @@ def test_workers_come_through_dask_jobqueue_and_keep_to_their_allocation(site, p
             Client(client.scheduler.address, security=Security.temporary(), timeout=1)
         found = lofistream.run("p.toml", "there", client=client).result
     assert found["test"]["mse"] == pytest.approx(expected["test"]["mse"], rel=1e-4)
+    assert logging.getLogger("distributed.batched").level == level
     until(lambda: not listeners(jobs) and not list((project / "local").iterdir()))
     assert not [*keys_in(project), *project.rglob("ran")]
     assert len(list((project / AWKWARD).glob("*/node-*.log"))) == 2
@@ -245,6 +248,7 @@ def test_gpu_nodes_without_a_usable_gpu_say_so_and_never_use_the_cpu(site, cli, 
     log = (project / "out/batch/job.log").read_text()
     assert re.search(r"No worker joined\. 2 node\(s\) failed\. n1: .*GPU", log)
     assert not (project / "out/result.json").exists()
+    assert f"job.log, which ends: {log.splitlines()[-1]}" in cli("status", "out").stdout
 
 
 def test_a_sweep_goes_as_a_job_array_in_which_one_task_is_requeued(site, cli, project):

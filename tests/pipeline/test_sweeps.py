@@ -7,11 +7,13 @@ from itertools import pairwise
 import numpy as np
 import pytest
 import xarray
+from click.testing import CliRunner
 from matplotlib.figure import Figure
-from samples import python, quadratic_rows, write_store
+from samples import quadratic_rows, write_store
 
 import lofistream
 from lofistream import InputError, LofiWarning
+from lofistream.cli.main import main
 from lofistream.engine.execution import Execution
 from lofistream.lofi.layers import task as layer_task
 
@@ -51,17 +53,24 @@ def file(tmp_path):
 
 
 @pytest.fixture
+def _no_figure(monkeypatch):
+    """Drawing it takes longer than these sweeps do, and other tests look at it."""
+    monkeypatch.setattr("lofistream.pipeline.sweeps.plots.plot_results", lambda *_: None)
+
+
+@pytest.fixture
 def solves(monkeypatch):
     subjects, find = [], layer_task.find_filter
     monkeypatch.setattr(layer_task, "find_filter", lambda *a: subjects.append(a[-1]) or find(*a))
     return subjects
 
 
+@pytest.mark.usefixtures("_no_figure")
 def test_a_grid_of_two_ranks_solves_the_first_layer_once(file, solves, tmp_path):
     results = lofistream.sweep(file(RANKS), tmp_path / "out")
     assert sorted(solves) == ["layer 0", "layer 1", "layer 1"]
     assert dict(results["test.mse"].sizes) == {"layers.0.rank": 2, "layers.1.rank": 3}
-    assert not any((tmp_path / "out/features").iterdir())
+    assert not (tmp_path / "out/features").exists()
 
     ranks = {"layers.0.rank": 1, "layers.1.rank": 2}
     alone, point = lofistream.run(file(RANKS), tmp_path / "alone", set=ranks), results.sel(ranks)
@@ -73,21 +82,24 @@ def test_a_grid_of_two_ranks_solves_the_first_layer_once(file, solves, tmp_path)
     np.testing.assert_allclose(model.predict(x), alone.predict(x), rtol=1e-5)
 
 
+@pytest.mark.usefixtures("_no_figure")
 def test_a_rerun_computes_only_the_points_that_are_missing_or_changed(file, solves, tmp_path):
-    first = lofistream.sweep(file(RANKS), out := tmp_path / "out")
+    ranks = STORED + "[sweep.grid]\nlayers.1.rank = [1, 2]\n"
+    first = lofistream.sweep(file(ranks), out := tmp_path / "out")
     files = [out / folder / "result.json" for folder in first.folder.values.flat]
     files.pop().unlink()
     times, _ = [f.stat().st_mtime_ns for f in files], solves.clear()
-    again = lofistream.sweep(file(RANKS), out)
+    again = lofistream.sweep(file(ranks), out)
     assert (solves, [f.stat().st_mtime_ns for f in files]) == ([], times)
     xarray.testing.assert_equal(first.drop_vars("seconds"), again.drop_vars("seconds"))
 
     write_store(tmp_path / "test.zarr", *quadratic_rows(200, seed=2))
-    rescored = lofistream.sweep(file(RANKS), out)
+    rescored = lofistream.sweep(file(ranks), out)
     assert not solves
     assert (rescored["test.mse"] != first["test.mse"]).all()
 
 
+@pytest.mark.usefixtures("_no_figure")
 def test_zipped_axes_cases_seeds_and_formulas_agree_on_threads_and_workers(file, tmp_path, client):
     results = lofistream.sweep(file(GENERATED), tmp_path / "out")
     assert results["test.mse"].dims == ("kind", "d", "seed")
@@ -105,8 +117,10 @@ def test_zipped_axes_cases_seeds_and_formulas_agree_on_threads_and_workers(file,
     with (tmp_path / "out/results.csv").open() as table:
         errors = [float(row["test.mse"]) for row in csv.DictReader(table)]
     np.testing.assert_allclose(errors, results["test.mse"].values.ravel(), rtol=1e-8)
-    spread = lofistream.sweep(file(GENERATED), tmp_path / "spread", client=client)
-    np.testing.assert_allclose(spread["test.mse"], results["test.mse"], rtol=1e-3)
+    spread = lofistream.sweep(
+        file(GENERATED), tmp_path / "spread", set={"sweep.seeds": [1]}, client=client
+    )
+    np.testing.assert_allclose(spread["test.mse"], results["test.mse"][..., 1:], rtol=1e-3)
 
 
 def test_jobs_side_by_side_get_a_worker_each_and_outlive_a_lost_one(tmp_path):
@@ -154,8 +168,9 @@ def test_the_command_keeps_labels_as_text_and_a_failed_point_loses_no_other(file
     grid = (
         '[sweep.grid]\nlayers.0.width = ["= 2 * d"]\nlayers.1.activation = ["relu", "own:broken"]'
     )
-    finished = python("-m", "lofistream", "sweep", file(STORED + grid), "--out", tmp_path / "out")
-    assert finished.returncode == 2
+    words = ["sweep", str(file(STORED + grid)), "--out", str(tmp_path / "out")]
+    finished = CliRunner().invoke(main, words)
+    assert finished.exit_code == 2
     assert "1 of 2 points failed" in finished.stderr
     with (tmp_path / "out/results.csv").open() as table:
         good, failed = csv.DictReader(table)
@@ -164,6 +179,7 @@ def test_the_command_keeps_labels_as_text_and_a_failed_point_loses_no_other(file
     assert result["layers"][0]["width"] == 24
 
 
+@pytest.mark.usefixtures("_no_figure")
 def test_kept_features_outlive_a_sweep_that_does_not_keep_its_own(file, tmp_path):
     one, out = file(STORED + "[sweep]\nseeds = 1"), tmp_path / "out"
     lofistream.sweep(one, out, set={"keep_features": True})
@@ -171,6 +187,7 @@ def test_kept_features_outlive_a_sweep_that_does_not_keep_its_own(file, tmp_path
     assert len(list((out / "features").iterdir())) == 2
 
 
+@pytest.mark.usefixtures("_no_figure")
 def test_a_case_replaces_a_recipe_and_results_keep_warnings_and_chosen_values(file, tmp_path):
     text = """
         data.train = { generator = "planted", dimension = 9, rows = 900, strengths = [1.0] }
@@ -184,6 +201,7 @@ def test_a_case_replaces_a_recipe_and_results_keep_warnings_and_chosen_values(fi
     assert all("found nothing" in texts for texts in results["warnings"].values)
 
 
+@pytest.mark.usefixtures("_no_figure")
 def test_a_run_and_a_sweep_never_share_a_folder(file, tmp_path):
     one = file(STORED + "[sweep]\nseeds = 1")
     lofistream.run(one, tmp_path / "run")

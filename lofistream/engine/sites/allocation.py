@@ -22,15 +22,10 @@ def allocation_workers(meeting: Meeting, progress: Progress) -> Iterator[Client]
     def states() -> list[JobState]:
         return [] if meeting.nodes_ended() else [JobState("running", "running")] * sizing.nodes
 
-    with (
-        dask.config.set(OWN_CLUSTER),
-        SpecCluster(
-            scheduler={"cls": Scheduler, "options": options},
-            security=security,
-            silence_logs=logging.CRITICAL,
-        ) as cluster,
-        hosting(cluster, meeting) as client,
-    ):
-        logs = "The nodes' own messages are in this log."
-        await_nodes(client, meeting, states, progress, queue_wait=0, logs=logs)
-        yield client
+    with dask.config.set(OWN_CLUSTER):
+        scheduler = {"cls": Scheduler, "options": options}
+        cluster = SpecCluster(scheduler=scheduler, security=security, silence_logs=logging.CRITICAL)
+        with hosting(cluster, meeting) as client:
+            logs = "The nodes' own messages are in this log."
+            await_nodes(client, meeting, states, progress, queue_wait=0, logs=logs)
+            yield client

@@ -40,8 +40,7 @@ def queued_workers(site: Site, progress: Progress) -> Iterator[Client]:
     with (
         _unwinding_on_signals(),
         dask.config.set(OWN_CLUSTER),
-        make_cluster(site, meeting.folder) as cluster,
-        hosting(cluster, meeting) as client,
+        hosting(cluster := make_cluster(site, meeting.folder), meeting) as client,
     ):
         ids = _submit(cluster, site)
         progress.note(f"submitted {len(ids)} job(s); their logs go to {meeting.folder}")

@@ -4,7 +4,7 @@ import logging
 import socket
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -41,15 +41,19 @@ def _own_address() -> str:
 
 @contextmanager
 def hosting(cluster: Any, meeting: Meeting) -> Iterator[Client]:
-    """A client of `cluster`, whose key is on offer to the nodes meanwhile."""
-    with Client(cluster, set_as_default=False, direct_to_workers=True) as client:
+    """A client of `cluster`, whose key is on offer to the nodes meanwhile. It closes both."""
+    batched = logging.getLogger("distributed.batched")
+    with ExitStack() as stack:
+        stack.callback(batched.setLevel, batched.level)
+        stack.enter_context(cluster)
+        client = stack.enter_context(Client(cluster, set_as_default=False, direct_to_workers=True))
         try:
             meeting.offer_key(cluster.scheduler_address, cluster.security)
             yield client
         finally:
             meeting.withdraw_key()
             # The scheduler and its workers report each other's end with tracebacks.
-            logging.getLogger("distributed.batched").setLevel(logging.WARNING)
+            batched.setLevel(logging.WARNING)
             for nanny in (False, True):
                 hush = partial(client.run, logging.disable, nanny=nanny, on_error="ignore")
                 with suppress(OSError):  # a timeout too: a node may be out of reach

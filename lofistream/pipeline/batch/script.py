@@ -75,7 +75,8 @@ def batch_script(request: Request) -> str:
         "\n".join([shebang(site), *scheduler.header(site, request.name, request.tasks), ""]),
         "set -e\nwarned=0\ntrap 'warned=1' USR1\n"
         f"batch={quote(request.batch_folder)}\n"
-        f'exec >>"$batch/{log_name(task)}" 2>&1\n',
+        f'exec >>"$batch/{log_name(task)}" 2>&1\n'
+        f'echo "== Job ${scheduler.id_variable} starts on $HOSTNAME at $(date)"\n',
         f"{prepare_function(site)}\nprepare\n",
         nodes * (site.nodes > 1),
         f"{_command(request, task)} </dev/null &\n"

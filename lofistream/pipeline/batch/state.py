@@ -22,6 +22,17 @@ def job_state(record: dict[str, Any]) -> str:
     return f"{job}: {summarize_states(states) or 'no longer in the queue'}"
 
 
+def last_logged(record: dict[str, Any]) -> str:
+    """Where the job's log is and how it ends, which is why a job that failed did."""
+    pattern = "task-*.log" if record["tasks"] else Path(record["log"]).name
+    logs = list(Path(record["batch_folder"]).glob(pattern))
+    if not logs:
+        return f"{record['log']} (not yet written)"
+    newest = max(logs, key=lambda log: log.stat().st_mtime)
+    last = newest.read_text(errors="replace").strip().rpartition("\n")[2]
+    return f"{newest}, which ends: {last}"
+
+
 def job_states(record: dict[str, Any]) -> list[JobState]:
     return SCHEDULERS[record["scheduler"]].states(record["name"], [current_id(record)])
 

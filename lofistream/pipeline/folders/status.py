@@ -20,9 +20,11 @@ def status(location: str | Path) -> dict[str, str]:
     result = folder.read("result.json") or (sweep and finished_mark(folder.path / "results.zarr"))
     facts = {"state": _state(report, bool(result), bool(run or sweep))}
     if job := folder.read("job.json"):
-        from lofistream.pipeline.batch import job_state  # and Dask with it
+        from lofistream.pipeline.batch.state import job_state, last_logged  # and Dask
 
         facts["job"] = job_state(job)
+        if job.get("id") and not result:
+            facts["log"] = last_logged(job)
     if run:
         stages = stage_names(run["inputs"])
         done = [s.partition("-")[0] for s in stages if finished_mark(folder.record(s))]

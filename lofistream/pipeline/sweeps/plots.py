@@ -11,7 +11,6 @@ import xarray
 from matplotlib import colormaps
 from matplotlib.lines import Line2D
 
-from lofistream.data.places import new_file
 from lofistream.errors import InputError
 from lofistream.pipeline.figures.canvas import (
     COLOURS,
@@ -89,7 +88,7 @@ def plot_results(results: xarray.Dataset, grid: Grid, path: Path) -> None:
         ax.set_title(_describe(panel), fontsize=10)
     if entries := _entries(plot):
         plot.legend(entries.values(), entries, loc="outside right upper", frameon=False, fontsize=9)
-    with new_file(path) as file:
+    with path.open("wb") as file:
         plot.done("", "").savefig(file, format="png", dpi=120)
 
 

@@ -3,12 +3,12 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from lofistream.engine.execution import Execution
 from lofistream.engine.resources import Resources
-from lofistream.errors import BudgetError
+from lofistream.errors import BudgetError, InputError, format_seconds
 from lofistream.naming import digest
 from lofistream.pipeline.drafts import Draft
 from lofistream.pipeline.fitting.planned import forecast
@@ -83,6 +83,16 @@ def plan_sweep(draft: Draft, typed: Mapping[str, Any], resources: Resources) -> 
     with Execution(progress=False).runner(start=False) as runner:
         points = make_points(draft, grid, typed, runner, sketch=True)
         return Schedule.of(distinct(points), resources, plan=plan)
+
+
+def describe_sweep_plan(draft: Draft, typed: Mapping[str, Any], resources: Resources) -> str:
+    """To follow the plan of the pipeline itself, which holds whatever is wrong with its sweep."""
+    try:
+        schedule = plan_sweep(draft, typed, replace(resources, held=0))  # by that run's model
+    except InputError as error:
+        return f"That is one run. Its sweep would be refused. {error}"
+    count, time = len(schedule.points), format_seconds(schedule.seconds)
+    return f"That is one run. The sweep has {count:,} point(s), and is planned for {time}."
 
 
 def _total_rank(point: Point) -> int:

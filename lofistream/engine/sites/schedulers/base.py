@@ -82,8 +82,10 @@ class Scheduler(ABC):
         return found[1]
 
     def refusal(self, answer: str) -> InputError:
+        lines = (line.removeprefix(f"{self.submitter}: error:") for line in answer.splitlines())
+        reasons = "; ".join(filter(None, (line.strip().rstrip(".") for line in lines)))
         return InputError(
-            f"{self.title} refused the job: {' '.join(answer.split()).rstrip('.')}. "
+            f"{self.title} refused the job: {reasons}. "
             "Check the site file's account, queue, time and sizes."
         )
 
