@@ -23,8 +23,8 @@ PAGES = {
     str(path.relative_to(ROOT)): path.read_text()
     for path in [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 }
-# Their commands are run too. Those of other pages need a cluster, a GPU or the reader's files.
-WALKTHROUGHS = ("docs/tutorial.md",)
+# Its commands are run too. Those of other pages need a cluster, a GPU or the reader's files.
+TUTORIAL = "docs/tutorial.md"
 generate = SimpleNamespace(**runpy.run_path(str(ROOT / "docs/generate.py")))
 
 
@@ -42,12 +42,12 @@ def commands(text):
     return list(filter(None, (shlex.split(line, comments=True) for line in lines)))
 
 
-@pytest.mark.parametrize("page", sorted({*pages_with("python"), *WALKTHROUGHS} & set(PAGES)))
+@pytest.mark.parametrize("page", pages_with("python"))
 def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
     """A TOML block whose first line is `# NAME.toml` is saved under that name."""
     monkeypatch.chdir(tmp_path)
     names = {}
-    for language, text in blocks(page, "python", "toml", *["sh"] * (page in WALKTHROUGHS)):
+    for language, text in blocks(page, "python", "toml", *["sh"] * (page == TUTORIAL)):
         if language == "python":
             (script := tmp_path / "example.py").write_text(text)
             with warnings.catch_warnings(action="error", category=UserWarning):

@@ -140,14 +140,3 @@ def test_mistakes_get_one_line_that_holds_no_secret(gate, monkeypatch, tmp_path)
     refused = python("-m", "lofistream", "verify", DATA)
     assert (refused.returncode, len(refused.stderr.splitlines())) == (2, 1), refused.stderr
     assert "wrong-secret" not in refused.stderr
-
-
-def test_a_sweep_keeps_its_points_and_results_in_the_store(gate, tmp_path):
-    (file := tmp_path / "p.toml").write_text(
-        f'data.train = "{DATA}"\nlayers = [{{ rank = 1 }}]\nsweep.grid.layers.0.rank = [1, 2]'
-    )
-    results = lofistream.sweep(file, out := "s3://bucket/sweep")
-    assert status(out)["points"].startswith("2 of 2 done")
-    assert (place(out) / "plot.png").read_bytes()[1:4] == b"PNG"
-    assert len((place(out) / "results.csv").read_text().splitlines()) == 3
-    assert lofistream.load(f"{out}/{results.folder[1].item()}").layers[0].vectors.shape == (40, 2)

@@ -14,6 +14,7 @@ from samples import quadratic_rows, write_store
 import lofistream
 from lofistream import InputError, LofiWarning
 from lofistream.cli.main import main
+from lofistream.data.places import place
 from lofistream.engine.execution import Execution
 from lofistream.lofi.layers import task as layer_task
 
@@ -161,6 +162,15 @@ def test_the_plot_has_standard_errors_and_marks_unconverged_points(file, tmp_pat
     assert [
         line.get_xdata().tolist() for line in ax.lines if line.get_label() == "not converged"
     ] == [[2]]
+
+
+def test_a_sweep_keeps_its_points_and_results_at_a_url(file, solves, tmp_path):
+    ranks, out = STORED + "sweep.grid.layers.1.rank = [1, 2]", f"memory://{tmp_path.name}/out"
+    results = lofistream.sweep(file(ranks), out)
+    assert sorted(solves) == ["layer 0", "layer 1"]
+    assert (place(out) / "plot.png").read_bytes()[1:4] == b"PNG"
+    assert len((place(out) / "results.csv").read_text().splitlines()) == 3
+    assert lofistream.load(f"{out}/{results.folder[1].item()}").layers[1].vectors.shape == (30, 2)
 
 
 def test_the_command_keeps_labels_as_text_and_a_failed_point_loses_no_other(file, tmp_path):
