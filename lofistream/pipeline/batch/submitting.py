@@ -22,8 +22,8 @@ from lofistream.pipeline.batch.request import Request
 from lofistream.pipeline.batch.script import REQUEUES, SCRIPT, batch_script, log_name
 from lofistream.pipeline.batch.state import current_id, job_states
 from lofistream.pipeline.drafts import Draft, parse_assignment, read_pipeline
-from lofistream.pipeline.folders.folder import RunFolder
 from lofistream.pipeline.fitting.planned import forecast
+from lofistream.pipeline.folders.folder import RunFolder
 from lofistream.pipeline.job import make_job, open_sources
 from lofistream.pipeline.sweeps.grid import asks_for_sweep
 from lofistream.pipeline.sweeps.parts import require_file_system
@@ -140,7 +140,7 @@ def prepare(
     if tasks:  # PBS has no array of one
         tasks = min(tasks, len(schedule.points))
         request = replace(request, tasks=tasks if tasks > 1 else None)
-    return Submission(request, folder, schedule.seconds / (tasks or 1))
+    return Submission(request, folder, schedule.seconds() / (tasks or 1))
 
 
 def _planned_seconds(draft: Draft, typed: dict[str, Any], resources: Resources) -> float:

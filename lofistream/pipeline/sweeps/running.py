@@ -112,9 +112,9 @@ class _Sweep:
         progress.note(
             f"{total} points: {total - len(left)} done already, {len(schedule.small)} side by "
             f"side, {len(schedule.large)} one at a time; planned for "
-            f"{format_seconds(schedule.seconds)}"
+            f"{format_seconds(schedule.seconds())}"
         )
-        progress.expect(schedule.seconds)
+        progress.expect(schedule.nominal_seconds)
         users = Counter(stage for point in left for stage in point.stages)
         kept = {stage for p in left if p.job.pipeline.keep_features for stage in p.stages}
         kept.update(needed, kept_stages(self.folder))
@@ -128,7 +128,7 @@ class _Sweep:
         return failures
 
     def _outcomes(self, schedule: Schedule) -> Iterator[tuple[Point, str | None]]:
-        progress, seconds = self.runner.progress, schedule.small_seconds
+        progress = self.runner.progress
         for point, planned in schedule.large:
             inner = copy.copy(self.runner)
             inner.progress = Part(progress, point.description)
@@ -137,8 +137,9 @@ class _Sweep:
         if tasks:
             progress.step(f"running {len(tasks)} points")
         for index, failure in self.runner.side_by_side(tasks):
-            progress.advance(seconds[index])
-            yield schedule.small[index][0], failure
+            point, planned = schedule.small[index]
+            progress.advance(planned.nominal_seconds / schedule.at_once)
+            yield point, failure
 
     def finish(self, *, plot: bool) -> xarray.Dataset:
         folder = self.folder

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from lofistream.engine.execution import Execution
+from lofistream.engine.pace import NOMINAL, Pace
 from lofistream.engine.resources import Resources
 from lofistream.errors import BudgetError, InputError, format_seconds
 from lofistream.naming import digest
@@ -59,13 +60,21 @@ class Schedule:
         return [point for point, _ in self.large + self.small]
 
     @property
-    def small_seconds(self) -> list[float]:
-        """What each small point adds to the time on the clock."""
-        return [p.nominal_seconds / min(self.slots, len(self.small)) for _, p in self.small]
+    def at_once(self) -> int:
+        """How many small points run."""
+        return max(min(self.slots, len(self.small)), 1)
 
     @property
-    def seconds(self) -> float:
-        return sum(self.small_seconds) + sum(planned.nominal_seconds for _, planned in self.large)
+    def nominal_seconds(self) -> float:
+        """By which progress is counted."""
+        return self._elapsed(lambda planned: planned.nominal_seconds)
+
+    def seconds(self, pace: Pace = NOMINAL) -> float:
+        return self._elapsed(lambda planned: replace(planned, pace=pace).total.seconds)
+
+    def _elapsed(self, seconds: Callable[[Forecast], float]) -> float:
+        small, large = (sum(seconds(p) for _, p in each) for each in (self.small, self.large))
+        return small / self.at_once + large
 
 
 def plan_sweep(draft: Draft, typed: Mapping[str, Any], resources: Resources) -> Schedule:
@@ -85,13 +94,13 @@ def plan_sweep(draft: Draft, typed: Mapping[str, Any], resources: Resources) -> 
         return Schedule.of(distinct(points), resources, plan=plan)
 
 
-def describe_sweep_plan(draft: Draft, typed: Mapping[str, Any], resources: Resources) -> str:
+def describe_sweep_plan(draft: Draft, typed: Mapping[str, Any], one_run: Forecast) -> str:
     """To follow the plan of the pipeline itself, which holds whatever is wrong with its sweep."""
     try:
-        schedule = plan_sweep(draft, typed, replace(resources, held=0))  # by that run's model
+        schedule = plan_sweep(draft, typed, replace(one_run.resources, held=0))
     except InputError as error:
         return f"That is one run. Its sweep would be refused. {error}"
-    count, time = len(schedule.points), format_seconds(schedule.seconds)
+    count, time = len(schedule.points), format_seconds(schedule.seconds(one_run.pace))
     return f"That is one run. The sweep has {count:,} point(s), and is planned for {time}."
 
 
@@ -105,7 +114,9 @@ def _interleaved(points: list[Planned], slots: int) -> list[Planned]:
     families = defaultdict(list)
     for point, planned in points:
         families[point.family].append((point, planned))
-    longest = sorted(families.values(), key=lambda family: -max(p.nominal_seconds for _, p in family))
+    longest = sorted(
+        families.values(), key=lambda family: -max(p.nominal_seconds for _, p in family)
+    )
     places = {
         (index // slots, turn, index): member
         for index, family in enumerate(longest)
