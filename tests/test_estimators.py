@@ -110,6 +110,16 @@ def test_every_form_of_input_gives_the_same_model(form, expected, tmp_path):
     assert not hasattr(estimator, "predict_proba")
 
 
+def test_a_frames_text_columns_are_encoded_and_matched_by_name():
+    frame = pd.DataFrame({"a": X[:, 1], "kind": pd.Categorical(NAMES), "b": NAMES[::-1]})
+    numbers, linear = pd.get_dummies(frame, dtype=float), LoFiRegressor(None, None, penalty=1.0)
+    np.testing.assert_allclose(
+        clone(linear).fit(frame, Y).predict(frame[["b", "a", "kind"]]),
+        linear.fit(numbers, Y).predict(numbers),
+        atol=1e-5,
+    )
+
+
 def test_the_columns_of_a_dask_dataframe_are_compared_by_name():
     frames = pytest.importorskip("dask.dataframe", exc_type=ImportError)
     table = frames.from_pandas(pd.DataFrame(X).add_prefix("c"), npartitions=3)

@@ -16,7 +16,7 @@ from sklearn.utils import Tags, check_random_state, column_or_1d
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from lofistream.data.source import Source
-from lofistream.engine.inputs import check_names, named_columns, open_data
+from lofistream.engine.inputs import check_names, named_columns, needs_encoding, open_data
 from lofistream.errors import InputError
 
 _WHERE = ("client", "cluster", "device", "memory", "scratch")
@@ -60,6 +60,10 @@ class Estimator(BaseEstimator):
                 raise InputError("A store or a Dataset holds its own labels, as y. Give no other.")
             source = open_data(X)
             self.__dict__.pop("feature_names_in_", None)
+        elif needs_encoding(X):  # the model keeps the columns' names and values, and matches them
+            y = validate_data(self, y=y, **checks)
+            self.n_features_in_ = X.shape[1]
+            return open_data((X, y)), y
         else:
             X, y = _as_array(X), _as_array(y)
             schema = named_columns(X)
@@ -80,7 +84,7 @@ class Estimator(BaseEstimator):
         schema, X = self.model_.intake.schema, _as_array(X)
         # scikit-learn has seen no names in a file or an xarray; the model matches those itself.
         unseen = schema.columns and not hasattr(self, "feature_names_in_")
-        if unseen and _library(X) == "pandas" and X.ndim == 2:
+        if (unseen or needs_encoding(X)) and _library(X) == "pandas" and X.ndim == 2:
             return X
         if _stays_put(X):
             validate_data(self, _named(X), reset=False, skip_check_array=True)

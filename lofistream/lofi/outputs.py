@@ -14,7 +14,7 @@ from lofistream.engine.runner import Runner
 from lofistream.engine.stream import run_once
 from lofistream.features.affine import Project
 from lofistream.features.base import FeatureMap
-from lofistream.features.logistic import log_partition, logistic_loss, target_error
+from lofistream.features.logistic import chances, logistic_loss, target_error
 from lofistream.sums.spread import Spread
 
 _DOUBLE = np.dtype(np.float64)
@@ -86,7 +86,7 @@ class Probabilities(FeatureMap):
         scores, xp = tile["x"], namespace(tile["x"])
         if scores.shape[1] == 1:
             scores = xp.concatenate([xp.zeros_like(scores), scores], axis=1)
-        return tile.updated(probability=xp.exp(scores - log_partition(scores)))
+        return tile.updated(probability=chances(scores))
 
     def fields(self, before: Fields) -> Fields:
         return {**before, "probability": Field((max(before["x"].width, 2),), _DOUBLE)}

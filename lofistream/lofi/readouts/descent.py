@@ -21,7 +21,6 @@ from lofistream.features.logistic import CurvatureWeights
 from lofistream.linalg.lbfgs import HISTORY
 from lofistream.linalg.penalty_path import Gram, Losses, PenaltyPath, Walk
 from lofistream.lofi.labelling import target_spread
-from lofistream.lofi.outputs import Targets
 from lofistream.lofi.readouts.method import Method, grid_end, scores_about
 from lofistream.lofi.readouts.preconditioning import Preconditioning
 from lofistream.lofi.readouts.readout import Readout
@@ -136,8 +135,8 @@ class Descending(Method):
     def gradient(
         self, coefficients: Array, intercept: Array, held: float, *first: FeatureMap
     ) -> Pass:
-        maps = (*first, Targets(self.labels), HoldOut(self.seed, held, self.copies))
-        return Pass((Gradient(coefficients, intercept, self.logistic),), maps)
+        maps = (*first, HoldOut(self.seed, held, self.copies))
+        return Pass((Gradient(coefficients, intercept, self.labels, self.logistic),), maps)
 
 
 class _Passes:
