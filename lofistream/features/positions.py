@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal
 
 from lofistream.arrays.cost import Cost
@@ -143,7 +144,11 @@ class InSlabs(FeatureMap):
         return self._slabs(before).cost + Cost(traffic=size, scratch=size)
 
     def _slabs(self, before: Fields) -> "Slabs":
-        return Slabs(trace_maps(self.maps, before)[1], array_bytes(self.maps))
+        return Slabs(trace_maps(self.maps, before)[1], self._operands)
+
+    @cached_property
+    def _operands(self) -> int:
+        return array_bytes(self.maps)
 
 
 @dataclass(frozen=True)

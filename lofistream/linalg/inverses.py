@@ -35,6 +35,19 @@ def cholesky_inverse(gram: Array, shift: float, dtype: np.dtype) -> Inverse:
     return inverse
 
 
+def rough_inverse(gram: Array, shift: float, dtype: np.dtype) -> Inverse:
+    """For a G summed in `dtype`. A shift that its rounding would swamp is raised, and a large one
+    needs only float32."""
+    trace, single = float(gram.trace()), np.dtype(np.float32)
+    floor, single_floor = (4 * float(np.finfo(t).eps) * trace or 1.0 for t in (dtype, single))
+    shift = max(shift, floor)
+    while True:
+        try:
+            return cholesky_inverse(gram, shift, single if shift > single_floor else dtype)
+        except BelowRounding:
+            shift = 10 * shift if shift > 0 else 1.0
+
+
 @dataclass(frozen=True)
 class LowRank:
     """G's leading eigenpairs, roughly. All its other eigenvalues are taken to equal the least."""

@@ -14,6 +14,7 @@ from lofistream.engine.stream import run_once
 from lofistream.errors import InputError, some_of, suggest
 from lofistream.features.weights import Transform, Weigh
 from lofistream.lofi.outputs import Targets
+from lofistream.sums.classes import ClassShares
 from lofistream.sums.contrasts import ClassContrasts, Contrasts
 from lofistream.sums.rows import Distinct
 from lofistream.sums.spread import Columns, Covariance, Spread
@@ -85,8 +86,11 @@ def constant_label(value: object) -> InputError:
 
 
 def target_spread(encoded: Source, labels: Labels, runner: Runner) -> Columns:
-    work = Pass((Spread("target"),), (Targets(labels),))
-    return run_once(Features(encoded.only("y")), work, runner)[0]
+    y = Features(encoded.only("y"))
+    if labels.classes and not labels.binary:
+        (shares,) = run_once(y, Pass((ClassShares(labels.outputs),)), runner)
+        return Columns(y.rows, shares, shares * (1 - shares))
+    return run_once(y, Pass((Spread("target"),), (Targets(labels),)), runner)[0]
 
 
 def target_variance(encoded: Source, labels: Labels, runner: Runner) -> float:

@@ -17,6 +17,7 @@ from lofistream.arrays.symmetric import GramSum, Triangle, gram_cost
 from lofistream.arrays.tile import Field, Fields, Tile
 from lofistream.engine.passes import Result, Statistic
 from lofistream.features.views import View
+from lofistream.sums.moments import ArraySum
 
 _GRAM_DEPTH = 512
 _CALL_TRAFFIC = 5e4  # bytes that take as long to touch as a few array calls do
@@ -197,6 +198,41 @@ class ClassQuadratics(ClassSum[ClassMoments]):
         held, partial = self.classes * (one.accumulator + one.partial), self.classes * one.partial
         summing = replace(one, accumulator=held, partial=partial)
         return summing + self.gathering_cost(fields["x"], self.classes)
+
+
+@dataclass(frozen=True)
+class ClassShares(ArraySum):
+    """π_j = Ê[1(y = j)]."""
+
+    classes: int
+
+    def term(self, tile: Tile) -> Array:
+        return namespace(tile["y"]).bincount(tile["y"].astype(np.int64), minlength=self.classes)
+
+    def cost(self, fields: Fields) -> Cost:
+        return Cost(traffic=32, scratch=8) + sum_cost(self.classes)
+
+
+@dataclass(frozen=True)
+class ClassLinears(Statistic[Array]):
+    """Ê[1(y = j) z] as [class, feature], summed in float64."""
+
+    classes: int
+
+    def add(self, accumulator: Array | None, tile: Tile) -> Array:
+        xp, width = namespace(tile["x"]), tile.flat().shape[1]
+        total = xp.zeros((self.classes, width)) if accumulator is None else accumulator
+        for label, x in _by_class(tile):
+            total[label] += x.sum(axis=0, dtype=np.float64)
+        return total
+
+    def finish(self, total: Array, rows: int) -> Array:
+        return total / rows
+
+    def cost(self, fields: Fields) -> Cost:
+        x, calls = fields["x"], min(self.classes / _TYPICAL_TILE_ROWS, 1)
+        moved = Cost(traffic=4 * x.nbytes + calls * _CALL_TRAFFIC, scratch=x.nbytes + 24)
+        return moved + sum_cost(self.classes * x.width)
 
 
 def _by_class(tile: Tile) -> Iterator[tuple[int, Array]]:

@@ -1,6 +1,7 @@
 """Sums in which each position of a feature map counts as a row, with its own row's label."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from lofistream.arrays.cost import Cost
@@ -60,7 +61,11 @@ class OverSlabs(Statistic[list[Any]]):
     def _slabs(self, fields: Fields) -> Slabs:
         fields, mapping = trace_maps(self.maps, fields)
         sums = self._summing(fields)
-        return Slabs(mapping + sums, array_bytes(self) + sums.result // 2)
+        return Slabs(mapping + sums, self._operands + sums.result // 2)
+
+    @cached_property
+    def _operands(self) -> int:
+        return array_bytes(self)
 
 
 @dataclass(frozen=True)

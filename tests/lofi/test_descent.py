@@ -195,6 +195,18 @@ def test_a_logistic_readout_on_few_wide_rows_matches_scikit_learn(classes):
     np.testing.assert_allclose(constant.scores.coefficients, 0)
 
 
+@pytest.mark.usefixtures("_many_lanes")
+def test_ridge_on_many_classes_matches_the_twin_on_one_hot_targets():
+    z, y = problem(900, 10, 70)
+    z, targets = (z + 100).astype("f4"), 1.0 * (y[:, None] == np.arange(70))
+    readout = readout_of(z, y, Labels((), tuple(range(70))), kind="ridge", penalty=0.3)
+    expected = twin.ridge(z.astype(float), targets, 0.3)[0](z)
+    coefficients, intercept = parameters(readout)
+    np.testing.assert_allclose(z @ coefficients + intercept, expected, atol=1e-4)
+    unexplained = ((targets - expected) ** 2).mean() / targets.var(0).mean()
+    assert readout.train_mse == pytest.approx(unexplained, 1e-5)
+
+
 def test_a_readout_too_wide_for_memory_is_planned_without_its_gram_matrix():
     recipe = {"generator": "planted", "dimension": 20, "rows": 10**6, "strengths": [1]}
 

@@ -20,7 +20,13 @@ from lofistream.features.weights import ClassWeights, Weigh
 from lofistream.lofi.outputs import Losses, Predictions, Probabilities, Pull, Scores, Targets
 from lofistream.pipeline.fitting.overlaps import _Beside
 from lofistream.pipeline.splitting import ClassCounts, Crossings
-from lofistream.sums.classes import ClassFanIn, ClassFanOut, ClassQuadratics
+from lofistream.sums.classes import (
+    ClassFanIn,
+    ClassFanOut,
+    ClassLinears,
+    ClassQuadratics,
+    ClassShares,
+)
 from lofistream.sums.crosses import Cross, Squares
 from lofistream.sums.fans import FanIn, FanOut
 from lofistream.sums.gradients import Gradient
@@ -82,6 +88,8 @@ STATISTICS = [
     *(ClassFanOut(normal(width, 3), WIDTH, view) for view, width in VIEWS.items()),
     *(ClassFanIn(normal(WIDTH, width, 3), view) for view, width in VIEWS.items()),
     ClassQuadratics(WIDTH, WIDTH),
+    ClassLinears(WIDTH),
+    ClassShares(WIDTH),
     *(Gradient(normal(WIDTH, WIDTH), np.ones(WIDTH), LABELS, each) for each in (False, True)),
     Gradient(normal(WIDTH, 1) / 9, np.ones(1), Labels((), (0, 1)), logistic=True),
     *(Cross("x", "filtered0", block) for block in (None, normal(4, 2))),

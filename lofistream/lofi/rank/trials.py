@@ -4,13 +4,14 @@ The filters of all ranks are the leading columns of one basis, so three passes s
 """
 
 import math
+from bisect import bisect_left
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from lofistream.arrays.device import namespace, to_host
-from lofistream.arrays.factorizations import eigh
 from lofistream.arrays.tile import Field
 from lofistream.data.labels import Labels
 from lofistream.engine import rates
@@ -25,7 +26,7 @@ from lofistream.features.base import FeatureMap, trace_maps
 from lofistream.features.logistic import logistic_loss
 from lofistream.features.positions import Pool
 from lofistream.features.views import fuse
-from lofistream.linalg.ridge import Ridge
+from lofistream.linalg.inverses import rough_inverse
 from lofistream.lofi.layers.layer import Layer
 from lofistream.lofi.layers.task import LayerTask
 from lofistream.lofi.outputs import Scores, Targets
@@ -37,7 +38,7 @@ from lofistream.sums.spread import Covariance, Scatter
 
 _WIDTH, _CHANNELS, _LEAST_WIDTH = 1024, 256, 128
 PENALTIES = np.logspace(-3, 1.5, 10)  # times the Gram matrix's mean eigenvalue
-_TEMPERATURES = np.geomspace(1, 64, 13)
+_TEMPERATURES = np.geomspace(1, 64, 13).tolist()
 
 
 def held_losses(scores: np.ndarray, targets: np.ndarray, labels: Labels) -> np.ndarray:
@@ -45,7 +46,17 @@ def held_losses(scores: np.ndarray, targets: np.ndarray, labels: Labels) -> np.n
     if not labels.classes:
         return ((scores - targets) ** 2).mean(axis=1)
     # Squared error would punish a score for being far on the right side of a boundary.
-    return min((logistic_loss(t * scores, targets)[0] for t in _TEMPERATURES), key=np.sum)
+    scores, targets = scores.astype(np.float32), targets.astype(np.float32)
+
+    @cache
+    def losses(index: int) -> np.ndarray:
+        return logistic_loss(_TEMPERATURES[index] * scores, targets)[0].astype(np.float64)
+
+    def rises_after(index: int) -> bool:
+        return bool(losses(index + 1).sum() >= losses(index).sum())
+
+    # The loss is convex in the temperature.
+    return losses(bisect_left(range(len(_TEMPERATURES) - 1), True, key=rises_after))
 
 
 @dataclass(frozen=True)
@@ -67,8 +78,7 @@ class Trials:
         ]
         grams = self._grams([self._maps(layer, x) for layer in layers], x)
         width = trace_maps(self._maps(layers[-1], x), {"x": x})[0]["x"].width
-        work = len(layers) * 20.0 * width**3
-        between = Ridge.nbytes(width, projected.rows, x.dtype, resources.device, exact=True)
+        work, between = len(layers) * len(PENALTIES) * width**3 / 2, 24 * width**2
         paths = len(layers) * len(PENALTIES) * self.task.labels.outputs
         between += 8 * paths * (2 * self.most_scored(projected.rows) + width)
         client = Client(0, between, rates.solver_seconds(work, len(layers), resources.device))
@@ -145,14 +155,11 @@ class Trials:
         """The scores at every penalty, side by side."""
         width = len(scatter.mean) - self.task.labels.outputs
         gram, cross = scatter.matrix[:width, :width], scatter.matrix[:width, width:]
+        unit = float(gram.trace()) / width or 1.0
         # At this width threads gain little, and on a busy machine take ten times as long.
         with client_threads(0):
-            values, vectors = eigh(gram)
-            unit = float(values.mean()) or 1.0
-            rounding = 4 * float(np.finfo(dtype).eps) * float(values[-1])
-            along, values = vectors.T @ cross, values.clip(0)[:, None]
-            path = [along / (values + max(a * unit, rounding)) for a in PENALTIES.tolist()]
-            coefficients = vectors @ namespace(gram).concatenate(path, axis=1)
+            path = [rough_inverse(gram, a * unit, dtype)(cross) for a in PENALTIES.tolist()]
+        coefficients = namespace(gram).concatenate(path, axis=1)
         mean, coefficients = to_host((scatter.mean, coefficients.astype(dtype)))
         return Scores(mean[:width].astype(dtype), coefficients, np.tile(mean[width:], len(path)))
 

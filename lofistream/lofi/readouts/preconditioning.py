@@ -1,8 +1,7 @@
 """The Gram matrix that an iterative readout is preconditioned with, whole or as a sketch."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -14,8 +13,7 @@ from lofistream.engine.planner import Client
 from lofistream.engine.resources import client_threads
 from lofistream.engine.stream import Stream
 from lofistream.features.base import FeatureMap
-from lofistream.linalg.inverses import Inverse, LowRank, cholesky_inverse
-from lofistream.linalg.operator import BelowRounding
+from lofistream.linalg.inverses import Inverse, LowRank, rough_inverse
 from lofistream.linalg.penalty_path import Gram
 from lofistream.sums.moments import Linear, Product, Quadratic
 from lofistream.sums.spread import Spread
@@ -58,7 +56,7 @@ class Preconditioning:
         for start in range(0, x.width, 256):  # so that no second matrix is made
             summed[start : start + 256] -= mean[start : start + 256, None] * right
         if not self.rank:
-            return Gram(mean, _factorising(summed, x.dtype))
+            return Gram(mean, lru_cache(maxsize=1)(partial(_factorised, summed, x.dtype)))
         with client_threads(16 * block.size * self.rank):
             return Gram(mean, LowRank.from_sketch(block, summed).inverse)
 
@@ -67,21 +65,6 @@ class Preconditioning:
         return Pass((second, Linear(), Spread("w")), maps)
 
 
-def _factorising(matrix: Array, dtype: np.dtype) -> Callable[[float], Inverse]:
-    trace, single = float(matrix.trace()), np.dtype(np.float32)
-    floor, single_floor = (4 * float(np.finfo(t).eps) * trace or 1.0 for t in (dtype, single))
-
-    @lru_cache(maxsize=1)
-    def inverse(shift: float) -> Inverse:
-        # Where rounding needs a larger shift, that costs passes, and changes no answer.
-        shift = max(shift, floor)
-        while True:
-            try:
-                with client_threads(len(matrix) ** 3 / 2):
-                    return cholesky_inverse(
-                        matrix, shift, single if shift > single_floor else dtype
-                    )
-            except BelowRounding:
-                shift = 10 * shift if shift > 0 else 1.0
-
-    return inverse
+def _factorised(matrix: Array, dtype: np.dtype, shift: float) -> Inverse:
+    with client_threads(len(matrix) ** 3 / 2):
+        return rough_inverse(matrix, shift, dtype)

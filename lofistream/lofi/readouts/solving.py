@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from lofistream.arrays.device import Array, Device
 from lofistream.arrays.kernels import square_norms
 from lofistream.engine import rates
 from lofistream.engine.passes import Features, Pass
@@ -17,9 +18,11 @@ from lofistream.linalg.ridge import Ridge
 from lofistream.lofi.outputs import Targets, planned_scores, scoring
 from lofistream.lofi.readouts.method import Method, grid_end, scores_about
 from lofistream.lofi.readouts.readout import Readout
+from lofistream.sums.classes import ClassLinears, ClassShares
 from lofistream.sums.spread import Covariance, Scatter
 
 _TF32_TOLERANCE = 1e-3  # of the mean squared error
+_MOST_ONE_HOT = 64
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class Solving(Method):
             seconds=rates.solver_seconds(self._work(features), 10, device),
         )
         checking = [(scoring(self.labels, planned_scores(x, self.labels)), 1)] * self.tensor_cores
-        return plan_passes(features, [(self._summing, 1), *checking], resources, client)
+        return plan_passes(features, [(self._summing(device), 1), *checking], resources, client)
 
     def fit(self, features: Features, plan: Plan, runner: Runner) -> Readout:
         with Stream(features, plan, runner) as stream:
@@ -51,10 +54,14 @@ class Solving(Method):
             runner.progress.note("readout: TF32 moved the fit; using float32.")
             return replace(self, tensor_cores=False)._sum_and_solve(stream, runner)[0]
 
-    @property
-    def _summing(self) -> Pass:
-        statistic = Covariance(("x", "target"), self.dtype.name)
-        return Pass((statistic,), (Targets(self.labels),), tensor_cores=self.tensor_cores)
+    def _summing(self, device: Device) -> Pass:
+        """On a host, many classes' sums take less time than products with one-hot targets."""
+        labels, precision = self.labels, self.dtype.name
+        work = Pass((Covariance(("x", "target"), precision),), (Targets(labels),))
+        if labels.classes and labels.outputs > _MOST_ONE_HOT and device == "cpu":
+            classes = ClassLinears(labels.outputs), ClassShares(labels.outputs)
+            work = Pass((Covariance(("x",), precision), *classes))
+        return replace(work, tensor_cores=self.tensor_cores)
 
     def _work(self, features: Features) -> float:
         width = features.fields["x"].width
@@ -62,21 +69,32 @@ class Solving(Method):
 
     def _sum_and_solve(self, stream: Stream, runner: Runner) -> tuple[Readout, float]:
         runner.progress.step("readout: summing the Gram matrix")
-        (scatter,) = stream.run_on_device(self._summing)
+        scatter, *classes = stream.run_on_device(self._summing(stream.plan.device))
         runner.progress.step("readout: solving")
+        width, rows = stream.features.fields["x"].width, scatter.rows
+        if classes:
+            linears, means = classes
+            cross = rows * (linears - means[:, None] * linears.sum(axis=0)).T
+            total = rows * float(means @ (1 - means))
+        else:
+            cross, means = scatter.matrix[:width, width:], scatter.mean[width:]
+            total = float(scatter.matrix[width:, width:].trace())
         with client_threads(self._work(stream.features)):
-            return self._solve(scatter, stream.features.fields["x"].width)
+            return self._solve(scatter, cross, means, total)
 
-    def _solve(self, scatter: Scatter, width: int) -> tuple[Readout, float]:
-        """The readout, and the mean squared error that the sums say it has."""
-        gram, cross = scatter.matrix[:width, :width], scatter.matrix[:width, width:]
-        total, dtype = float(scatter.matrix[width:, width:].trace()), self.dtype
+    def _solve(
+        self, scatter: Scatter, cross: Array, means: Array, total: float
+    ) -> tuple[Readout, float]:
+        """The readout, and the mean squared error that the sums say it has. The targets have these
+        `means`, and `total` is their centred sum of squares."""
+        width, dtype = len(cross), self.dtype
+        gram = scatter.matrix[:width, :width]
         summed = math.sqrt(square_norms(gram).sum()) + float(scatter.offsets[:width].sum())
         rounding = 4 * float(np.finfo(dtype).eps) * summed
         penalties = self.penalties(float(gram.trace()) / scatter.rows)
         ridge = Ridge(gram, cross, total, scatter.rows, dtype, rounding, self.copies)
         fit = ridge.fit(penalties, self.seed)
-        scores = scores_about(scatter.mean[:width], fit.coefficients, scatter.mean[width:], dtype)
+        scores = scores_about(scatter.mean[:width], fit.coefficients, means, dtype)
         end = grid_end(fit.penalty, penalties)
         readout = Readout(scores, fit.penalty, end, dtype.name, fit.residual / total)
         return readout, fit.residual / (scatter.rows * self.labels.outputs)
