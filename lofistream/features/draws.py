@@ -10,6 +10,7 @@ import numpy as np
 from lofistream.arrays.cost import Cost
 from lofistream.arrays.counter import random_bits, random_choices
 from lofistream.arrays.device import Array, namespace
+from lofistream.arrays.kernels import matmul
 from lofistream.arrays.tile import Field, Fields, Tile
 from lofistream.features.base import FeatureMap
 from lofistream.naming import split_seed
@@ -39,6 +40,30 @@ class HoldOut(FeatureMap):
 
     def cost(self, before: Fields) -> Cost:
         return Cost(traffic=100, scratch=40)
+
+
+@dataclass(frozen=True)
+class Thin(FeatureMap):
+    """Keeps a row with chance q = w·Σ_j gains_j x_j², from `least` to 1, and divides its w by q.
+
+    So a weighted sum keeps its mean, while a Gram product skips the rows that matter least.
+    """
+
+    seed: int
+    gains: Array
+    least: float
+
+    def __call__(self, tile: Tile) -> Tile:
+        x, w = tile.flat(), tile["w"]
+        chances = (w * matmul(x * x, self.gains[:, None])).clip(self.least, 1)
+        draws = random_bits(self.seed, _row_numbers(tile, 1)).astype(np.float64) * 2.0**-64
+        return tile.updated(w=w / chances * (draws[:, None] < chances))
+
+    def fields(self, before: Fields) -> Fields:
+        return before
+
+    def cost(self, before: Fields) -> Cost:
+        return Cost(traffic=3 * before["x"].nbytes + 200, scratch=before["x"].nbytes + 64)
 
 
 @dataclass(frozen=True)

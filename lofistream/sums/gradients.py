@@ -1,6 +1,6 @@
-"""What one evaluation of an iterative readout sums."""
+"""What an iterative readout sums."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from lofistream.engine.passes import Statistic
 from lofistream.features.logistic import logistic_loss, softmax_loss, target_error
 from lofistream.features.views import View
 from lofistream.linalg.penalty_path import Losses
+from lofistream.sums.moments import Quadratic
 
 _Sums = tuple[Array, ...]  # Σ z slopeᵀ, Σ slope, and the fields of `Losses` as two arrays
 
@@ -41,7 +42,7 @@ class Gradient(Statistic[tuple[Array, Losses]]):
         else:
             losses, errors, slopes, curvature = self._logistic(scores, y, fitted)
         terms = (
-            matmul(slopes.astype(x.dtype, copy=False).T, x).T,
+            matmul(x.T, slopes.astype(x.dtype, copy=False)),
             slopes.sum(axis=0, dtype=np.float64),
             curvature,
             xp.stack([fitted.sum(), fitted @ losses, fitted @ errors, (1 - fitted) @ losses]),
@@ -90,3 +91,14 @@ class Gradient(Statistic[tuple[Array, Losses]]):
         beside = Cost(traffic=120 * outputs + 400, scratch=56 * outputs + 48)
         summed = sum_cost(2 * (self.coefficients.size + outputs**2))
         return product + product + curvature + beside + summed
+
+
+@dataclass(frozen=True)
+class ThinnedQuadratic(Quadratic):
+    """For weights of which only about a `share` are not zero, so that it costs less."""
+
+    share: float = 1.0
+
+    def cost(self, fields: Fields) -> Cost:
+        cost = super().cost(fields)
+        return replace(cost, operations=self.share * cost.operations, work=self.share * cost.work)

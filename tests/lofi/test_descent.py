@@ -98,6 +98,18 @@ def test_the_gram_matrix_keeps_passes_few_however_badly_features_are_scaled(clas
     assert excess(readout, z, y) < 5e-4
 
 
+def test_a_sample_of_the_rows_preconditions_as_well_even_with_rare_features(monkeypatch):
+    z, y = problem(6000, 10, 2)
+    z = np.hstack([z, 100 * (np.arange(6000)[:, None] % 600 == np.arange(20))]).astype("f4")
+    whole = readout_of(z, y, penalty=1e-4)
+    monkeypatch.setattr("lofistream.lofi.readouts.preconditioning._LEAST_SAMPLE", 600)
+    sampled = readout_of(z, y, penalty=1e-4)
+    assert (sampled.scores.coefficients != whole.scores.coefficients).any()
+    assert sampled.passes <= whole.passes + 3
+    assert excess(sampled, z.astype(float), y) < 5e-4
+    assert readout_of(0 * z, y).converged
+
+
 @pytest.mark.parametrize(("sharpness", "side"), [(0, 1), (8, -1)])
 def test_the_walk_goes_either_way_to_the_least_held_out_loss(sharpness, side):
     z, y = problem(1500, 30, 3, sharpness)

@@ -6,7 +6,7 @@ from lofistream.data.labels import Labels
 from lofistream.features.activations import ACTIVATIONS
 from lofistream.features.affine import Cast, Project, Standardize
 from lofistream.features.backward import Backward, Reread
-from lofistream.features.draws import HoldOut, NullWeights
+from lofistream.features.draws import HoldOut, NullWeights, Thin
 from lofistream.features.hermite import HermiteLift
 from lofistream.features.lift import RandomLift
 from lofistream.features.link import LearnedLink
@@ -29,7 +29,7 @@ from lofistream.sums.classes import (
 )
 from lofistream.sums.crosses import Cross, Squares
 from lofistream.sums.fans import FanIn, FanOut
-from lofistream.sums.gradients import Gradient
+from lofistream.sums.gradients import Gradient, ThinnedQuadratic
 from lofistream.sums.moments import Linear, MeanSquare, Product, Quadratic
 from lofistream.sums.residuals import Residuals
 from lofistream.sums.rows import BadRows, Collect, Distinct
@@ -68,6 +68,7 @@ MAPS = [
     ClassWeights(*normal(2, WIDTH).astype(float)),
     *(HoldOut(3, 0.3, copies) for copies in (1, 2)),
     NullWeights(3, normal(50).astype(float), 0.1, np.arange(4.0)),
+    Thin(3, normal(WIDTH) ** 2 / 9, 0.1),
     Targets(LABELS),
     Scores(normal(WIDTH), normal(WIDTH, 2), np.ones(2)),
     Predictions(LABELS),
@@ -95,6 +96,7 @@ STATISTICS = [
     *(Cross("x", "filtered0", block) for block in (None, normal(4, 2))),
     Squares("x", normal(WIDTH, 2)),
     Quadratic(),
+    ThinnedQuadratic(share=0.5),
     Spread(),
     Covariance(("x", "target"), "float32"),
     Covariance(("x",), "float64"),

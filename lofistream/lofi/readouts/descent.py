@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from lofistream.arrays.device import Array, to_device, to_host
+from lofistream.arrays.device import Array, Device, to_device, to_host
 from lofistream.arrays.tile import Field, placeholder
 from lofistream.engine.passes import Features, Pass
 from lofistream.engine.plan import Plan
@@ -19,7 +19,7 @@ from lofistream.features.base import FeatureMap
 from lofistream.features.draws import HoldOut
 from lofistream.features.logistic import CurvatureWeights
 from lofistream.linalg.lbfgs import HISTORY
-from lofistream.linalg.penalty_path import Gram, Losses, PenaltyPath, Walk
+from lofistream.linalg.penalty_path import Fit, Gram, Losses, PenaltyPath, Walk
 from lofistream.lofi.labelling import target_spread
 from lofistream.lofi.readouts.method import Method, grid_end, scores_about
 from lofistream.lofi.readouts.preconditioning import Preconditioning
@@ -48,14 +48,15 @@ class Descending(Method):
         steps = min(steps, self._most_steps)
         block = placeholder(x.width, outputs, dtype=x.dtype)
         centring = _centring(placeholder(x.width), x)
-        summing = self.preconditioning.planned(x, (centring, CurvatureWeights(block, block[0])))
+        preconditioning = self.preconditioning(features, resources.device)
+        summing = preconditioning.planned(x, (centring, CurvatureWeights(block, block[0])))
         passes = [
             (Pass((Spread(),)), 1),
             (summing, 1 + self.logistic),
             (self.gradient(block, block[0], 0), steps),
             (self.gradient(block, block[0], 0, centring), 0),  # room for it, though few need it
         ]
-        client = self.preconditioning.client(x, 4 * steps, outputs, resources.device)
+        client = preconditioning.client(x, 4 * steps, outputs, resources.device)
         # Two histories while the penalty changes or G is summed again, and the vectors of a step.
         walk = 8 * block.size * (4 * HISTORY + 16) + 48 * outputs**2
         return plan_passes(features, passes, resources, replace(client, held=client.held + walk))
@@ -74,7 +75,7 @@ class Descending(Method):
         def descend(walk: Walk) -> Walk:
             """As far as one Gram matrix takes it. That is summed outside the walk's checkpoints,
             each of which supersedes all passes before it."""
-            gram = passes.gram(walk.fit and walk.fit.descent.position)
+            gram = passes.gram(walk.fit)
             how = (self.logistic, self.settings.tolerance, 2 * most // 3, gram)
             path = PenaltyPath(penalties, first, outputs, *how)
             with stream.keeping("walk") as keeper:
@@ -107,9 +108,8 @@ class Descending(Method):
             converged=walk.trial is None and not walk.hurried,
         )
 
-    @property
-    def preconditioning(self) -> Preconditioning:
-        return Preconditioning(self.sketch_rank, self.seed)
+    def preconditioning(self, features: Features, device: Device) -> Preconditioning:
+        return Preconditioning.of(features, self.sketch_rank, self.seed, device)
 
     @property
     def _most_steps(self) -> int:
@@ -159,11 +159,13 @@ class _Passes:
         gradient[:-1] -= self._mean[:, None] * gradient[-1]
         return gradient, losses
 
-    def gram(self, position: Array | None) -> Gram:
-        """With each row weighted by the loss's curvature at `position`; without one, all alike."""
-        at = np.zeros(self.x.width + 1) if position is None else position
+    def gram(self, fit: Fit | None) -> Gram:
+        """With each row weighted by the loss's curvature at the `fit`; without one, all alike."""
+        at = fit.descent.position if fit else np.zeros(self.x.width + 1)
         maps = (self._centring, CurvatureWeights(*self._split(at)))
-        return self._task.preconditioning.gram(self._stream, maps)
+        weight = float(fit.losses.curvature.trace()) / fit.losses.rows if fit else 0.25
+        method = self._task.preconditioning(self._stream.features, self._stream.plan.device)
+        return method.gram(self._stream, maps, weight * self.columns.variance)
 
     def _split(self, position: Array) -> tuple[Array, Array]:
         block = position.reshape(self.x.width + 1, -1)

@@ -8,17 +8,21 @@ import numpy as np
 from lofistream.arrays.device import Array, Device, to_device
 from lofistream.arrays.tile import Field, placeholder
 from lofistream.engine import rates
-from lofistream.engine.passes import Pass, Statistic
+from lofistream.engine.passes import Features, Pass, Statistic
 from lofistream.engine.planner import Client
 from lofistream.engine.resources import client_threads
 from lofistream.engine.stream import Stream
 from lofistream.features.base import FeatureMap
+from lofistream.features.draws import Thin
 from lofistream.linalg.inverses import Inverse, LowRank, rough_inverse
 from lofistream.linalg.penalty_path import Gram
+from lofistream.naming import split_seed
+from lofistream.sums.gradients import ThinnedQuadratic
 from lofistream.sums.moments import Linear, Product, Quadratic
 from lofistream.sums.spread import Spread
 
 _FACTORISATIONS = 5  # in a typical fit
+_ROWS_A_FEATURE, _LEAST_SAMPLE = 8, 10_000
 
 
 @dataclass(frozen=True)
@@ -27,9 +31,17 @@ class Preconditioning:
 
     rank: int  # of the sketch; 0 for the whole matrix
     seed: int
+    share: float  # of the rows that the whole matrix is summed over
+
+    @classmethod
+    def of(cls, features: Features, rank: int, seed: int, device: Device) -> "Preconditioning":
+        """A sample of the rows guides the steps as well as all do. A GPU would skip none."""
+        wanted = max(_ROWS_A_FEATURE * features.fields["x"].width, _LEAST_SAMPLE)
+        return cls(rank, seed, 1 if rank or device == "cuda" else min(wanted / features.rows, 1))
 
     def planned(self, x: Field, maps: tuple[FeatureMap, ...]) -> Pass:
-        return self._summing(placeholder(x.width, self.rank, dtype=x.dtype), maps)
+        block = placeholder(x.width, self.rank, dtype=x.dtype)
+        return self._summing(block, maps, np.ones(x.width))
 
     def client(self, x: Field, products: int, columns: int, device: Device) -> Client:
         """For that many products of its inverse with a block of `columns`."""
@@ -43,12 +55,12 @@ class Preconditioning:
             work = factor * (_FACTORISATIONS * width // 2 + 2 * products * columns) // 4
         return Client(held, between, rates.solver_seconds(work, products // 4, device))
 
-    def gram(self, stream: Stream, maps: tuple[FeatureMap, ...]) -> Gram:
-        """One pass."""
+    def gram(self, stream: Stream, maps: tuple[FeatureMap, ...], sizes: np.ndarray) -> Gram:
+        """One pass. `sizes` has each feature's variance, times about the mean weight."""
         x, rows = stream.features.fields["x"], stream.features.rows
         drawn = np.random.default_rng(self.seed).standard_normal((x.width, self.rank), x.dtype)
         block = to_device(drawn, stream.device)
-        summed, linear, weights = stream.run_on_device(self._summing(block, maps))
+        summed, linear, weights = stream.run_on_device(self._summing(block, maps, sizes))
         weight = float(weights.mean[0])
         mean = linear[0] / weight
         summed *= rows / weight
@@ -60,8 +72,13 @@ class Preconditioning:
         with client_threads(16 * block.size * self.rank):
             return Gram(mean, LowRank.from_sketch(block, summed).inverse)
 
-    def _summing(self, block: Array, maps: tuple[FeatureMap, ...]) -> Pass:
+    def _summing(self, block: Array, maps: tuple[FeatureMap, ...], sizes: np.ndarray) -> Pass:
         second: Statistic[Array] = Product(block) if self.rank else Quadratic()
+        if self.share < 1:  # rows with a rare feature are far out along it, so they are kept
+            gains = self.share / np.where(sizes > 0, sizes * np.count_nonzero(sizes), np.inf)
+            gains = gains.clip(0, np.finfo(block.dtype).max).astype(block.dtype)
+            maps += (Thin(split_seed(self.seed, "thinning"), gains, self.share / 16),)
+            second = ThinnedQuadratic(share=self.share)
         return Pass((second, Linear(), Spread("w")), maps)
 
 
