@@ -3,11 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from lofistream.data.labels import Label, Labels
 from lofistream.data.source import Source
+from lofistream.data.trees import content_digest
 from lofistream.engine.passes import Features, Pass
 from lofistream.engine.runner import Runner
 from lofistream.engine.stream import run_once
@@ -22,6 +25,7 @@ from lofistream.sums.spread import Columns, Covariance, Spread
 MOST_CLASSES = 1000
 # A combination of standardised labels with less variance is rounding error, in float32 at least.
 _LEAST_VARIANCE = 1e-10
+_SUMS: WeakKeyDictionary[Source, dict[Any, Any]] = WeakKeyDictionary()
 
 
 def distinct_labels(source: Source, runner: Runner) -> list[Label]:
@@ -86,11 +90,10 @@ def constant_label(value: object) -> InputError:
 
 
 def target_spread(encoded: Source, labels: Labels, runner: Runner) -> Columns:
-    y = Features(encoded.only("y"))
     if labels.classes and not labels.binary:
-        (shares,) = run_once(y, Pass((ClassShares(labels.outputs),)), runner)
-        return Columns(y.rows, shares, shares * (1 - shares))
-    return run_once(y, Pass((Spread("target"),), (Targets(labels),)), runner)[0]
+        shares = _summed(encoded, Pass((ClassShares(labels.outputs),)), runner)
+        return Columns(encoded.rows, shares, shares * (1 - shares))
+    return _summed(encoded, Pass((Spread("target"),), (Targets(labels),)), runner)
 
 
 def target_variance(encoded: Source, labels: Labels, runner: Runner) -> float:
@@ -103,7 +106,7 @@ def target_variance(encoded: Source, labels: Labels, runner: Runner) -> float:
 
 def label_spread(source: Source, runner: Runner, weigh: Weigh = Weigh()) -> Columns:
     """The mean and variance of the weights; by default, of the labels themselves."""
-    return run_once(Features(source.only("y"), (weigh,)), Pass((Spread("w"),)), runner)[0]
+    return _summed(source, Pass((Spread("w"),), (weigh,)), runner)
 
 
 def fit_weights(source: Source, transform: Transform, center: bool, runner: Runner) -> Weigh:
@@ -140,8 +143,7 @@ def fit_contrasts(
         shares = target_spread(encoded, labels, runner).mean
         return Weigh(), ClassContrasts(len(shares), shares, center)
     weigh = fit_weights(encoded, transform, center, runner)
-    work = Pass((Covariance(("w",), "float64"),))
-    (scatter,) = run_once(Features(encoded.only("y"), (weigh,)), work, runner)
+    scatter = _summed(encoded, Pass((Covariance(("w",), "float64"),), (weigh,)), runner)
     moment = scatter.matrix / scatter.rows + np.outer(scatter.mean, scatter.mean) * (not center)
     sizes = np.sqrt(moment.diagonal().clip(0))
     if not sizes.any():
@@ -151,6 +153,15 @@ def fit_contrasts(
     kept = values > _LEAST_VARIANCE
     mixing = gains[:, None] * vectors[:, kept] / np.sqrt(values[kept])
     return replace(weigh, mixing=mixing), Contrasts(mixing.shape[1])
+
+
+def _summed(source: Source, work: Pass, runner: Runner) -> Any:
+    """Once for each source: every layer asks again, and generated labels cost as much as rows."""
+    resources, known = runner.resources, _SUMS.setdefault(source, {})
+    key = content_digest(work), resources.workers, resources.threads, resources.device
+    if key not in known:
+        (known[key],) = run_once(Features(source.only("y")), work, runner)
+    return known[key]
 
 
 def _each(values: np.ndarray) -> np.ndarray | float:

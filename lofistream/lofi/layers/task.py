@@ -1,7 +1,8 @@
 """Fitting one layer: filter, whiten, scale and lift. Planned from shapes, then fitted from rows."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -183,31 +184,48 @@ class LayerTask:
         """Fit the layer. The last pass of a filter writes Vᵀz and y to any `projected_store`."""
         settings, x = self.settings, features.fields["x"]
         geometry = self.geometry(x)
-        if learner := self.learner(x):
-            table = _learned(learner, features, runner)
-            return replace(self, weights=table).fit(features, runner, projected_store, remember)
         if not self.reads_rows:
             width = x.shape[-1] if geometry else x.width
             return self.lifting.added(_BARE, width, x.dtype, geometry)
-        route, plan = self.plan(features, runner.resources)
-        streamed, positions = self.streamed(features)
-        streaming = partial(PositionStream, positions=positions) if positions else Stream
-        if route is None:
-            self._say(runner, "measuring its input")
-            layer = _BARE
-            with streaming(streamed, plan, runner) as stream:
-                summary = stream.sum(whitening_statistic(settings.whiten))
-        else:
-            weigh, contrasts = self.weighing(features, runner)
-            with streaming(route.features.weighted(weigh), plan, runner) as stream:
-                layer = self._filter(stream, replace(route, contrasts=contrasts), runner, remember)
+        with self._streaming(features, runner) as (task, route, stream):
+            if route:
+                layer = task._filter(stream, route, runner, remember)
+                positions = self.streamed(features)[1]
                 work = self._projecting(route.view, layer.basis, geometry, positions)
                 summary = self._project(stream, work, layer, projected_store, runner)
+            else:
+                self._say(runner, "measuring its input")
+                layer, summary = _BARE, stream.sum(whitening_statistic(settings.whiten))
         with client_threads(20 * len(summary.mean) ** 3 * (settings.whiten == "full")):
             whitening, scale = fit_whitening(settings.whiten, summary, x.dtype)
         layer = replace(layer, whitening=whitening, scale=scale)
         layer = self.lifting.added(layer, len(summary.mean), x.dtype, geometry)
         return self.infinite.completed(layer, features, projected_store, runner)
+
+    def fit_filter(self, features: Features, runner: Runner) -> Layer:
+        """The layer as far as its projection."""
+        geometry = self.geometry(features.fields["x"])
+        with self._streaming(features, runner) as (task, route, stream):
+            assert route
+            layer = task._filter(stream, route, runner, lambda solve: solve())
+        return geometry.placed(layer) if geometry else layer
+
+    @contextmanager
+    def _streaming(
+        self, features: Features, runner: Runner
+    ) -> Iterator[tuple["LayerTask", Route | None, Stream]]:
+        """The task with any weights learned, its filter's route, and the stream of its input."""
+        task = self
+        if learner := self.learner(features.fields["x"]):
+            task = replace(self, weights=_learned(learner, features, runner))
+        route, plan = task.plan(features, runner.resources)
+        streamed, positions = task.streamed(features)
+        if route:
+            weigh, contrasts = task.weighing(features, runner)
+            route, streamed = replace(route, contrasts=contrasts), route.features.weighted(weigh)
+        how = (streamed, plan, runner)
+        with PositionStream(*how, positions) if positions else Stream(*how) as stream:
+            yield task, route, stream
 
     def weighing(self, features: Features, runner: Runner) -> tuple[Weigh, Contrasts | None]:
         center = self.settings.center
@@ -225,7 +243,6 @@ class LayerTask:
         return Positions.of(features, self.settings.positions, seed)
 
     def _filter(self, stream: Stream, route: Route, runner: Runner, remember: Remember) -> Layer:
-        """The layer as far as its projection."""
         settings, subject = self.settings, f"layer {self.index}"
         solve = partial(find_filter, stream, route, settings, runner.progress, subject)
         found = remember(partial(stream.once, "filter", solve))

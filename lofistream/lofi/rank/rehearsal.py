@@ -116,10 +116,7 @@ class Rehearsal:
             layer = solving.fit(fitted, runner)
             return layer, _replication(task, held, layer, runner)
 
-        # Nothing but the filter is needed at the top rank.
-        lift = "conv" if task.settings.lift == "conv" else "random"
-        bare = solving.changed(refine=0, whiten="none", lift=lift, width=None)
-        widest = replace(bare, after_kernel=False).fit(fitted, runner)
+        widest = solving.changed(refine=0).fit_filter(fitted, runner)
         found, basis = widest.filter, widest.basis
         assert found
         assert basis is not None
