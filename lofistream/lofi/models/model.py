@@ -102,7 +102,7 @@ class Model:
         `identifier` is a table's column to copy beside it, and `probabilities` adds those of
         `predict_proba`, as the array `probability`. Returns the row count.
         """
-        maps = self.scoring_maps() + (self._probabilities(),) * probabilities
+        maps = self.scoring_maps() + ((self._probabilities(),) if probabilities else ())
         features = Features(self.intake.open(data, x, absent, identifier or ""), maps)
         return export_predictions(features, self.intake, identifier, out, Execution(**where))
 
