@@ -72,7 +72,7 @@ def moments(data: Any, **options: Any) -> xarray.Dataset:
         work = Pass((Linear(), *map(Quadratic, range(labels))), tensor_cores=rounded)
         linear, *quadratic = run_once(features, work, runner, "summing the moments")
     axes: tuple[str, ...] = ("label",) if features.fields["y"].shape else ()
-    matrices = np.stack(quadratic) if labels > 1 else quadratic[0][None]
+    matrices = _stacked(quadratic)
     return xarray.Dataset(
         {
             "linear": ((*axes, "feature"), linear if axes else linear[0]),
@@ -141,6 +141,17 @@ def directions(
         dataset.update({key: ("direction", getattr(test, key)) for key in ("p_values", "edges")})
         dataset.attrs |= {"significant": test.count, "noise_edge": test.edge}
     return dataset
+
+
+def _stacked(matrices: list[np.ndarray]) -> np.ndarray:
+    """Each is dropped from the list once it is copied: the budget has room for one set only."""
+    if len(matrices) == 1:
+        return matrices[0][None]
+    stack = np.empty((len(matrices), *matrices[0].shape))
+    while matrices:
+        last = matrices.pop()
+        stack[len(matrices)] = last
+    return stack
 
 
 def _parsed(options: dict[str, Any], caller: str) -> tuple[Execution, _Options]:

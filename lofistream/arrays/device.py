@@ -1,7 +1,7 @@
 """Where an array lives. CuPy is imported only when something is sent to a GPU."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib import import_module
 from typing import Any, Literal, TypeAlias, TypeVar
 
@@ -57,16 +57,19 @@ def map_arrays(function: Callable[[Array], Array], value: Any) -> Any:
     return value
 
 
+def arrays_in(value: Any) -> Iterator[Array]:
+    """Those that `map_arrays` would reach."""
+    if isinstance(value, np.ndarray) or on_gpu(value):
+        yield value
+    elif isinstance(value, tuple | list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from arrays_in(item)
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        yield from arrays_in([getattr(value, field.name) for field in dataclasses.fields(value)])
+
+
 def array_bytes(value: object) -> int:
-    """The bytes of all the arrays inside `value`."""
-    sizes: list[int] = []
-
-    def count(array: Array) -> Array:
-        sizes.append(array.nbytes)
-        return array
-
-    map_arrays(count, value)
-    return sum(sizes)
+    return sum(array.nbytes for array in arrays_in(value))
 
 
 def to_host(value: T) -> T:

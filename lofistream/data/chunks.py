@@ -4,7 +4,6 @@ import math
 import operator
 import os
 import struct
-import uuid
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
@@ -19,9 +18,11 @@ from zarr.abc.store import ByteRequest
 from zarr.core.buffer import Buffer, BufferPrototype
 from zarr.storage import LocalStore, WrapperStore
 
+from lofistream.data.places import new_file
+
 Index = tuple[int, ...]  # of a chunk or a shard, along each axis
 Decoder = Callable[[Index, np.ndarray], bool]
-_CODECS = {"zstd": numcodecs.Zstd(), "blosc": numcodecs.Blosc()}
+_CODECS = {"zstd": numcodecs.Zstd(level=1), "blosc": numcodecs.Blosc()}
 _USUAL_INDEX = ["bytes", "crc32c", "end"]  # a shard's: its codecs, and where it lies
 _LEFT_OUT = 2**64 - 1  # in a shard's index
 _REMEMBERED_SHARDS = 64
@@ -114,13 +115,9 @@ class PlainChunks:
         return self.key(tuple(map(operator.floordiv, chunk, counts)) if counts else chunk)
 
     def encode(self, index: Index, rows: np.ndarray) -> None:
-        """Store one whole, C-ordered object of ours: only its rows are split, and it has checksums.
-
-        A repeated task may write it twice, so it is renamed into place.
-        """
-        path, extents = Path(self.folder, self.key(index)), []
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with (draft := path.with_suffix(f".{uuid.uuid4().hex}.partial")).open("wb") as file:
+        """Store a whole, C-ordered object of ours, which has checksums and splits only rows."""
+        extents = []
+        with new_file(Path(self.folder, self.key(index))) as file:
             for chunk in np.split(rows, self.chunks_in_shard[0] if self.chunks_in_shard else 1):
                 content: Any = chunk.reshape(-1).view(np.uint8)
                 if self.compressor:
@@ -130,7 +127,6 @@ class PlainChunks:
             if self.chunks_in_shard:
                 content = np.array(extents, "<u8").tobytes()
                 file.writelines([content, _checksum(content)])
-        draft.replace(path)
 
     def decoder(self) -> Decoder:
         """A function that fills a C-ordered array with a chunk, for one thread. It returns false

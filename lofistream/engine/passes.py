@@ -86,9 +86,11 @@ class Pass:
 
     def cost(self, fields: Fields) -> Cost:
         fields, cost = trace_maps(self.maps, fields)
-        sums = sum((statistic.cost(fields) for statistic in self.statistics), Cost())
+        each = [statistic.cost(fields) for statistic in self.statistics]
+        sums = sum(each, Cost())
+        scratch = max((one.scratch for one in each), default=0)  # they take a tile in turn
         gain = rates.TENSOR_CORE_GAIN if self.tensor_cores else 1
-        return cost + replace(sums, work=sums.work / gain)
+        return cost + replace(sums, work=sums.work / gain, scratch=scratch)
 
     def written(self, fields: Fields) -> Fields:
         fields = trace_maps(self.maps, fields)[0]

@@ -7,7 +7,7 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from lofistream.arrays.device import Array, array_bytes, map_arrays, namespace, to_host
+from lofistream.arrays.device import array_bytes, arrays_in, namespace, to_host
 from lofistream.data.places import is_url, reaching_stores, remove
 from lofistream.data.sink import Sink
 from lofistream.data.trees import content_digest
@@ -170,7 +170,7 @@ class Stream:
         self._warm = planned
         if array_bytes(tally.total) >= _LARGE_SUM_BYTES:
             trim_heap()  # the plan gives the lanes' freed accumulators to the finished sum
-        map_arrays(_refuse_overflow, tally.total)
+        _refuse_overflow(tally.total)
         return [s.finish(t, plan.rows) for s, t in zip(work.statistics, tally.total, strict=True)]
 
     def _name(self, work: Pass) -> str:
@@ -231,7 +231,7 @@ def write_once(
         stream.write(work, path, kind, **more)
 
 
-def _refuse_overflow(array: Array) -> Array:
-    if array.dtype.kind == "f" and not namespace(array).isfinite(array).all():
+def _refuse_overflow(total: Any) -> None:
+    floats = (array for array in arrays_in(total) if array.dtype.kind == "f")
+    if not all(namespace(array).isfinite(array).all() for array in floats):
         raise InputError('The sums overflowed. Scale the data down, or set precision = "float64".')
-    return array
