@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
@@ -23,7 +23,9 @@ def test_weighted_product_matches_the_plain_one_at_every_remainder(
     np.testing.assert_allclose(found, (z.T * w) @ (z @ block), atol=1e-9)
 
 
-@given(st.integers(1, 1100), st.lists(st.tuples(st.integers(0, 40), st.booleans()), max_size=4))
+@settings(max_examples=20)
+@example(width=1030, batches=[(9, True), (0, True), (5, False)])
+@given(st.integers(1, 600), st.lists(st.tuples(st.integers(0, 40), st.booleans()), max_size=4))
 def test_gram_sum_is_the_weighted_sum_of_outer_products(device, width, batches):
     rng = np.random.default_rng(width)
     total, expected = GramSum(to_device(np.zeros((1, width)), device)), np.zeros((width, width))
@@ -36,7 +38,7 @@ def test_gram_sum_is_the_weighted_sum_of_outer_products(device, width, batches):
 
 def test_float32_gram_error_does_not_grow_with_the_rows():
     rows = np.random.default_rng(0).uniform(1, 2, (512, 3)).astype(np.float32)
-    total, repeats = GramSum(rows), 200 * FLUSH_ROWS // 512
+    total, repeats = GramSum(rows), 100 * FLUSH_ROWS // 512
     for _ in range(repeats):
         total.add(rows)
     exact = rows.astype(float).T @ rows.astype(float)

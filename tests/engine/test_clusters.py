@@ -1,9 +1,11 @@
 import ipaddress
 import json
+import multiprocessing.forkserver
 import os
 import socket
 from dataclasses import dataclass, replace
 
+import dask
 import numpy as np
 import psutil
 import pytest
@@ -124,7 +126,11 @@ def test_a_killed_worker_costs_a_round_and_a_deadly_tile_gets_limited_retries(tm
         return len(tile)
 
     options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs": 50}
+    # Workers that are forked come back at once, with no imports to repeat.
+    multiprocessing.set_forkserver_preload(["distributed", "lofistream.engine.stream"])
+    multiprocessing.forkserver.ensure_running()
     with (
+        dask.config.set({"distributed.worker.multiprocessing-method": "forkserver"}),
         LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster,
         Client(cluster, set_as_default=False) as own,
         Execution(client=own).runner() as runner,

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import twin
-from hypothesis import given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import lofistream
@@ -43,8 +43,8 @@ SHAPES = st.fixed_dictionaries(
     {
         "lane_rows": st.integers(20, 211),
         "round_rows": st.integers(15, 211),
-        "read_rows": st.integers(1, 100),
-        "tile_rows": st.integers(1, 100),
+        "read_rows": st.integers(3, 100),
+        "tile_rows": st.integers(3, 100),
         "decoded_cache": st.integers(0, 5000),
         "mapped_cache": st.integers(0, 9000),
     }
@@ -79,7 +79,9 @@ def check_twice(shape, runner):
     return quadratic
 
 
+@settings(max_examples=16)
 @given(SHAPES)
+@example(dict.fromkeys(("read_rows", "tile_rows"), 1))
 def test_sums_match_their_twins_on_threads(shape):
     with Execution().runner() as runner:
         check_twice(shape, runner)

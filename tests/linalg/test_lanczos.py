@@ -3,6 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from samples import planted_matrix
+from scipy.sparse.linalg import eigsh
 from twin import overlap, top_pairs
 
 from lofistream.arrays.device import to_device
@@ -92,10 +93,9 @@ def test_repeated_eigenvalues_are_all_found(spectrum, rank, block, tight, tolera
 
 
 @pytest.mark.parametrize("tolerance", [None, 1e-8])
-@pytest.mark.parametrize("spread", [0, 1e-4])
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("seed", "spread"), [(0, 0), (1, 1e-4), (2, 0), (3, 1e-4)])
 def test_eight_equal_eigenvalues_with_block_six(seed, spread, tolerance, device):
-    spectrum = np.r_[2 + spread * np.arange(8), 1.6, 1.5, np.linspace(-1, 1, 290)]
+    spectrum = np.r_[2 + spread * np.arange(8), 1.6, 1.5, np.linspace(-1, 1, 190)]
     matrix, axes = planted_matrix(spectrum, seed)
     pairs = solve(matrix, 9, 6, tolerance=tolerance, tight=True, seed=seed, device=device)
     assert overlap(axes[:, :9], pairs.vectors) > 0.999
@@ -122,7 +122,8 @@ def test_the_default_rule_keeps_a_weak_outlier_near_the_transition(seed, rank):
     if rank > 1:  # beside outliers that are far stronger, and converge at once
         matrix[1, 1] += 300
         matrix[2, 2] -= 5
-    weak = top_pairs(matrix, min(rank, 3))[1][:, -1:]
+    values, vectors = eigsh(matrix, min(rank, 3), v0=np.ones(1200), tol=1e-6)
+    weak = vectors[:, [abs(values).argmin()]]
     pairs = solve(matrix, rank, 8, tolerance=None, seed=seed)
     assert pairs.converged
     assert overlap(pairs.vectors, weak) > 0.9

@@ -202,17 +202,20 @@ class _Problem:
         solver, rank, device = self.solver, goal.rank, self.resources.device
         most = rank + self.layer.linear  # one more stands in for a linear direction that vanishes
         smallest = 1 if dense else math.ceil(most / solver.max_passes)
-        # Half the rank resolves a decaying spectrum in about seven steps.
-        best = 4 * max(math.ceil(rank / 8), 1)
+        # Passes are scarce: half the rank resolves a decaying spectrum in about seven. On a formed
+        # matrix in a CPU's memory, the basis costs more than the products, so both are kept small.
+        cheap = dense and device == "cpu"
+        best = 4 * max(math.ceil(rank / (16 if cheap else 8)), 1)
         if type(view) is View:  # up to these, a product takes little longer than reading its rows
             best = 32 * math.ceil(best / 32) if device == "cuda" else max(16 if dense else 8, best)
         blocks = [best, max(best // 2, 4), max(best // 8, 4)]
-        if dense and width <= max(_DIRECT_WIDTH[device], 4 * rank):
+        if dense and width <= max(_DIRECT_WIDTH[device], 8 * rank):
             blocks.insert(0, width)
         for wanted in [solver.block] if solver.block else blocks:
             block = min(max(wanted, smallest), width)
             least = Lanczos.least_capacity(width, most, block)
-            roomy = min(width, max(least, most + 8 * block, min(most + 32 * block, 768)))
+            ample = 0 if cheap else min(most + 32 * block, 768)
+            roomy = min(width, max(least, most + 8 * block, ample))
             if not dense:  # the basis grows by one block a pass
                 roomy = min(roomy, least + solver.max_passes * block)
             for capacity in (roomy, least):
