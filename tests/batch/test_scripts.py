@@ -133,6 +133,16 @@ def test_under_pbs_nodes_prepare_themselves_and_the_job_submits_its_successor(sc
     assert not Path(run[-1]).exists()
 
 
+def test_one_node_starts_the_workers_that_its_site_asks_for(script, project):
+    script(scheduler="sge", cores=2, workers=2)
+    for folder in ("shared", "out/batch"):
+        (project / folder).mkdir(parents=True)
+    (project / "out/batch/sizing.json").touch()
+    subprocess.run(["bash", "job.sh"], check=True)
+    node, run = sorted(calls(), key=len)
+    assert (node[1:], run[-2]) == (["lofistream.engine.sites.node", run[-1]], "--cluster")
+
+
 def warned_attempt(processes=1):
     Path("calls").touch()
     expected = len(calls()) + processes

@@ -120,9 +120,11 @@ class Site(Settings):
     gpu_memory: _Bytes | None = None
     """Of one GPU, so that a run can be planned without one."""
     workers: Count | None = None
-    """CPU worker processes on each node. By default, enough for at most 8 threads each."""
+    """CPU worker processes on each node. By default, enough for at most 8 threads each; a
+    submitted job of one node then has only threads. One for each core suits a sweep of small
+    points."""
     client_memory: _Bytes | None = None
-    """In a job of several nodes, what the first sets aside for the solvers and the readout. By
+    """In a submitted job with workers, what the first node sets aside for the solvers and the readout. By
     default, a quarter of `memory`."""
     parallel_environment: _Name = "smp"
     """SGE's name for the cores of one node."""

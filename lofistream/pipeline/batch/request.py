@@ -39,17 +39,23 @@ class Request:
         return Path(self.out) / "batch"
 
     @property
+    def has_site_workers(self) -> bool:
+        """Whether the script starts workers. One node needs none, unless the site asks for them."""
+        site = self.site
+        return site.nodes > 1 or (not site.gpus and (site.workers or 1) > 1)
+
+    @property
     def sizing(self) -> Sizing:
         return Sizing.of(self.site, with_client=True)
 
     def options(self) -> dict[str, Any]:
-        """`Execution`'s keywords, except a cluster of several nodes. One node needs no network."""
+        """`Execution`'s keywords, except the cluster of workers that the script starts."""
         given = {
             "scratch": self.scratch,
             "memory": self.memory,
             "device_memory": self.device_memory,
         }
-        if self.site.nodes == 1:
+        if not self.has_site_workers:
             given["memory"] = self.memory or f"{int(ALLOCATION_SHARE * self.site.memory / 1e6)}MB"
             if self.site.gpus:
                 given["cluster" if self.site.gpus > 1 else "device"] = "cuda"
@@ -59,7 +65,7 @@ class Request:
         """What the job will have."""
         options, site = self.options(), self.site
         spread = Execution(**options).with_budgets(self.sizing.resources())
-        if site.nodes > 1:
+        if self.has_site_workers:
             return spread
         return replace(
             spread,

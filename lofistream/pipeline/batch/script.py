@@ -67,7 +67,7 @@ def batch_script(request: Request) -> str:
     nodes = _NODES.format(
         template=quote(f"{site.shared_folder}/nodes-XXXXXXXX"),
         sizing=SIZING,
-        launcher=scheduler.launcher,
+        launcher=scheduler.launcher if site.nodes > 1 else "command",
         node=node_command(site),
         ended=ENDED,
     )
@@ -78,12 +78,12 @@ def batch_script(request: Request) -> str:
         f'exec >>"$batch/{log_name(task)}" 2>&1\n'
         f'echo "== Job ${scheduler.id_variable} starts on $HOSTNAME at $(date)"\n',
         f"{prepare_function(site)}\nprepare\n",
-        nodes * (site.nodes > 1),
+        nodes * request.has_site_workers,
         f"{_command(request, task)} </dev/null &\n"
         + _WATCH.format(
             limit=site.time - site.warning_seconds, grace=max(site.warning_seconds * 3 // 4, 1)
         )
-        + _LEAVE * (site.nodes > 1),
+        + _LEAVE * request.has_site_workers,
         _REQUEUE.format(counter=f"$batch/{REQUEUES}{task}", most=site.requeues, requeue=requeue)
         if requeue
         else _NO_REQUEUE,
@@ -104,7 +104,7 @@ def _command(request: Request, task: str) -> str:
     lines = [
         words([*start, request.pipeline]),
         *(f"--{name} {quote(value)}" for name, value in options),
-        *['--cluster "$meeting"'] * (request.site.nodes > 1),
+        *['--cluster "$meeting"'] * request.has_site_workers,
         *[f'--part "{task}/{request.tasks}"'] * bool(task),
     ]
     return " \\\n  ".join(lines)

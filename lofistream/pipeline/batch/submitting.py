@@ -65,7 +65,7 @@ class Submission:
             self.folder.write("job.json", record)
             for stale in (batch / SUCCESSOR, *batch.glob(f"{REQUEUES}*")):
                 stale.unlink(missing_ok=True)
-            if request.site.nodes > 1:
+            if request.has_site_workers:
                 Path(request.site.shared_folder).mkdir(parents=True, exist_ok=True)
                 Meeting(batch).write_sizing(request.sizing)
             (batch / SCRIPT).write_text(self.script, encoding="utf-8")

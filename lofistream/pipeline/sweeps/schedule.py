@@ -26,6 +26,7 @@ class Schedule:
     small: list[Planned]  # side by side, one to a slot
     large: list[Planned]  # one at a time, on everything
     slots: int
+    on_threads: bool
 
     @classmethod
     def of(
@@ -53,7 +54,7 @@ class Schedule:
             else:
                 with naming(point.description):
                     large.append((point, plan(point, resources)))
-        return cls(_interleaved(small, slots), _interleaved(large, 1), slots)
+        return cls(_interleaved(small, slots), _interleaved(large, 1), slots, resources.in_process)
 
     @property
     def points(self) -> list[Point]:
@@ -70,7 +71,10 @@ class Schedule:
         return self._elapsed(lambda planned: planned.nominal_seconds)
 
     def seconds(self, pace: Pace = NOMINAL) -> float:
-        return self._elapsed(lambda planned: replace(planned, pace=pace).total.seconds)
+        """Threads take turns at what is not a pass, such as saving, since that is Python's."""
+        between = sum(p.total.seconds - p.nominal_seconds for _, p in self.small) * pace.rest
+        waiting = self.on_threads * between * (1 - 1 / self.at_once)
+        return self._elapsed(lambda planned: replace(planned, pace=pace).total.seconds) + waiting
 
     def _elapsed(self, seconds: Callable[[Forecast], float]) -> float:
         small, large = (sum(seconds(p) for _, p in each) for each in (self.small, self.large))
