@@ -124,8 +124,8 @@ class Site(Settings):
     submitted job of one node then has only threads. One for each core suits a sweep of small
     points."""
     client_memory: _Bytes | None = None
-    """In a submitted job with workers, what the first node sets aside for the solvers and the readout. By
-    default, a quarter of `memory`."""
+    """In a submitted job with workers, what the first node sets aside for the solvers and the
+    readout. By default, a quarter of `memory`."""
     parallel_environment: _Name = "smp"
     """SGE's name for the cores of one node."""
     directives: _Lines = Field(default=[])
