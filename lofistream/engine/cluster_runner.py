@@ -34,7 +34,7 @@ from lofistream.engine.runner import (
     trim_heap,
 )
 from lofistream.engine.stopping import stopped_by_warning
-from lofistream.engine.survey import check_visible, gpu_workers
+from lofistream.engine.workers import check_visible, gpu_workers
 from lofistream.errors import ClusterError, InputError
 
 WAIT_SECONDS = 120

@@ -164,7 +164,7 @@ class Execution:
         return Resources(1, allocated_cores(), memory)
 
     def _cluster_runner(self, stack: ExitStack, progress: Progress, device: Device) -> Runner:
-        from lofistream.engine import survey
+        from lofistream.engine import workers
         from lofistream.engine.cluster_runner import ClusterRunner, wait_for_workers
         from lofistream.engine.sites.joining import joined_resources
 
@@ -172,19 +172,19 @@ class Execution:
         if client is None:
             client = stack.enter_context(self._connect(progress))
         addresses, elsewhere = wait_for_workers(client, progress), not self.starts_workers
-        marked = survey.gpu_workers(client) if elsewhere and self.device != "cpu" else []
+        marked = workers.gpu_workers(client) if elsewhere and self.device != "cpu" else []
         addresses = marked or addresses
         resources = replace(self._host_resources(), workers=len(addresses))
         if elsewhere:
-            survey.check_workers(client, addresses)
+            workers.check_workers(client, addresses)
             resources = self.with_budgets(
                 joined_resources(client, addresses, sizing)
                 if sizing
-                else survey.worker_resources(client, addresses, None)
+                else workers.worker_resources(client, addresses, None)
             )
         if marked or device == "cuda":
             budget = parse_size(self.device_memory, "--device-memory")
-            resources = survey.with_gpus(resources, client, addresses, budget)
+            resources = workers.with_gpus(resources, client, addresses, budget)
             if sizing:  # not every scheduler confines a job to its own cores
                 resources = replace(resources, threads=min(resources.threads, sizing.threads))
         runner = ClusterRunner(client, resources, progress, only_marked=bool(marked))

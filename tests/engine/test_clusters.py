@@ -171,6 +171,6 @@ def test_a_client_that_is_closed_during_a_run_is_named(client):
 
 
 def test_a_worker_with_another_version_is_named(client, monkeypatch):
-    monkeypatch.setattr("lofistream.engine.survey.VERSION", "0.0")
+    monkeypatch.setattr("lofistream.engine.workers.VERSION", "0.0")
     with pytest.raises(InputError, match=r"Install lofistream 0\.0 on every worker: tcp://"):
         lofistream.moments((X, Y), client=client)

@@ -19,7 +19,7 @@ import lofistream
 from lofistream.engine.inputs import open_data
 from lofistream.engine.passes import Features, Pass
 from lofistream.engine.stream import single_pass
-from lofistream.engine.survey import gpu_workers
+from lofistream.engine.workers import gpu_workers
 from lofistream.features.weights import Weigh
 from lofistream.sums.moments import Quadratic
 
