@@ -188,7 +188,7 @@ class PlainChunks:
 def _read_into(out: np.ndarray, file: FileIO) -> None:
     """One call may read less than it is asked for: on Linux, 2 GB at most."""
     while len(out):
-        if not (count := file.readinto(out)):
+        if not (count := file.readinto(out.data)):
             raise ValueError("it is cut short")
         out = out[count:]
 

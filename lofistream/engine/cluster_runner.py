@@ -2,7 +2,6 @@
 
 import math
 import threading
-import time
 import uuid
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -34,10 +33,9 @@ from lofistream.engine.runner import (
     trim_heap,
 )
 from lofistream.engine.stopping import stopped_by_warning
-from lofistream.engine.workers import check_visible, gpu_workers
-from lofistream.errors import ClusterError, InputError
+from lofistream.engine.workers import check_visible, is_closed, wait_for_workers
+from lofistream.errors import ClusterError
 
-WAIT_SECONDS = 120
 _RELAYED_BYTES = 2**19
 _DRIVEN: WeakValueDictionary[str, Checkpoints] = WeakValueDictionary()  # on a worker
 
@@ -168,7 +166,7 @@ class ClusterRunner(Runner):
 
     def _tidy(self, function: Callable[..., None], *arguments: Any) -> None:
         """On every worker. It also follows failures, and must not hide them."""
-        if not _is_closed(self._client):
+        if not is_closed(self._client):
             self._client.run(function, *arguments, workers=self._alive(), on_error="ignore")
 
     def _gather(
@@ -213,7 +211,7 @@ class ClusterRunner(Runner):
         try:
             yield
         except Exception as error:
-            if _is_closed(self._client):  # a call to it now may never return
+            if is_closed(self._client):  # a call to it now may never return
                 raise ClusterError("The Dask client was closed during the run.") from error
             # These two are the task's own, a full disk say, unless a worker has gone.
             gone = isinstance(error, OSError | KeyError) and set(self._addresses) - {*self._alive()}
@@ -229,10 +227,6 @@ def _drive(resources: Resources, only_marked: bool, topic: str, job: WholeJob) -
         runner = ClusterRunner(client, resources, progress, only_marked=only_marked, home=home)
         runner.checkpoints.warned, _DRIVEN[topic] = threading.Event(), runner.checkpoints
         return job(runner)
-
-
-def _is_closed(client: Client) -> bool:
-    return client.status in ("closing", "closed")
 
 
 def _relay(value: Any) -> Any:
@@ -257,22 +251,3 @@ def _repeated_deaths() -> ClusterError:
         f"Workers died {ATTEMPTS} times on one job. See their logs; if they ran out of memory, "
         "lower --memory."
     )
-
-
-def wait_for_workers(client: Client, progress: Progress, *, only_marked: bool = False) -> list[str]:
-    """The workers' addresses, once there is at least one."""
-    if _is_closed(client):
-        raise InputError("The Dask client is closed. Give an open one, or leave client= out.")
-    deadline, told = time.monotonic() + WAIT_SECONDS, False
-    while not (workers := gpu_workers(client) if only_marked else client.nthreads()):
-        if not told:
-            kind = "GPU workers" if only_marked else "workers"
-            progress.note(f"The cluster has no {kind}; waiting up to {WAIT_SECONDS} s for one.")
-            told = True
-        if time.monotonic() > deadline:
-            raise ClusterError(
-                f"No worker joined within {WAIT_SECONDS} s. Start workers and run the command "
-                "again; finished work is kept."
-            )
-        time.sleep(0.2)
-    return sorted(workers)

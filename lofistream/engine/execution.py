@@ -165,13 +165,13 @@ class Execution:
 
     def _cluster_runner(self, stack: ExitStack, progress: Progress, device: Device) -> Runner:
         from lofistream.engine import workers
-        from lofistream.engine.cluster_runner import ClusterRunner, wait_for_workers
+        from lofistream.engine.cluster_runner import ClusterRunner
         from lofistream.engine.sites.joining import joined_resources
 
         client, sizing = self.client, self._sizing()
         if client is None:
             client = stack.enter_context(self._connect(progress))
-        addresses, elsewhere = wait_for_workers(client, progress), not self.starts_workers
+        addresses, elsewhere = workers.wait_for_workers(client, progress), not self.starts_workers
         marked = workers.gpu_workers(client) if elsewhere and self.device != "cpu" else []
         addresses = marked or addresses
         resources = replace(self._host_resources(), workers=len(addresses))

@@ -1,6 +1,7 @@
 """What an existing cluster has: which of its workers to use, and their cores and memory."""
 
 import math
+import time
 from collections import Counter
 from dataclasses import replace
 from typing import Any
@@ -9,16 +10,41 @@ from distributed import Client
 
 from lofistream.arrays.cuda.card import Card, current_card
 from lofistream.data.places import place
+from lofistream.engine.progress import Progress
 from lofistream.engine.resources import (
     DEVICE_SHARE,
     Resources,
     allocated_cores,
     default_memory,
 )
-from lofistream.errors import InputError, some_of
+from lofistream.errors import ClusterError, InputError, some_of
 from lofistream.version import VERSION
 
+WAIT_SECONDS = 120
 _WORKER_SHARE = 0.6  # of a worker's limit: Dask starts spilling there
+
+
+def is_closed(client: Client) -> bool:
+    return client.status in ("closing", "closed")
+
+
+def wait_for_workers(client: Client, progress: Progress, *, only_marked: bool = False) -> list[str]:
+    """The workers' addresses, once there is at least one."""
+    if is_closed(client):
+        raise InputError("The Dask client is closed. Give an open one, or leave client= out.")
+    deadline, told = time.monotonic() + WAIT_SECONDS, False
+    while not (workers := gpu_workers(client) if only_marked else client.nthreads()):
+        if not told:
+            kind = "GPU workers" if only_marked else "workers"
+            progress.note(f"The cluster has no {kind}; waiting up to {WAIT_SECONDS} s for one.")
+            told = True
+        if time.monotonic() > deadline:
+            raise ClusterError(
+                f"No worker joined within {WAIT_SECONDS} s. Start workers and run the command "
+                "again; finished work is kept."
+            )
+        time.sleep(0.2)
+    return sorted(workers)
 
 
 def gpu_workers(client: Client) -> list[str]:

@@ -67,6 +67,17 @@ class View(Joinable):
         return Project(matrix) if type(self) is View else _ViewProject(self, matrix)
 
 
+class PacksBlock:
+    """For a dataclass with these fields: the block as its view takes it, packed once a pass."""
+
+    block: Array
+    view: View
+
+    @cached_property
+    def _packed(self) -> Any:
+        return self.view.pack(self.block)
+
+
 @dataclass(frozen=True)
 class _ViewProject(FeatureMap):
     view: View

@@ -16,7 +16,7 @@ from lofistream.arrays.device import Array, beside, namespace, to_host
 from lofistream.arrays.symmetric import GramSum, Triangle, gram_cost
 from lofistream.arrays.tile import Field, Fields, Tile
 from lofistream.engine.passes import Result, Statistic
-from lofistream.features.views import View
+from lofistream.features.views import PacksBlock, View
 from lofistream.sums.moments import ArraySum
 
 _GRAM_DEPTH = 512
@@ -76,7 +76,7 @@ class ClassSum(Statistic[Result]):
 
 
 @dataclass(frozen=True)
-class ClassFanOut(ClassSum[Array]):
+class ClassFanOut(PacksBlock, ClassSum[Array]):
     """R_j V for each class j, as [class, feature, column]."""
 
     block: Array
@@ -86,10 +86,6 @@ class ClassFanOut(ClassSum[Array]):
     @property
     def depth(self) -> int:
         return _product_depth(self.block.shape[1])
-
-    @cached_property
-    def _packed(self) -> Any:
-        return self.view.pack(self.block)
 
     def fold(self, total: Array | None, label: int, x: Array) -> Array:
         term = _gram_product(self.view, x, self._packed)

@@ -7,21 +7,17 @@ from typing import Any
 from lofistream.arrays.cost import Cost, sum_cost
 from lofistream.arrays.device import Array, namespace
 from lofistream.arrays.tile import Field, Fields, Tile
-from lofistream.features.views import View
+from lofistream.features.views import PacksBlock, View
 from lofistream.sums.moments import ArraySum
 
 
 @dataclass(frozen=True)
-class FanOut(ArraySum):
+class FanOut(PacksBlock, ArraySum):
     """C_a V = Ê[w_a z (zᵀV)] for each column a of w, as [label, feature, column]."""
 
     block: Array
     labels: int
     view: View = View()
-
-    @cached_property
-    def _packed(self) -> Any:
-        return self.view.pack(self.block)
 
     def term(self, tile: Tile) -> Array:
         x = tile.flat()

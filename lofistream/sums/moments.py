@@ -2,8 +2,6 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -13,7 +11,7 @@ from lofistream.arrays.device import Array
 from lofistream.arrays.symmetric import GramSum, Triangle, gram_cost
 from lofistream.arrays.tile import Fields, Tile
 from lofistream.engine.passes import Statistic
-from lofistream.features.views import View
+from lofistream.features.views import PacksBlock, View
 
 
 class ArraySum(Statistic[Array]):
@@ -64,7 +62,7 @@ class MeanSquare(ArraySum):
 
 
 @dataclass(frozen=True)
-class Product(ArraySum):
+class Product(PacksBlock, ArraySum):
     """C V = Ê[w z (zᵀV)] for a block V [feature, column], without forming C.
 
     If w has a column for each of V's, each is multiplied by its own C.
@@ -72,10 +70,6 @@ class Product(ArraySum):
 
     block: Array
     view: View = View()
-
-    @cached_property
-    def _packed(self) -> Any:
-        return self.view.pack(self.block)
 
     def term(self, tile: Tile) -> Array:
         x = tile.flat()

@@ -1,20 +1,18 @@
 """The sums by which a filter's directions are tested."""
 
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
 
 import numpy as np
 
 from lofistream.arrays.cost import Cost, product_cost, sum_cost
 from lofistream.arrays.device import Array, namespace
 from lofistream.arrays.tile import Fields, Tile
-from lofistream.features.views import View
+from lofistream.features.views import PacksBlock, View
 from lofistream.sums.moments import ArraySum
 
 
 @dataclass(frozen=True)
-class Quotients(ArraySum):
+class Quotients(PacksBlock, ArraySum):
     """Ê[(w − centre)(vᵀz)²] for each column v of `block`, as [label, column].
 
     One more column has ‖z‖² in place of (vᵀz)²: the trace.
@@ -23,10 +21,6 @@ class Quotients(ArraySum):
     block: Array
     centre: Array  # [label]
     view: View = View()
-
-    @cached_property
-    def _packed(self) -> Any:
-        return self.view.pack(self.block)
 
     def term(self, tile: Tile) -> Array:
         x = tile.flat()

@@ -1,8 +1,6 @@
 """What one evaluation of refinement sums."""
 
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -11,7 +9,7 @@ from lofistream.arrays.device import Array, namespace, to_host
 from lofistream.arrays.tile import Fields, Tile
 from lofistream.engine.passes import Statistic
 from lofistream.features.link import TERMS, LearnedLink
-from lofistream.features.views import View
+from lofistream.features.views import PacksBlock, View
 
 
 @dataclass(frozen=True)
@@ -30,7 +28,7 @@ class ResidualSums:
 
 
 @dataclass(frozen=True)
-class Residuals(Statistic[ResidualSums]):
+class Residuals(PacksBlock, Statistic[ResidualSums]):
     """For y ≈ φ(s), where s = Σ_j signs_j (v_jᵀz)² − offset, and a column of sign 0 adds v_jᵀz.
 
     y is standardised by `mean` and `deviation`. Rows that are "held" add to no gradient.
@@ -43,10 +41,6 @@ class Residuals(Statistic[ResidualSums]):
     mean: float
     deviation: float
     view: View
-
-    @cached_property
-    def _packed(self) -> Any:
-        return self.view.pack(self.block)
 
     def add(self, accumulator: ResidualSums | None, tile: Tile) -> ResidualSums:
         xp, dtype, held = namespace(self.block), self.block.dtype, tile["held"]

@@ -52,7 +52,7 @@ def test_the_short_form_of_the_kill_harness():
 def test_workers_that_retire_one_by_one_are_counted_once_and_the_rest_is_saved(
     tmp_path, rounds, monkeypatch, caplog
 ):
-    monkeypatch.setattr("lofistream.engine.cluster_runner.WAIT_SECONDS", 0.5)
+    monkeypatch.setattr("lofistream.engine.workers.WAIT_SECONDS", 0.5)
     options = {"host": "127.0.0.1", "protocol": "tcp://", "dashboard_address": "127.0.0.1:0"}
     with (
         LocalCluster(n_workers=3, threads_per_worker=1, processes=False, **options) as cluster,
