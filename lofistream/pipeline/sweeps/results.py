@@ -54,8 +54,13 @@ def gather_results(grid: Grid, points: list[tuple[str, dict[str, Any]]]) -> xarr
 
 def write_results(results: xarray.Dataset, folder: Path) -> None:
     with new_store(folder / "results.zarr", "sweep") as draft:
-        marked = results.assign_attrs(draft.group.attrs.asdict())
-        marked.to_zarr(draft.group.store, mode="a", consolidated=False)
+        zipped = {"coordinates": " ".join(str(c) for c in results.coords if c not in results.dims)}
+        for name, each in results.variables.items():
+            values = each.values.astype(
+                np.dtypes.StringDType() if each.dtype == object else each.dtype
+            )
+            attributes = zipped if name == "converged" else {}
+            draft.add(str(name), values, dimension_names=each.dims, attributes=attributes)
     table = results.drop_dims(["direction", "iteration"], errors="ignore")
     for name, values in results.items():
         if str(name).endswith(".eigenvalues"):
