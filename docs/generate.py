@@ -10,6 +10,7 @@ import json
 import pkgutil
 import re
 import textwrap
+import tomllib
 from collections.abc import Iterable, Iterator
 from functools import cache
 from importlib import import_module
@@ -29,7 +30,13 @@ _BOUNDS = {"gt": "above", "ge": "at least", "lt": "below", "le": "at most"}
 
 
 def filled(page: str) -> str:
-    kinds = {"settings": _settings, "commands": _commands, "options": _options, "api": _api}
+    kinds = {
+        "settings": _settings,
+        "commands": _commands,
+        "options": _options,
+        "api": _api,
+        "examples": _examples,
+    }
     return _PART.sub(lambda m: f"{m[1]}\n{kinds[m[2]](*m[3].split())}\n\n{m[4]}", page)
 
 
@@ -133,6 +140,17 @@ def _commands(*names: str) -> str:
         if computes:
             parts.append("It also takes the options for [where to run](#where-to-run).")
     return "\n\n".join(parts)
+
+
+def _examples() -> str:
+    """Each pipeline with the first sentence of its opening comment."""
+    rows = []
+    for path in sorted((DOCS.parent / "pipelines").glob("*.toml"), key=lambda path: path.stem):
+        comment = " ".join(re.findall(r"^# (.*)", text := path.read_text(), re.MULTILINE))
+        command = "sweep" if "sweep" in tomllib.loads(text) else "run"
+        sentence = re.match(r".*?\.(?= |$)", comment)[0]
+        rows.append((f"[{path.stem}](../pipelines/{path.name})", f"`{command}`", sentence))
+    return _table(("File", "Command", "What it is"), rows)
 
 
 def public_names(module: Any) -> list[str]:
