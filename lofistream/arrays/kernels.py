@@ -19,7 +19,7 @@ _SMALL_PRODUCT = 10**6
 _THIN_BLOCK = 12
 _SLAB_ROWS = 96
 _CACHED_VALUES = 2**20
-_TRANSPOSED_ROWS = 48
+_TRANSPOSED_ROWS = 64
 _NARROW_GRAM = 96  # up to this width, a general product is faster than sorting rows by sign
 CACHE_LINE = 64
 # A GPU sums a Gram matrix in bands of columns, and its float32 sums run straight down the rows.

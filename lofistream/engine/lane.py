@@ -23,6 +23,10 @@ from lofistream.engine.plan import Plan
 from lofistream.errors import InputError
 from lofistream.features.base import FeatureMap, apply_maps
 
+# To broadcast over rows shorter than its buffer, NumPy copies them into it. With the default of
+# 8,192 values, that makes steps on a few thousand features a third slower.
+_BUFFERED_VALUES = 1024
+
 
 class Lane:
     """A contiguous range of rows, and what a worker remembers of it between passes."""
@@ -60,6 +64,7 @@ class Lane:
             RowWriter(work.sink, plan.bus_threads) if work.sink else nullcontext() as writer,
             closing(self._tiles(maps, rows, work.check_values, on_read)) as tiles,
         ):
+            np.setbufsize(_BUFFERED_VALUES)  # until `errstate` ends
             for tile in tiles:
                 tile = apply_maps(work.maps, tile)
                 with tensor_cores(work.tensor_cores):

@@ -94,6 +94,12 @@ def test_one_plan_gives_the_same_bits_on_threads_and_on_workers(lane_rows, clien
         np.testing.assert_array_equal(check_twice(shape, threads), check_twice(shape, workers))
 
 
+def test_a_pass_leaves_numpys_settings_as_they_were():
+    before = np.getbufsize(), np.geterr()
+    lofistream.moments((X, Y))
+    assert (np.getbufsize(), np.geterr()) == before
+
+
 def test_a_full_cache_reads_each_row_once_and_a_partial_one_still_saves():
     rows_read = []
 
