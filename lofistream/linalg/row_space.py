@@ -8,7 +8,7 @@ import numpy as np
 from lofistream.arrays.device import Array, namespace, to_host
 from lofistream.arrays.factorizations import eigh
 from lofistream.arrays.tile import Field, aligned_ranges
-from lofistream.linalg.ridge import eigh_work
+from lofistream.linalg.ridge import Eigenbasis, eigh_work
 
 _STRIP = 1024  # features that are copied to float64 together
 
@@ -47,6 +47,10 @@ class RowSpace:
     def coordinates(self) -> Array:
         """Z V, as [row, direction]."""
         return self.vectors * self.values**0.5
+
+    def ridge(self, targets: Array) -> Eigenbasis:
+        centred = targets - targets.mean(axis=0)
+        return Eigenbasis(self.values, self.coordinates.T @ centred, float((centred**2).sum()))
 
     def widened(self, coefficients: Array) -> Array:
         """V b: from coefficients b of the coordinates to those of the features."""

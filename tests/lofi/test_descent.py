@@ -219,6 +219,23 @@ def test_ridge_on_many_classes_matches_the_twin_on_one_hot_targets():
     assert readout.train_mse == pytest.approx(unexplained, 1e-5)
 
 
+@pytest.mark.usefixtures("_many_lanes")
+@pytest.mark.parametrize(
+    ("inputs", "noise", "precision"), [(1, 0.1, "float32"), (2, 0.1, "float32"), (1, 0, "float64")]
+)
+def test_a_penalty_under_float32s_rounding_is_foreseen(inputs, noise, precision, monkeypatch):
+    monkeypatch.setattr("lofistream.lofi.readouts.pilot._MOST_SHARE", 100)
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((9000, inputs))
+    z = 5 + np.maximum(x @ rng.standard_normal((inputs, 260)) + rng.standard_normal(260), 0)
+    z, y = z.astype("f4"), np.sin(3 * x[:, 0]) + noise * rng.standard_normal(9000)
+    found, exact = (readout_of(z.astype(t), y, Labels(()), kind="ridge") for t in ("f4", "f8"))
+    assert exact.penalty < 4 * np.finfo("f4").eps * np.linalg.norm(9000 * np.cov(z.T))
+    assert (found.precision, found.penalty) == (precision, pytest.approx(exact.penalty))
+    ours, theirs = (z @ a + b for a, b in map(parameters, (found, exact)))
+    assert ((ours - theirs) ** 2).mean() < 1e-5 * ((theirs[:, 0] - y) ** 2).mean()
+
+
 def test_a_readout_too_wide_for_memory_is_planned_without_its_gram_matrix():
     recipe = {"generator": "planted", "dimension": 20, "rows": 10**6, "strengths": [1]}
 

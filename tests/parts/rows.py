@@ -14,6 +14,7 @@ from lofistream.features.logistic import CurvatureWeights
 from lofistream.features.nystrom import KernelLift, Landmarks
 from lofistream.features.polynomial import Polynomial
 from lofistream.features.reversible import DenseLift, Weights
+from lofistream.features.split import SplitOff
 from lofistream.features.structured import StructuredLift
 from lofistream.features.views import View
 from lofistream.features.weights import ClassWeights, Weigh
@@ -62,6 +63,7 @@ MAPS = [
     KERNELS[0].projection(normal(5, 2)),
     StructuredLift(normal(3, 2, 128) / 12, WIDTH, 200, normal(200), "tanh", 0.5),
     Polynomial(3),
+    SplitOff(normal(WIDTH), normal(WIDTH, 2)),
     Weigh("tanh", 1.0, 2.0, 0.1),
     Weigh(UserFunction("numpy:sinc")),
     Weigh("tanh", np.ones(1), np.ones(1), np.ones(1), normal(1, 2).astype(float)),

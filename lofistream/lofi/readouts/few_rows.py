@@ -15,7 +15,6 @@ from lofistream.engine.planner import Client, plan_passes
 from lofistream.engine.resources import Resources, client_threads
 from lofistream.engine.runner import Runner
 from lofistream.engine.stream import Stream
-from lofistream.linalg.ridge import Eigenbasis
 from lofistream.linalg.row_space import RowSpace
 from lofistream.lofi.readouts.descent import Descending
 from lofistream.lofi.readouts.method import Method, grid_end, scores_about
@@ -51,14 +50,12 @@ class FewRows(Method):
         return self._solve(space, to_device(self.labels.targets(y), runner.device), x.dtype)
 
     def _solve(self, space: RowSpace, targets: Array, dtype: np.dtype) -> Readout:
-        mean = targets.mean(axis=0)
-        total = float(((targets - mean) ** 2).sum())
+        mean, basis = targets.mean(axis=0), space.ridge(targets)
         penalties = self.penalties(float(space.values.sum()) / len(targets))
-        basis = Eigenbasis(space.values, space.coordinates.T @ (targets - mean), total)
         fit = basis.fit(penalties, len(targets) // self.copies)
         scores = scores_about(space.mean, space.widened(fit.coefficients), mean, dtype)
         end = grid_end(fit.penalty, penalties)
-        return Readout(scores, fit.penalty, end, "float64", fit.residual / total)
+        return Readout(scores, fit.penalty, end, "float64", fit.residual / basis.total)
 
     def _descend(self, space: RowSpace, y: np.ndarray, dtype: np.dtype, runner: Runner) -> Readout:
         # One more coordinate of zeros, since constant features have none.
