@@ -64,11 +64,15 @@ class _LoFi(Estimator):
 class LoFiClassifier(ClassifierMixin, _LoFi):
     """A Neural LoFi layer under a logistic readout, for any number of classes.
 
-    rank, width: of the filter and the lift; None leaves that step out. With "auto", the width
-        grows as √n, and held-out training rows choose among ranks, no filter, and no layer.
+    rank, width: of the filter and the lift; None leaves that step out. With "auto", the width is
+        a third of the rows, from 256 to 4,096, and held-out training rows choose among ranks, no
+        filter, and no layer.
     activation, bias: of the lift.
     layers: in place of those four, a list of tables as in a pipeline file.
-    readout, penalty: "logistic", or "ridge", which is faster but gives no probabilities; its α.
+    readout: "logistic", or "ridge", which takes one pass but has no `predict_proba`.
+    penalty: the readout's α, or a list to choose from.
+    standardize, precision: as in a pipeline.
+    random_state: an integer is the pipeline's `seed`.
     client, cluster, device, memory, scratch: where to run; see `Execution`.
 
     Once fitted, `model_` is the `lofistream.Model`, and `layers_` the layers that were chosen.

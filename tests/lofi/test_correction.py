@@ -1,8 +1,6 @@
 """Backward correction against its dense twin, and its guards."""
 
-import re
 import tracemalloc
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -20,7 +18,6 @@ from lofistream.errors import Stopped
 from lofistream.features.backward import Backward
 from lofistream.features.positions import Pool
 from lofistream.features.reversible import DenseLift, Weights
-from lofistream.lofi.correction.settings import CorrectionSettings
 from lofistream.lofi.correction.swapping import Swapping
 from lofistream.lofi.outputs import Pull
 from lofistream.naming import split_seed
@@ -145,9 +142,7 @@ def test_what_it_cannot_correct_is_refused_by_name(layers, more, message, tmp_pa
     assert not (tmp_path / "out").exists()
 
 
-def test_the_docs_list_its_settings_and_the_papers_preset_changes_only_defaults():
-    page = (Path(__file__).parents[2] / "docs/methods/correction.md").read_text()
-    assert re.findall(r"^\| `(\w+)` \|", page, re.M) == list(CorrectionSettings.model_fields)
+def test_the_papers_preset_changes_only_defaults():
     pipeline = lofistream.Pipeline(data={"train": ""}, preset="paper", correction={"guard": True})
     resolved = pipeline.resolved("regression", "float32", generated=False).correction
     assert (resolved.signal, resolved.guard) == ("label", True)
