@@ -14,6 +14,7 @@ from lofistream.engine.resources import Resources
 # Zarr loads CuPy wherever it is installed, even for a run on the CPU.
 CUPY_BYTES = 195 * 10**6 * ("cupy_backends" in sys.modules)
 PROCESS_BYTES = 130 * 10**6 + CUPY_BYTES  # Python, the libraries, and the client's BLAS buffers
+CLIENT_BYTES = 40 * 10**6  # more, for a cluster's client and any scheduler in its process
 CUDA_BYTES = 10**9  # of host memory, for a context and the libraries' code
 LANE_BYTES = 12 * 10**6  # a thread's stack, heap and BLAS buffers
 
@@ -83,11 +84,13 @@ def footprint(demand: Demand, lanes: int, rounds: int, resources: Resources) -> 
     summing = max(sums.accumulator, sums.partial * (2 if resources.in_process else 4))
     earlier_rounds = sums.partial * (rounds > 1)
     finishing = sums.result + max(sums.partial, demand.between)
-    client = PROCESS_BYTES + resources.held + demand.held + demand.parameters
+    process = PROCESS_BYTES + resources.libraries
+    client = process + resources.held + demand.held + demand.parameters
     if resources.in_process:
         used = client + lanes * buffers + max(lanes * summing + earlier_rounds, finishing)
         return Footprint((_local(resources, used, lanes),))
-    worker = PROCESS_BYTES + 2 * demand.parameters + per_worker * buffers
+    client += CLIENT_BYTES
+    worker = process + 2 * demand.parameters + per_worker * buffers
     receiving = earlier_rounds + 2 * min(lanes, 2) * sums.partial
     if resources.worker_memory is None:
         used = client + resources.workers * worker + max(lanes * summing + receiving, finishing)

@@ -2,6 +2,7 @@
 
 import logging
 import operator
+import re
 import sys
 import threading
 import time
@@ -48,8 +49,10 @@ class Progress:
         """Say what is being done now. Its `seconds` count if no larger job is under way."""
         if seconds and self._done >= self._total - 1e-9:
             self.expect(seconds)
+        # A solver's steps differ only in their numbers, and may come many to the second.
+        new = _without_counts(label) != _without_counts(self._label)
         self._label, self._position = label, ""
-        self._show(line=True)
+        self._show(line=new or self._line_is_due())
 
     def locate(self, position: str) -> None:
         """Say which pass and round is under way."""
@@ -74,7 +77,10 @@ class Progress:
     def advance(self, seconds: float) -> None:
         with self._lock:
             self._done += seconds
-            self._show(line=time.monotonic() - self._last_line > LINE_SECONDS)
+            self._show(line=self._line_is_due())
+
+    def _line_is_due(self) -> bool:
+        return time.monotonic() - self._last_line > LINE_SECONDS
 
     def _show(self, *, line: bool) -> None:
         if line:
@@ -84,6 +90,12 @@ class Progress:
     def _line(self) -> str:
         facts, label = self.report(), self._label or "working"
         return f"{label} ({facts['share']:.0%}, {left})" if (left := _left(facts)) else label
+
+
+def _without_counts(label: str) -> str:
+    """Its subject, such as "layer 1", keeps its number."""
+    subject, _, doing = label.rpartition(": ")
+    return subject + re.sub(r"\d+", "", doing)
 
 
 def _left(facts: dict[str, Any]) -> str:

@@ -33,6 +33,7 @@ class Resources:
     device_memory: int = 0  # of each worker
     card: str = ""  # the GPUs' name, where it is known
     held: int = 0  # bytes that the client holds throughout, such as the model so far
+    libraries: int = 0  # bytes that every process holds beyond the usual, once it has read rows
     # A run's forecast peaks, by their names in an Estimate. Plans that depend on what the run finds
     # keep their caches below these.
     ceilings: Mapping[str, int] = field(default_factory=dict, compare=False)

@@ -35,7 +35,7 @@ _CACHE_MARGIN = 1.02  # for parameters that are a little larger than their place
 
 def forecast(job: Job, resources: Resources) -> Forecast:
     """Raises if a rank is too high or a step cannot fit, before any of x is read."""
-    return _Planning(job, replace(resources, ceilings={})).forecast()
+    return _Planning(job, replace(resources, ceilings={}, libraries=job.library_bytes)).forecast()
 
 
 class _Planning:
