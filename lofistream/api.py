@@ -75,8 +75,8 @@ def moments(data: Any, **options: Any) -> xarray.Dataset:
     matrices = _stacked(quadratic)
     return xarray.Dataset(
         {
-            "linear": ((*axes, "feature"), linear if axes else linear[0]),
-            "quadratic": ((*axes, "feature", "feature2"), matrices if axes else matrices[0]),
+            "linear": _variable(linear if axes else linear[0], *axes, "feature"),
+            "quadratic": _variable(matrices if axes else matrices[0], *axes, "feature", "feature2"),
         },
         attrs={"rows": features.rows, **runner.progress.effort.since()},
     )
@@ -122,9 +122,9 @@ def directions(
     pairs = found.pairs
     dataset = xarray.Dataset(
         {
-            "vectors": (("feature", "direction"), pairs.vectors),
-            "eigenvalues": ("direction", pairs.values),
-            "residuals": ("direction", pairs.residuals),
+            "vectors": _variable(pairs.vectors, "feature", "direction"),
+            "eigenvalues": _variable(pairs.values, "direction"),
+            "residuals": _variable(pairs.residuals, "direction"),
         },
         attrs={
             "rows": features.rows,
@@ -138,9 +138,19 @@ def directions(
         },
     )
     if test := found.significance:
-        dataset.update({key: ("direction", getattr(test, key)) for key in ("p_values", "edges")})
+        dataset.update(
+            {
+                key: _variable(np.asarray(getattr(test, key)), "direction")
+                for key in ("p_values", "edges")
+            }
+        )
         dataset.attrs |= {"significant": test.count, "noise_edge": test.edge}
     return dataset
+
+
+def _variable(values: np.ndarray, *axes: str) -> xarray.Variable:
+    """Without the fast path, xarray imports dask.array to inspect `values`: a third of a second."""
+    return xarray.Variable(axes, values, fastpath=True)
 
 
 def _stacked(matrices: list[np.ndarray]) -> np.ndarray:

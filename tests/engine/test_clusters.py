@@ -93,7 +93,8 @@ import sys, numpy, lofistream
 binds = []
 sys.addaudithook(lambda event, arguments: event == "socket.bind" and binds.append(arguments))
 lofistream.directions((numpy.eye(5), numpy.arange(5.0)), 2)
-print(binds, {"distributed", "dask_cuda", "cupy_backends.cuda.libs.cublas"} & set(sys.modules))
+unwanted = {"distributed", "dask.array", "dask_cuda", "cupy_backends.cuda.libs.cublas"}
+print(binds, unwanted & set(sys.modules))
 """
     # Zarr imports CuPy itself wherever it is installed.
     assert python("-c", code).stdout == "[] set()\n"
