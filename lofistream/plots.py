@@ -44,15 +44,12 @@ Folder = str | Path
 def spectrum(
     folder: Folder, layer: int | None = None, rows: int | None = None, **options: Any
 ) -> Plot:
-    """Every eigenvalue of a layer's operator, with the noise edge; or those of a subset of `rows`.
-
-    Here and below, `layer` is the first filter unless it is given.
-    """
+    """Every eigenvalue of a layer's operator, with the noise edge; or those on some `rows`."""
     return _of_run(folder, options, run_plots.spectrum, layer, rows)
 
 
 def eigenvalues(folder: Folder, layer: int | None = None, **options: Any) -> Plot:
-    """Those that a layer or an estimator kept, with the noise edge that each faces."""
+    """The eigenvalues that a layer or an estimator kept, with the noise edge that each faces."""
     return _of_run(folder, options, run_plots.eigenvalues, layer)
 
 

@@ -39,6 +39,18 @@ def test_unwhitened_rows_are_still_centred(kind, route):
     assert_matches_twin(kind, X + 3, whiten=False, solver={"route": route, "tolerance": 1e-9})
 
 
+@pytest.mark.filterwarnings("ignore:Not recovered")
+@pytest.mark.parametrize("kind", ["save", "phd"])
+def test_both_routes_find_one_noise_edge_and_wide_rows_the_same_directions(kind):
+    x, y = quadratic_rows(2000, 30)
+    x *= np.exp(0.3 * np.random.default_rng(1).standard_normal((2000, 1)))  # so that nulls set it
+    call, solver = getattr(multiindex, kind), {"route": "matrix-free", "tolerance": 1e-7}
+    dense, streamed = call((x, y), 2), call((x, y), 2, solver=solver)
+    assert twin.agreement(dense.basis, twin.classical(kind, x, y)[1][:, :2]) > 1 - 1e-7
+    assert dense.facts["noise_edge"] == pytest.approx(streamed.facts["noise_edge"])
+    assert dense.facts["noise_edge"] > call((x, y), 2, null_labels=False).facts["noise_edge"]
+
+
 def test_save_needs_no_matrix_for_each_slice_where_those_do_not_fit():
     recipe = {"generator": "multi-index", "link": "norm", "dimension": 4000, "rows": 10**5}
     asked = Pipeline(data={"train": recipe}, estimator={"kind": "save", "whiten": False})

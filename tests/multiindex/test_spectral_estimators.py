@@ -80,6 +80,19 @@ def test_rows_that_are_not_white_are_refused_until_they_are_whitened():
         assert twin.agreement(model.basis * scales[:, None], basis) > 0.98
 
 
+@pytest.mark.parametrize("route", ["dense", "matrix-free"])
+def test_float32_columns_that_are_nearly_dependent_are_whitened_as_in_float64(route):
+    (x, y), _ = twin.rows_of("phase-retrieval", 12, 100)
+    turn = np.linalg.qr(np.random.default_rng(0).standard_normal((12, 12)))[0]
+    x = (x * np.geomspace(0.01, 1, 12) @ turn + 3).astype(np.float32)
+    how = {"whiten": True, "solver": {"route": route, "tolerance": 1e-4}}
+    rough, exact = (
+        spectral((x, y), "phase-retrieval", precision=each, **how).transform(x)
+        for each in ("float32", "float64")
+    )
+    assert twin.agreement(rough, exact) > 0.9999
+
+
 @pytest.mark.parametrize(("link", "alpha"), [("phase-retrieval", 4), ("monomial", 8)])
 def test_learned_weights_come_close_to_the_optimal_ones(link, alpha):
     data, basis = twin.rows_of(link, 400 // alpha, alpha)

@@ -182,7 +182,9 @@ class FormedHessian(Formed):
         with client_threads(self._work(origin)):
             halves = [_white(about_the_mean(h, step), whitening, origin.dtype) for h in halves]
             null = _largest(halves[0] - halves[1]) if self.null else 0.0
-            return Solved(whitening, leading_pairs(sum(halves), self.rank, signed=True), 1, null)
+            return Solved(
+                whitening, leading_pairs(np.sum(halves, axis=0), self.rank, signed=True), 1, null
+            )
 
 
 class Streamed(Route):
@@ -204,7 +206,7 @@ class Streamed(Route):
         search = self._search(features, whitening)
 
         def of_variances(stream: Stream, problem: Problem) -> Eigenpairs:
-            operator = StreamedVarianceSpread(stream, *problem.weighing, self.slices, whitening)
+            operator = StreamedVarianceSpread(stream, problem.weighing[0], self.slices, whitening)
             return search.iterate(stream, operator, problem)
 
         with Stream(self._streamed(search), self._plan(search, runner.resources), runner) as stream:

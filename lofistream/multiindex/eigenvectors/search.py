@@ -114,6 +114,8 @@ class Search:
     def solve(self, stream: Stream, problem: Problem, name: str) -> Eigenpairs:
         """Vectors are [feature · coordinate, direction]. `name` is that of its checkpoints."""
         units, root = to_device((problem.units, self.whitening.root), stream.device)
+        if root is not None and self.name != "dense":  # no more digits than the rows' products keep
+            root = root.astype(self.features.fields["x"].dtype)
 
         def streamed(block: Array) -> Array:
             work = Pass((self._product(block, units),), problem.weighing)
@@ -126,8 +128,10 @@ class Search:
 
         def whitened(multiply: Callable[[Array], Array], block: Array) -> Array:
             flat = block.reshape(self.width, -1)  # [feature, coordinate · column]
-            product = multiply(flat) if root is None else root.T @ multiply(root @ flat)
-            return product.reshape(block.shape)
+            if root is None:
+                return multiply(flat).reshape(block.shape)
+            product = multiply(root @ flat.astype(root.dtype)).astype(root.dtype)
+            return (root.T @ product).astype(block.dtype).reshape(block.shape)
 
         def compute() -> Eigenpairs:
             multiply: Callable[[Array], Array] = streamed
@@ -178,7 +182,7 @@ class Search:
             product = Pass((self._product(block, problem.units),), problem.weighing)
             passes.append((product, min(steps, self.solver.max_passes)))
             held = max(held, lanczos.nbytes)
-        client = Client(held + self.whitening.nbytes, between, seconds)
+        client = Client(held + 3 * self.whitening.nbytes // 2, between, seconds)
         return plan_passes(self.features, passes, resources, client)
 
     def _product(self, block: Array, units: Array) -> Statistic[Array]:

@@ -39,8 +39,10 @@ def sgd_path(
     second_layer: Sequence[float] = (1,),
     center: bool = True,
 ) -> Path:
-    """Spherical SGD on fresh batches: w moves by the part of rate·a·Ê[y σ′(wᵀx) x] across it, and
-    is scaled back to length 1. `steps` lists the steps to report; a number means all up to it.
+    """The neurons' mean `cosines` with U and their `alignment` under spherical SGD, in theory.
+
+    On each fresh batch, w moves by the part of rate·a·Ê[y σ′(wᵀx) x] across it, and is scaled back
+    to length 1. `steps` lists the steps to report; a number means all up to it.
 
     From the cosines `start`, this is the recursion for large d. Without them the neurons start at
     random, and the batches' noise along U is kept, since it is then as large as m itself.

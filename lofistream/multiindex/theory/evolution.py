@@ -43,8 +43,9 @@ def state_evolution(
     iterations: int | None = None,
     points: int | None = None,
 ) -> Evolution:
-    """Iterate M ← A(I + A)⁻¹, for A = α·E[g gᵀ] + λ/(1 − λ)·I and λ = `side_information`.
+    """AMP's overlap matrix M at each iteration (`overlaps`), and its last `overlap`, as d → ∞.
 
+    It iterates M ← A(I + A)⁻¹, for A = α·E[g gᵀ] + λ/(1 − λ)·I and λ = `side_information`.
     `start` is "random", "spectral", "informed", an overlap or a matrix. It runs for `iterations`,
     or else until M settles. `points`, a power of two, sets the size of the quadrature.
     """

@@ -50,6 +50,8 @@ def giant_step_spike(
     activation: Any = "tanh",
     second_layer: Sequence[float] = (1,),
 ) -> Spike:
+    """The limit of one giant step on n = alpha·d rows: the `overlap` of its spike with U, the
+    neurons' `alignment`, and the spike's `direction` and `strength`."""
     step = _Step(link, activation, alpha, rate)
     signal = float(step.direction @ step.direction)
     noise, sizes = step.variance / alpha, np.square(second_layer) * rate**2
@@ -70,8 +72,11 @@ def giant_step_bounds(
     activation: Any = "tanh",
     second_layer: Sequence[float] = (1,),
 ) -> Bounds:
-    """Given τ = rate·b₁·vᵀx, a neuron is μ₀(a τ) + μ₁(a τ)·w_jᵀx and noise. The readout can always
-    fit y by the μ₀ and a constant, and at best also by the μ₁ times any linear function."""
+    """The `lower` and `upper` bounds on the test error after one giant step on alpha·d rows.
+
+    Given τ = rate·b₁·vᵀx, a neuron is μ₀(a τ) + μ₁(a τ)·w_jᵀx and noise. The readout can always
+    fit y by the μ₀ and a constant, and at best also by the μ₁ times any linear function.
+    """
     step = _Step(link, activation, alpha, rate)
     link, rank = step.link, step.link.rank
     points, weights = wide_points(_POINTS, rank + 2)

@@ -42,8 +42,11 @@ def hermite_coefficients(
 
 
 def exponents(link: Link | str) -> Exponents:
-    """Online SGD needs about d^(information − 1) rows to start and d^(leap − 1) to finish, and no
-    efficient method starts with fewer than d^(generative/2)."""
+    """A link's `information`, `leap` and `generative` exponents.
+
+    Online SGD needs about d^(information − 1) rows to start and d^(leap − 1) to finish, and no
+    efficient method starts with fewer than d^(generative/2).
+    """
     link = replace(as_link(link), noise=0.0)  # additive noise changes none of them
     count, searched = 2**15 if link.rank == 1 else 2**17, _DEGREES.get(link.rank, 4)
     halves = [draw_nodes(link, count, seed) for seed in (0, 1)]

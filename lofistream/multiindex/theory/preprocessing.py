@@ -49,7 +49,11 @@ class OptimalWeights:
 
 
 def optimal_weights(link: Link | str, clip: float = CLIP) -> OptimalWeights:
-    """Eigenvalues of T are kept above `clip`, which trades a little overlap for fewer passes."""
+    """The label weights T(y) = I − E[zzᵀ | y]⁻¹ of the best spectral estimator, as a function.
+
+    Called on labels, it gives one weight a row; its `matrices` gives T itself. Eigenvalues of T are
+    kept above `clip`, which trades a little overlap for fewer passes.
+    """
     link = as_link(link)
     if not (isinstance(clip, Real) and clip < 0):
         raise InputError(f"clip is the lowest weight, and must be negative, not {clip!r}.")

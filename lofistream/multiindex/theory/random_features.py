@@ -41,7 +41,9 @@ def random_features_error(
     activation: Any = "relu",
     penalty: float = 0.0,
 ) -> RidgeErrors:
-    """For n `rows`, p = `width` features σ(Fx)/√p, and the readout's `penalty` α in
+    """The `test` and `train` errors of ridge regression on random features, in theory.
+
+    They are for n `rows`, p = `width` features σ(Fx)/√p, and the readout's `penalty` α in
     Σ(y − aᵀz − b)² + α‖a‖². A penalty λ on the mean error of features σ(Fx) is α = λ·n/p.
 
     Without a `dimension`, `rows` and `width` are n/d and p/d, in the limit of large d. With one,

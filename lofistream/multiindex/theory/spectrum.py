@@ -40,8 +40,11 @@ def spectral_limit(
     weights: Callable[[np.ndarray], np.ndarray] | None = None,
     clip: float = CLIP,
 ) -> SpectralLimit:
-    """`weights` takes labels to [row] or [row, rank, rank]. By default they are the optimal ones,
-    with this `clip`. The largest eigenvalues count, not the largest in magnitude."""
+    """A spectral estimator's `overlap`, `eigenvalues` and bulk `edge`, as d → ∞ with n = alpha·d.
+
+    `weights` takes labels to [row] or [row, rank, rank]. By default they are the optimal ones,
+    with this `clip`. The largest eigenvalues count, not the largest in magnitude.
+    """
     link = as_link(link)
     check_alpha(alpha)
     slices, rank = slices_of(link) if weights else weight_slices(link), link.rank

@@ -86,7 +86,10 @@ class Summary:
 
 
 def summarize(link: Link | str, alphas: Sequence[float] | None = None) -> Summary:
-    """By default the limits are given at two ratios above the threshold, if there is one."""
+    """All that `lofistream theory` prints of a link. Print it, or call its `as_json`.
+
+    Overlaps are given at the ratios n/d in `alphas`: by default, two above the threshold.
+    """
     link = as_link(link)
     for alpha in alphas or ():
         check_alpha(alpha)

@@ -13,10 +13,10 @@ from lofistream.pipeline.reporting import run_plots, tables
 from lofistream.pipeline.reporting.page import Section
 from lofistream.pipeline.reporting.run import ReportedRun
 from lofistream.pipeline.reporting.settings import TWIN_TABLES
+from lofistream.pipeline.studies.baselines import fit_seconds
 
 # When a layer trains, the correlations of all above it jump too, which would hide the staircase.
 _MEASURES = {"layer-wise GD": "overlap", "SGD": "gain"}
-_NOT_FITTING = ("test", "truth")
 
 
 def scores_section(run: ReportedRun) -> Section:
@@ -67,7 +67,7 @@ def method_scores(run: ReportedRun) -> dict[str, dict[str, float]]:
     """The test scores and the seconds of this model, and of each baseline that applies."""
     keys = list(dict.fromkeys([measure_of(run), "mse"]))
     scores = {training.OURS: {key: run.result["test"][key] for key in keys}}
-    scores[training.OURS]["seconds"] = _fit_seconds(run)
+    scores[training.OURS]["seconds"] = fit_seconds(run.folder)
     refusals = []
     for method in run.settings.methods:
         try:
@@ -90,7 +90,7 @@ def race(run: ReportedRun) -> Plot:
     seconds, curve = found["curve_seconds"][0], found[f"curve_{measure}"][0]
     shown, ours = (
         np.isfinite(curve) & (seconds > 0),
-        (_fit_seconds(run), run.result["test"][measure]),
+        (fit_seconds(run.folder), run.result["test"][measure]),
     )
     plot = training.race_plot(seconds[shown], curve[shown], ours, measure)
     search = found["search_seconds"].item()
@@ -107,8 +107,3 @@ def alignment(run: ReportedRun, method: str, measure: str | None = None) -> Plot
     found = run.alignment(method)
     usual = _MEASURES[method] if np.isfinite(found[_MEASURES[method]]).any() else "gain"
     return training.alignment_plot(found, method, measure or usual)
-
-
-def _fit_seconds(run: ReportedRun) -> float:
-    steps = [step.seconds for step in run.steps if step.name not in _NOT_FITTING]
-    return float(np.nansum(steps)) or run.result["seconds"]

@@ -35,6 +35,7 @@ from lofistream.pipeline.folders.loading import stored_model
 from lofistream.pipeline.folders.stages import stage_names
 from lofistream.pipeline.job import Job
 from lofistream.pipeline.reporting.settings import TWIN_TABLES, ReportSettings
+from lofistream.pipeline.studies.baselines import Comparison
 from lofistream.pipeline.studies.opened import Common, Opened
 from lofistream.pipeline.studies.significance import layer_significance
 
@@ -164,8 +165,6 @@ class ReportedRun:
         own = {name: getattr(self.settings, name) for name in TWIN_TABLES.values()}
 
         def compare(given: Opened) -> Findings:
-            from lofistream.pipeline.studies.baselines import Comparison
-
             # It stays after a failure, so that the next report resumes its work.
             work = self.folder.path / "report" / "baselines"
             found = Comparison(given.job, given.runner, work, self.folder, **own).table([method])

@@ -166,11 +166,16 @@ class Comparison:
         return load_record(record, allow_code=False)
 
 
-def _run_entry(folder: RunFolder) -> Entry:
-    """Its time is that of the fit alone, if the run measured its steps."""
-    result, steps = folder.read("result.json"), folder.read("run.json").get("measured", {})
+def fit_seconds(folder: RunFolder) -> float:
+    """Of the fit alone, if the finished run measured its steps."""
+    steps = folder.read("run.json").get("measured", {})
     seconds = sum(step["seconds"] for name, step in steps.items() if name not in ("test", "truth"))
-    times = {"seconds": seconds or result["seconds"], "search_seconds": 0.0}
+    return seconds or folder.read("result.json")["seconds"]
+
+
+def _run_entry(folder: RunFolder) -> Entry:
+    result = folder.read("result.json")
+    times = {"seconds": fit_seconds(folder), "search_seconds": 0.0}
     return {**result["test"], **times, "note": " ".join(result["warnings"])}
 
 
