@@ -75,11 +75,13 @@ def _delimiter(path: Path) -> str:
 
 
 def _cells(column: np.ndarray) -> np.ndarray | list[str]:
-    if column.dtype.kind not in "UTb":
+    if column.dtype.kind == "b":
+        return np.array(["False", "True"], object)[column.view(np.uint8)].tolist()
+    if column.dtype.kind not in "UT":
         return column
-    cells = column.tolist()
-    spelt = {cell: str(as_text(cell)) for cell in set(cells)}
-    return [spelt[cell] for cell in cells]
+    return (
+        list(map(as_text, cells)) if any(map(_FORMULA.match, cells := column.tolist())) else cells
+    )
 
 
 def as_text(cell: Any) -> Any:
