@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from lofistream.errors import InputError, some_of
+from lofistream.errors import InputError
 
 Command = Callable[..., None]
 
@@ -92,23 +92,7 @@ def ingest(
         given |= {"labels": label[0]} if is_file else {"y": label}
     keys = dict(map(parse_assignment, assignments))
     done = write(source, store, labelled=False if no_label else None, set=keys, **given, **options)
-    shape = done.fields["x"].shape
-    each = f"{'images' if len(shape) == 3 else 'rows'} of {'x'.join(map(str, shape or [1]))}"
-    for path, rows in done.stores.items():
-        click.echo(f"Wrote {rows:,} {each}{' features' * (len(shape) < 2)} to {path}.")
-    if done.schema.columns:
-        click.echo(f"Features: {some_of(done.schema.features, 12)}.")
-    named = f" in {some_of(done.schema.labels)}" * bool(done.schema.labels)
-    if done.classes:
-        click.echo(f"{len(done.classes):,} classes{named}: {some_of(map(str, done.classes), 12)}.")
-        if len(done.classes) > 2 and done.fields["y"].dtype.kind in "iu":
-            click.echo("Whole numbers count as classes. For amounts, give --task regression.")
-    elif "y" not in done.fields:
-        click.echo("It has no labels. To train on it, name their file with --labels.")
-    elif done.fields["y"].dtype.kind in "iuf":
-        click.echo(f"The labels{named} are numbers, for regression (or --task classification).")
-    for note in done.notes:
-        click.echo(note)
+    click.echo(done)
 
 
 @click.command()

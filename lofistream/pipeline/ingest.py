@@ -1,7 +1,7 @@
 """The user's files -> a data set."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ from lofistream.engine.inputs import IN_MEMORY, check_like, open_data, open_path
 from lofistream.engine.passes import Features, Pass
 from lofistream.engine.runner import Runner
 from lofistream.engine.stream import write_once
-from lofistream.errors import InputError
+from lofistream.errors import InputError, some_of
 from lofistream.lofi.labelling import MOST_CLASSES, distinct_labels
 from lofistream.naming import split_seed
 from lofistream.pipeline.cleaning import clean_labels, drop_bad_rows
@@ -29,13 +29,33 @@ from lofistream.pipeline.drafts import load_files
 from lofistream.pipeline.splitting import split_rows, training_schema
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Ingested:
     stores: dict[str, int]  # the rows of each
     fields: Fields
     schema: Schema
     classes: list[Label]  # none for regression
     notes: tuple[str, ...]
+
+    def __repr__(self) -> str:
+        shape = self.fields["x"].shape
+        each = f"{'images' if len(shape) == 3 else 'rows'} of {'x'.join(map(str, shape or [1]))}"
+        each += " features" * (len(shape) < 2)
+        lines = [f"Wrote {rows:,} {each} to {path}." for path, rows in self.stores.items()]
+        if self.schema.columns:
+            lines.append(f"Features: {some_of(self.schema.features, 12)}.")
+        return "\n".join([*lines, *self._about_labels(), *self.notes])
+
+    def _about_labels(self) -> Iterator[str]:
+        named = f" in {some_of(self.schema.labels)}" * bool(self.schema.labels)
+        if not (y := self.fields.get("y")):
+            yield "It has no labels. To train on it, name their file with --labels."
+        elif classes := self.classes:
+            yield f"{len(classes):,} classes{named}: {some_of(map(str, classes), 12)}."
+            if len(classes) > 2 and y.dtype.kind in "iu":
+                yield "Whole numbers count as classes. For amounts, give --task regression."
+        elif y.dtype.kind in "iuf":
+            yield f"The labels{named} are numbers, for regression (or --task classification)."
 
 
 def ingest(

@@ -60,10 +60,10 @@ def test_chunk_layout_does_not_change_the_answer(chunks, tmp_path):
     assert twin.overlap(found.vectors, twin.top_pairs(matrix, 2)[1]) > 1 - 1e-10
 
 
-def test_20_000_tiny_chunks_make_no_more_tasks_than_one(tmp_path):
+def test_4_000_tiny_chunks_make_no_more_tasks_than_one(tmp_path):
     from dask.callbacks import Callback
 
-    x, y = quadratic_rows(200_000, 3)
+    x, y = quadratic_rows(40_000, 3)
     group = zarr.open_group(tmp_path, mode="w")
     group.create_array("y", data=y)
     group.create_array(

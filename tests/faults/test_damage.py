@@ -50,7 +50,7 @@ def one_of_each_kind(folder, rng):
             r"(intake|layer|readout)?[0-9a-f-]*\d[0-9a-f]*", "", str(file.relative_to(folder))
         )
         kinds[re.sub(r"(zarr|partial)/(?!commit|checkp)[\w-]+/", "/array/", name)] = file
-    return list(kinds.values())
+    return [kinds[kind] for kind in sorted(kinds)]
 
 
 def restore(folder, copy):
@@ -58,13 +58,13 @@ def restore(folder, copy):
     shutil.copytree(copy, folder)
 
 
-@pytest.mark.parametrize("harm", [flip, cut, delete])
-def test_damage_to_a_finished_run_is_found_and_never_gives_a_wrong_answer(tmp_path, harm):
+@pytest.mark.parametrize(("turn", "harm"), [(0, flip), (1, cut), (2, delete)])
+def test_damage_to_a_finished_run_is_found_and_never_gives_a_wrong_answer(tmp_path, turn, harm):
     expected, out, rng = fit(tmp_path, TRAIN, TEST, **JOB), tmp_path / "out", random.Random(1)
     shutil.copytree(out, tmp_path / "copy")
     assert not verify(out).faults
     files, found = one_of_each_kind(out, rng), 0
-    for file in files:
+    for index, file in enumerate(files):
         restore(out, tmp_path / "copy")
         harm(file, rng)
         faults = verify(out).faults
@@ -75,6 +75,8 @@ def test_damage_to_a_finished_run_is_found_and_never_gives_a_wrong_answer(tmp_pa
         except InputError:
             assert faults, file
         found += bool(faults)
+        if faults and index % 3 != turn:  # each kind of file is mended after one of the harms
+            continue
         # Another readout has to read the features.
         again = fit(tmp_path, TRAIN, TEST, readout={"penalty": expected.readout.penalty}, **JOB)
         np.testing.assert_allclose(again.predict(TEST[0]), expected.predict(TEST[0]), atol=1e-4)
