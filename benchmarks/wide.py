@@ -1,6 +1,7 @@
 """Every interface on inputs that nothing was tuned to, beside its floor and its plan."""
 
 import json
+import tempfile
 import tomllib
 from functools import cache
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 from measure import ROOT, choose, compare, gaussian, measure, pipeline, program, setting
 
 NETWORK = Path(__file__).with_suffix(".toml")
+SWEEP = NETWORK.with_name("small-sweep.toml")
 LAYERS = tomllib.loads(NETWORK.read_text())["layers"]
 SMALL_SECONDS = 10
 PLAIN_INPUTS = {  # rows, width, kind
@@ -91,9 +93,13 @@ def marked(text, met):
     return text if met else f"**{text}**"
 
 
-def beside_floor(took, input_name, start, options):
-    (rows, width, kind), (gemm, reading) = INPUTS[input_name], rates(options.data)
-    size = rows * width * {"float64": 8, "uint8": 1, "images": 1}.get(kind, 4)
+def bytes_of(input_name):
+    rows, width, kind = INPUTS[input_name]
+    return rows * width * {"float64": 8, "uint8": 1, "images": 1}.get(kind, 4)
+
+
+def beside_floor(took, size, start, options):
+    gemm, reading = rates(options.data)
     floor = max(took.output["work"] / gemm, size / reading)
     if took.seconds <= SMALL_SECONDS:
         floor += start_seconds(start)
@@ -108,7 +114,7 @@ def command(input_name, changes, place, options):
     (took,) = compare(options.repeats, pipeline(NETWORK, *flags))
     time, memory = planned["seconds"] / took.seconds, planned["memory"] / took.peak
     plan = marked(f"{time:.2f}×", 1 / 1.5 <= time <= 1.5), marked(f"{memory:.2f}×", memory >= 1)
-    return beside_floor(took, input_name, place, options), ", ".join(plan)
+    return beside_floor(took, bytes_of(input_name), place, options), ", ".join(plan)
 
 
 def call(function, input_name, options):
@@ -116,7 +122,7 @@ def call(function, input_name, options):
     if input_name in left_out:
         return "–"
     job = program("call", function, store_of(input_name, options), json.dumps(keywords))
-    return beside_floor(compare(options.repeats, job)[0], input_name, start, options)
+    return beside_floor(compare(options.repeats, job)[0], bytes_of(input_name), start, options)
 
 
 def table(head, rows, cells, options):
@@ -145,9 +151,41 @@ def features(options):
     table(head, FEATURES, lambda name: on_each_place(*FEATURES[name], options), options)
 
 
+def other_command(name, place, options):
+    """`predict` applies the network to the tenfold input, and `generate` writes as many bytes."""
+    rows, width, _ = INPUTS["tenfold"]
+
+    def job():
+        with tempfile.TemporaryDirectory(dir=options.data) as folder:
+            out, model = Path(folder, "out.zarr"), Path(folder, "model")
+            if name == "`predict`":
+                train = setting("data.train", str(store_of("usual", options)))
+                measure("-m", "lofistream", "run", NETWORK, "--out", model, train)
+                arguments = ("predict", model, store_of("tenfold", options), "--out", out)
+                kept, lifted = LAYERS[0]["rank"] + 1, LAYERS[0]["width"]
+                work = 2 * rows * (width * kept + (3 * kept + 1) * lifted)
+            elif name == "`generate`":
+                sizes = (setting("rows", rows), setting("dimension", width))
+                arguments, work = ("generate", ROOT / "datasets/planted.toml", out, *sizes), 0
+            else:
+                arguments, work = ("sweep", SWEEP, "--out", out), 0
+            took = measure("-m", "lofistream", *arguments, *PLACES[place])
+            points = out.glob("points/*/result.json")
+            took.output["work"] = work + sum(json.loads(p.read_text())["work"] for p in points)
+        return took
+
+    size = 0 if name == "`sweep`" else bytes_of("tenfold")
+    return beside_floor(compare(options.repeats, job)[0], size, place, options)
+
+
+def commands(options):
+    head, names = ["Command", "Threads", "Workers"], ["`predict`", "`generate`", "`sweep`"]
+    table(head, names, lambda name: [other_command(name, p, options) for p in PLACES], options)
+
+
 if __name__ == "__main__":
     defaults = {"data": ROOT / "data", "repeats": 1, "only": ""}
-    chosen, options = choose(__doc__, [inputs, calls, features], head=False, **defaults)
+    chosen, options = choose(__doc__, [inputs, calls, features, commands], head=False, **defaults)
     for group in chosen:
         group(options)
     gemm, reading = rates(options.data)
