@@ -361,3 +361,15 @@ def test_a_frame_is_encoded_as_its_file_would_be_and_its_dates_are_no_numbers(tm
         open_like(dated, paired.schema, (5,), "x", "error", None).reader()(0, 4)
     with pytest.raises(InputError, match=r"lacks values in 'colour'.*impute"):
         open_data((x.assign(colour=x.colour[1:]), y))
+
+
+@pytest.mark.usefixtures("_small_sections")
+def test_no_parquet_pages_are_held_after_opening_or_after_a_lane(tmp_path):
+    import pyarrow
+
+    frame = pandas.DataFrame({"a": np.arange(5000) % 7, "c": "u", "y": 0.5})
+    frame.to_parquet(tmp_path / "t.parquet")
+    before = pyarrow.total_allocated_bytes()
+    lane = open_data(tmp_path / "t.parquet").part(0, 1000)
+    assert len(lane.reader()(0, 1000)["x"]) == 1000
+    assert pyarrow.total_allocated_bytes() <= before

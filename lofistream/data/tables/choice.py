@@ -165,7 +165,7 @@ def _refuse_unusable(table: Table, features: list[int], text: set[int], most: in
     """All that the first rows show, in one message, so that one correction is enough."""
     held = {c: kind for c in features if c not in text and (kind := table.kind(c)) not in _USABLE}
     if text and table.counts:
-        first = table.cells(0, [], columns := sorted(text)).texts
+        first = table.part(range(1)).cells(0, [], columns := sorted(text)).texts
         used = (np.unique(each.codes[each.codes >= 0]) for each in first)
         held |= {c: many_values(most) for c, u in zip(columns, used, strict=True) if len(u) > most}
     if held:

@@ -49,6 +49,7 @@ class ParquetFiles(Table):
         self.counts, self._group_bytes = [], 0
         for file in range(len(files)):
             self._add_sections(file)
+        self._stop = len(self._sections)  # of the sections that will be read
         if files != [where]:
             self.notes = (f"Read {some_of(os.path.relpath(file, where) for file in files)}.",)
 
@@ -76,7 +77,7 @@ class ParquetFiles(Table):
 
     def part(self, sections: range) -> Table:
         own = copy.copy(self)
-        own._cursors = Cursors()
+        own._cursors, own._stop = Cursors(), sections.stop
         return own
 
     def place(self, section: int, row: int) -> str:
@@ -148,15 +149,17 @@ class ParquetFiles(Table):
             if not (cursor := self._cursors.take(key := (file, group, fields), batch)):
                 self._cursors.close_oldest()  # each holds pages of every column
                 cursor = Cursor(None, key, -1)
-                opened = cursor.closing.enter_context(self._open(file))
-                cursor.stream = opened.iter_batches(
+                cursor.stream = cursor.closing.enter_context(self._open(file)).iter_batches(
                     self._batch_rows, [group], list(fields), use_threads=False
                 )
             while cursor.start < batch:
                 cursor.start, cursor.last = cursor.start + 1, next(cursor.stream)
         found = cursor.last
-        if section + 1 < len(self._sections) and self._sections[section + 1][2]:
+        if section + 1 < self._stop and self._sections[section + 1][2]:
             self._cursors.give(cursor)
+        else:  # its pages may be the most that the process holds
+            del cursor
+            pyarrow.default_memory_pool().release_unused()
         return found
 
     def _entries(self, section: int, name: str, array: Any) -> np.ndarray:

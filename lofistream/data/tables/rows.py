@@ -213,7 +213,8 @@ def _counters(choice: Choice) -> tuple[str, ...]:
     table = choice.table
     named = {c for c in choice.numbers if names_rows(table.names[c])}  # they get a warning
     whole = [c for c in choice.numbers if table.kind(c) == "integer" and c not in named]
-    if not whole or (first := table.cells(0, whole, []).numbers).shape[1] < _FEW_ROWS:
+    first = table.part(range(1)).cells(0, whole, []).numbers if whole else np.empty((0, 0))
+    if first.shape[1] < _FEW_ROWS:
         return ()
     rises = (np.diff(first[:, :_FEW_ROWS]) == 1).all(axis=1)
     rising = [table.names[column] for column in compress(whole, rises)]
