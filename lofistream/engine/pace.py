@@ -17,6 +17,7 @@ _PROBE_SECONDS = 0.05
 _SIDE, _VALUES = 512, 2**20  # of a product's matrices, and of a tile
 _MOST_THREADS = 8
 _PRODUCT_SHARE = 0.85  # of a square product's rate, that a pass's products reach
+_WAITING = 1.2  # lanes wait for each other, for Python's lock and for the kernel's pages
 _TILE_SECONDS = 0.38e-3  # what `_sweeping` takes where the nominal rates hold
 
 
@@ -47,7 +48,8 @@ def measured_pace(cores: int) -> Pace:
             statistics.mean(pool.map(_typical_seconds, [probe() for _ in range(threads)]))
             for probe in (_multiplying, _sweeping)
         )
-    return Pace(product * rates.CORE_FLOPS / (2 * _SIDE**3), sweep / _TILE_SECONDS)
+    waiting = _WAITING if cores > 1 else 1
+    return Pace(product * rates.CORE_FLOPS / (2 * _SIDE**3), waiting * sweep / _TILE_SECONDS)
 
 
 def _multiplying() -> Callable[[], object]:

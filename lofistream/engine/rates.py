@@ -14,7 +14,7 @@ BUS = 2e10
 NETWORK = 5e8
 WRITING = 8e8
 TASK_SECONDS = {"threads": 1e-3, "cluster": 2e-2}
-WORKER_START_SECONDS = 2.0  # to start a cluster on this machine, and to stop it
+WORKER_START_SECONDS = 1.5  # to start a cluster on this machine, and to stop it
 _STEP_SECONDS = {"cpu": 0, "cuda": 1.5e-2}  # of small factorisations and the waits between them
 
 

@@ -10,8 +10,7 @@ from lofistream.engine.plan import Estimate, Plan
 from lofistream.engine.resources import Resources
 from lofistream.errors import format_bytes, format_seconds
 
-# At the nominal rates: planning a step again and saving it, and making and saving the model.
-_STEP_SECONDS, _MODEL_RATE = 0.03, 1e8
+_STEP_SECONDS = 0.03  # nominal, to plan a step again, and to save it and read it back
 
 
 @dataclass(frozen=True, repr=False)
@@ -22,7 +21,7 @@ class Forecast:
     steps: dict[str, tuple[str, Plan]]  # by name: the route, if any, and the plan
     lifted: tuple[bool, ...]  # for each layer, whether its lifted features are stored
     resources: Resources  # with the model's own parameters counted
-    model_bytes: int
+    other_seconds: float  # nominal, of what else a run does outside its passes
     pace: Pace = NOMINAL
     start_seconds: float = 0  # before the first step
 
@@ -34,9 +33,9 @@ class Forecast:
     @property
     def estimates(self) -> dict[str, Estimate]:
         """With times at the `pace` of the machine."""
-        saving = _STEP_SECONDS + self.model_bytes / _MODEL_RATE / max(len(self.steps), 1)
+        beside = _STEP_SECONDS + self.other_seconds / max(len(self.steps), 1)
         return {
-            name: self.pace.scaled(plan.estimate + Estimate(seconds=saving))
+            name: self.pace.scaled(plan.estimate + Estimate(seconds=beside))
             for name, (_, plan) in self.steps.items()
         }
 

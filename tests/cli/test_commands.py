@@ -80,7 +80,10 @@ def test_plan_reads_no_x_and_writes_nothing(project):
     assert all(
         word in text for word in ("passes", "operations", "memory", "disk", "files", "time", "4 GB")
     )
-    assert json.loads(command("plan", "p.toml", "--json").stdout)["steps"]["layer 0"]["passes"] == 2
+    planned = json.loads(command("plan", "p.toml", "--json").stdout)
+    assert planned["steps"]["layer 0"]["passes"] == 2
+    steps = sum(step["seconds"] for step in planned["steps"].values())
+    assert planned["total"]["seconds"] == pytest.approx(planned["start_seconds"] + steps)
     assert not (project / "out").exists()
 
 
@@ -112,7 +115,13 @@ def test_bad_input_exits_with_2_and_one_message(project, arguments, message):
 
 def test_a_terminal_gets_a_bar_with_the_time_left(tmp_path):
     ours, theirs = pty.openpty()
-    arguments = ["run", ROOT / "pipelines/demo.toml", "--out", tmp_path / "out"]
+    arguments = [
+        "run",
+        ROOT / "pipelines/demo.toml",
+        "--out",
+        tmp_path / "out",
+        "--set=data.test_rows=2000",
+    ]
     environment = {**os.environ, "TERM": "xterm", "COLUMNS": "120"}
     with subprocess.Popen(
         [sys.executable, "-m", "lofistream", *arguments],
@@ -145,9 +154,21 @@ def test_help_imports_nothing_heavy():
     assert python("-c", code).stdout == "set()\n"
 
 
-def test_a_run_is_sized_from_its_allocation(project):
-    allocation = {"SLURM_CPUS_PER_TASK": "1", "SLURM_MEM_PER_NODE": "1000"}
-    command = ("-m", "lofistream", "run", "p.toml", "--out", "a folder $HOME")
-    finished = python(*command, env={**os.environ, **allocation})
+def test_status_imports_neither_dask_nor_the_methods():
+    heavy = {"dask", "lofistream.lofi"}
+    code = f"import sys, lofistream.pipeline.folders.status; print({heavy} & set(sys.modules))"
+    assert python("-c", code).stdout == "set()\n"
+
+
+def test_help_lists_whole_lines_in_the_order_of_use():
+    listed = command("--help").stdout.partition("Commands:")[2]
+    assert listed.index("  init") < listed.index("  run") < listed.index("  predict")
+    assert "..." not in listed
+
+
+def test_a_run_is_sized_from_its_allocation(project, monkeypatch):
+    monkeypatch.setenv("SLURM_CPUS_PER_TASK", "1")
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", "1000")
+    finished = command("run", "p.toml", "--out", "a folder $HOME")
     assert "1 thread(s); memory budget 786 MB" in finished.stderr
     assert (project / "a folder $HOME/result.json").exists()

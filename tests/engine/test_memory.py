@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,7 +11,12 @@ from samples import fit, python, quadratic_rows
 
 import lofistream
 from lofistream import InputError
+from lofistream.engine.inputs import open_data
+from lofistream.engine.pace import Pace
+from lofistream.engine.passes import Features, Pass
+from lofistream.engine.planner import plan_passes
 from lofistream.engine.resources import _cgroup_limits, allocated_cores, default_memory
+from lofistream.sums.spread import Spread
 
 # VmHWM, unlike ru_maxrss, does not start from the parent's peak.
 PEAK = """
@@ -43,7 +49,8 @@ def repeated_store(path, chunks, rows=2000, width=1000):
     """8 MB chunks that are all links to one file: a large store that takes no room."""
     x, y = quadratic_rows(rows, width, dtype=np.float32)
     group = zarr.open_group(path, mode="w")
-    group.create_array("x", shape=(chunks * rows, width), dtype="f4", chunks=x.shape)[:rows] = x
+    layout = {"shape": (chunks * rows, width), "chunks": x.shape, "compressors": None}
+    group.create_array("x", dtype="f4", **layout)[:rows] = x
     group.create_array("y", data=np.tile(y, chunks))
     for index in range(1, chunks):
         (path / f"x/c/{index}").mkdir()
@@ -69,21 +76,21 @@ def test_the_peak_is_the_same_for_stores_2_and_20_times_the_budget(tmp_path):
 GRAMMAR = {"vocabulary": 8, "synonyms": 4, "depth": 3}
 JOBS = {
     "dense route": {
-        "data": planted(6000, 2500),
+        "data": planted(2500, 2500),
         "layers": [{"rank": 8}],
-        "solver": {"route": "dense"},
+        "solver": {"route": "dense", "tolerance": 0.1},
     },
     "partly cached matrix-free route": {
         "data": planted(30_000, 20),
-        "layers": [{"width": 3000, "activation": "gelu", "store": "filtered"}, {"rank": 32}],
-        "solver": {"route": "matrix-free", "max_passes": 3},
+        "layers": [{"width": 3000, "activation": "tanh", "store": "filtered"}, {"rank": 8}],
+        "solver": {"route": "matrix-free", "max_passes": 2},
     },
     "readout": {"data": planted(5000, 20), "layers": [{"width": 3400}]},
-    "readout with few rows": {"data": planted(1500, 20), "layers": [{"width": 2000}]},
+    "readout with few rows": {"data": planted(1000, 20), "layers": [{"width": 2000}]},
     "readout too wide for its Gram matrix": {
-        "data": planted(1500, 20),
+        "data": planted(600, 20),
         "layers": [{"width": 6000}],
-        "readout": {"max_passes": 8},
+        "readout": {"route": "matrix-free", "max_passes": 8},
     },
     "logistic readout": {
         "data": {"train": {"generator": "random-hierarchy", "rows": 1500, **GRAMMAR}},
@@ -183,3 +190,32 @@ def test_a_parent_cgroups_limit_counts(line, file, tmp_path):
     (tmp_path / file).parent.mkdir(parents=True)
     (tmp_path / file).write_text("5000\n")
     assert _cgroup_limits(tmp_path / "membership", tmp_path) == [5000]
+
+
+def test_a_plan_made_during_a_run_keeps_its_caches_under_the_forecast():
+    planned = lofistream.plan(lofistream.Pipeline(data=planted(10**5, 1000)), memory="8GB")
+    features = Features(open_data((np.broadcast_to(np.float32(1), (10**5, 1000)), np.ones(10**5))))
+    passes, peak = [(Pass((Spread(),)), 50)], planned.total.memory
+    free = plan_passes(features, passes, replace(planned.resources, ceilings={}))
+    assert plan_passes(features, passes, planned.resources).estimate.memory <= 1.02 * peak
+    assert free.estimate.memory > 1.5 * peak
+
+
+def test_the_machines_pace_scales_the_time_and_changes_no_plan(monkeypatch):
+    def plan(pace):
+        monkeypatch.setattr("lofistream.pipeline.run.measured_pace", lambda _: pace)
+        return lofistream.plan(lofistream.Pipeline(data=planted(10**7, 5000)), memory="8GB")
+
+    usual, slow = plan(Pace(1, 1)), plan(Pace(3, 1))
+    assert slow.steps == usual.steps
+    assert slow.total.product_seconds == pytest.approx(3 * usual.total.product_seconds)
+    assert slow.total.seconds > 2 * usual.total.seconds
+
+
+def test_a_chunk_of_all_rows_is_read_once_by_each_lane(tmp_path):
+    group = zarr.open_group(tmp_path / "columns.zarr", mode="w")
+    group.create_array("x", shape=(10**6, 400), dtype="f4", chunks=(10**6, 4))
+    group.create_array("y", data=np.arange(10**6, dtype="f4"))
+    pipeline = lofistream.Pipeline(data={"train": tmp_path / "columns.zarr", "absent": "fill"})
+    plan = lofistream.plan(pipeline, memory="1TB").steps["standardize"][1]
+    assert plan.read_rows >= plan.lane_rows

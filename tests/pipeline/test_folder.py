@@ -13,6 +13,9 @@ from samples import fit, python, quadratic_rows, write_store
 
 import lofistream
 from lofistream import InputError, LofiWarning
+from lofistream.engine.checkpoints import Checkpoints
+from lofistream.pipeline.folders.folder import CHECKPOINTS
+from lofistream.sums.quotients import Quotients
 
 TRAIN, TEST = quadratic_rows(900, dtype=np.float32), quadratic_rows(100, seed=1, dtype=np.float32)
 LAYERS = [{"rank": 3, "width": 40, "whiten": "full"}, {"rank": 3, "width": 30, "bias": 1}]
@@ -85,8 +88,8 @@ def test_a_rerun_keeps_only_the_stages_that_match_and_says_what_differs(tmp_path
 
 
 KILL = """
-import os, signal, sys, pathlib, lofistream
-rename, left = pathlib.Path.rename, int(sys.argv[1])
+import os, signal, sys, pathlib, lofistream.pipeline.run
+rename = pathlib.Path.rename
 def rename_or_die(*arguments):
     global left
     if (left := left - 1) < 0:
@@ -94,20 +97,25 @@ def rename_or_die(*arguments):
     return rename(*arguments)
 pathlib.Path.rename = rename_or_die
 data = {"train": "train.zarr", "test": "test.zarr"}
-lofistream.run(lofistream.Pipeline(data=data, layers=LAYERS), out="out")
+for left in map(int, sys.argv[1:]):
+    if not os.fork():
+        lofistream.run(lofistream.Pipeline(data=data, layers=LAYERS), out=f"killed-{left}")
+        os._exit(0)
+    print(os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
 """
 
 
-@pytest.mark.parametrize("commits", [0, 2, 3, 5])
-def test_a_run_killed_at_a_commit_resumes_to_the_same_bits(commits, tmp_path):
-    unbroken = fit(tmp_path, TRAIN, TEST, LAYERS)
-    (tmp_path / "out").rename(tmp_path / "unbroken")
-    killed = python("-c", KILL.replace("LAYERS", repr(LAYERS)), commits, cwd=tmp_path)
-    assert killed.returncode == -signal.SIGKILL
-    with pytest.raises(InputError, match="has not finished"):
-        lofistream.load(tmp_path / "out")
-    resumed = fit(tmp_path, TRAIN, TEST, LAYERS)
-    np.testing.assert_array_equal(resumed.predict(TEST[0]), unbroken.predict(TEST[0]))
+def test_a_run_killed_at_a_commit_resumes_to_the_same_bits(tmp_path):
+    unbroken = fit(tmp_path, TRAIN, TEST, LAYERS).predict(TEST[0])
+    commits = (0, 2, 3, 5)
+    killed = python("-c", KILL.replace("LAYERS", repr(LAYERS)), *commits, cwd=tmp_path)
+    assert killed.stdout.split() == [str(-signal.SIGKILL)] * len(commits), killed.stderr
+    data = {role: tmp_path / f"{role}.zarr" for role in ("train", "test")}
+    for out in (tmp_path / f"killed-{count}" for count in commits):
+        with pytest.raises(InputError, match="has not finished"):
+            lofistream.load(out)
+        resumed = lofistream.run(lofistream.Pipeline(data=data, layers=LAYERS), out)
+        np.testing.assert_array_equal(resumed.predict(TEST[0]), unbroken)
     assert not list(tmp_path.rglob("*.partial"))
 
 
@@ -212,3 +220,21 @@ def test_own_code_reaches_the_workers_and_loads_only_when_allowed(tmp_path, clie
                 tmp_path / "out",
                 set={"layers.0.activation": f"own_code:{name}"},
             )
+
+
+def test_an_interrupted_test_of_significance_resumes(tmp_path, monkeypatch):
+    fit(tmp_path, TRAIN, layers=LAYERS[:1])
+    unbroken, keep = lofistream.diagnostics.significance(tmp_path / "out"), Checkpoints.keep
+
+    def save_and_stop(checkpoints, *value, **how):
+        keep(checkpoints, *value, **how)
+        checkpoints.save()
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Checkpoints, "keep", save_and_stop)
+        with pytest.raises(KeyboardInterrupt):
+            lofistream.diagnostics.significance(tmp_path / "out")
+    monkeypatch.setattr(Quotients, "finish", None)  # the first pass must not be made again
+    assert lofistream.diagnostics.significance(tmp_path / "out").identical(unbroken)
+    assert not (tmp_path / "out" / CHECKPOINTS).exists()

@@ -8,6 +8,7 @@ import numpy as np
 
 from lofistream.arrays.device import array_bytes
 from lofistream.arrays.tile import placeholder, row_bytes
+from lofistream.data.generators.base import Generated
 from lofistream.data.sink import planned_store
 from lofistream.data.source import Source, Zip
 from lofistream.engine import rates
@@ -30,6 +31,8 @@ from lofistream.sums.spread import Spread
 
 WRITE_BACK, WRITE_LABELS = Pass(writes=("x", "y")), Pass(writes=("y",))
 _WIDEST_STORED = 2**14  # unless it is asked for
+_MODEL_RATE = 1e8  # bytes a second at which parameters are drawn, hashed, saved and read back
+_THEORY_SECONDS = 0.3  # for an estimator's limits
 _CACHE_MARGIN = 1.02  # for parameters that are a little larger than their placeholders
 
 
@@ -87,7 +90,7 @@ class _Planning:
             scores = planned_scores(features.fields["x"], job.labels)
             work = scoring(job.labels, logistic=job.pipeline.readout.kind == "logistic")
             self._pass("test", Features(test, (*maps, scores)), work)
-        planned = Forecast(self._steps, tuple(lifted), resources, array_bytes(self._maps))
+        planned = Forecast(self._steps, tuple(lifted), resources, self._other_seconds())
         ceilings = {pool: int(_CACHE_MARGIN * peak) for pool, peak in planned.total.peaks.items()}
         return replace(planned, resources=replace(resources, ceilings=ceilings))
 
@@ -98,6 +101,10 @@ class _Planning:
             held += (4 if task.settings.refine else 2) * array_bytes(layer.projection)
         held *= 1 + any(map(self._vetting.rehearses, job.layers))
         return held + (job.correction.held_bytes(self._layers) if job.correction else 0)
+
+    def _other_seconds(self) -> float:
+        theory = self._estimator and isinstance(self._job.sources["train"], Generated)
+        return array_bytes(self._maps) / _MODEL_RATE + _THEORY_SECONDS * bool(theory)
 
     def _pass(self, name: str, features: Features, work: Pass) -> Plan:
         with _naming(name):
