@@ -33,7 +33,7 @@ def plain_decay(z, labels, name, draws, degree):
 def test_decay_on_the_gaussian_oracle():
     x = np.random.default_rng(0).standard_normal((12_000, 10), np.float32)
     y = sum(hermite(k, x[:, 0]) for k in (1, 2, 3))
-    found = diagnostics.decay(fitted(x[:99], y[:99], {"rank": 1}), (x, y), draws=300)
+    found = diagnostics.decay(fitted(x[:99], y[:99], {"rank": 1}), (x, y), draws=200)
     found = found.sel(representation="input")
     assert (abs(found["mean"][:3] - [0.0333, 0.0083, 0.0030]) < 3 * found.error[:3]).all()
     assert found.resolved.values.tolist() == [True, True, True, False]

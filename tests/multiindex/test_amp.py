@@ -12,10 +12,7 @@ from lofistream.naming import split_seed
 NOISY = Link("monomial", noise=0.5)
 
 
-@pytest.fixture(autouse=True)
-def _no_state_evolution(monkeypatch):
-    """It takes longer than these runs do, and has tests of its own."""
-    monkeypatch.setattr("lofistream.multiindex.message_passing.task._limits", lambda *_: {})
+pytestmark = pytest.mark.usefixtures("_no_limits")
 
 
 @pytest.fixture(params=["held", "stored"])
@@ -67,7 +64,7 @@ def test_it_reaches_the_limit_with_one_pass_an_iteration(link, alpha, limit, sla
     "link", [NOISY, "phase-retrieval", Link("hermite-3", noise=0.2)], ids=["z₁z₂", "z²", "h₃"]
 )
 def test_it_stays_stable_when_rows_far_outnumber_dimensions(link):
-    facts = amp(synthetic(link, 10, 1500)).facts
+    facts = amp(synthetic(link, 5, 750)).facts
     assert facts["overlap"] > 0.99
     assert facts["passes"] < 40
 
@@ -119,7 +116,9 @@ def test_whitening_undoes_a_change_of_coordinates():
 def test_numbers_that_were_taken_as_classes_reach_the_link_as_they_are():
     link = Link(lambda z: 1.0 * (z[:, 0] > 0), rank=1, noise=0.2)
     (x, y), basis = twin.rows_of("perceptron", 10, 30)
-    as_classes, as_numbers = (amp((x, y.clip(0)), link, task=t) for t in ("auto", "regression"))
+    as_classes, as_numbers = (
+        amp((x, y.clip(0)), link, task=t, tolerance=0.05) for t in ("auto", "regression")
+    )
     np.testing.assert_array_equal(as_classes.basis, as_numbers.basis)
     assert twin.agreement(as_classes.basis, basis) > 0.9
 

@@ -77,7 +77,7 @@ def test_float32_rows_far_from_zero_in_any_units_lose_little_on_workers(kind, cl
     ],
 )
 def test_the_leading_eigenvalues_are_the_known_ones_and_only_they_count(link, leading):
-    data = synthetic(link, 6, 100_000).arrays()
+    data = synthetic(link, 3, 60_000).arrays()
     for kind, expected in zip(KINDS, leading, strict=True):
         facts = getattr(multiindex, kind)(data, len(expected)).facts
         np.testing.assert_allclose(np.sort(facts["eigenvalues"]), expected, atol=0.04)

@@ -31,6 +31,7 @@ def pipeline(kind, train=RECIPE, tables={}, **estimator):  # noqa: B006
     return Pipeline.parse({"data": data, "estimator": {"kind": kind, **estimator}, **tables}, "")
 
 
+@pytest.mark.usefixtures("_few_points")
 def test_a_run_of_amp_is_scored_beside_its_theory_and_loads_again(tmp_path):
     fitted = lofistream.run(pipeline("amp", RECIPE | {"dimension": 300, "rows": 900}), tmp_path)
     result, model = fitted.result, lofistream.load(tmp_path)
@@ -60,6 +61,7 @@ def test_layers_follow_an_estimator_which_is_kept_when_they_change(tmp_path, cap
     assert model.transform(np.ones((3, 10)), layer=0).shape == (3, 20)
 
 
+@pytest.mark.usefixtures("_few_points")
 def test_a_generated_store_brings_its_link_and_its_truth(tmp_path):
     lofistream.generate(RECIPE, store := str(tmp_path / "rows.zarr"))
     tables = {"readout": {"kind": "none"}}
@@ -71,6 +73,7 @@ def test_a_generated_store_brings_its_link_and_its_truth(tmp_path):
     assert "theory" not in lofistream.multiindex.amp(store, "perceptron", noise=0.01).result
 
 
+@pytest.mark.usefixtures("_few_points")
 def test_stopped_amp_goes_on_from_its_stores_to_the_same_bits(tmp_path, monkeypatch):
     monkeypatch.setattr("lofistream.multiindex.message_passing.row_state.MOST_HELD_BYTES", 0)
     asked, written, write = pipeline("amp", tolerance=0.05), [], Stream.write
@@ -118,6 +121,7 @@ def test_learning_resumes_between_its_rounds(tmp_path, monkeypatch):
     assert len(passes) < 2.4 * needed
 
 
+@pytest.mark.usefixtures("_few_points")
 def test_a_sweep_puts_the_theory_beside_each_point(tmp_path, monkeypatch):
     monkeypatch.setattr("lofistream.pipeline.sweeps.plots.plot_results", lambda *_: None)
     (file := tmp_path / "sweep.toml").write_text(TABLES)

@@ -7,11 +7,7 @@ import twin_estimators as twin
 from lofistream import LofiWarning
 from lofistream.multiindex import Link, amp, spectral
 
-
-@pytest.fixture(autouse=True)
-def _no_limits(monkeypatch):
-    for module in ("message_passing.task", "eigenvectors.spectral_task"):
-        monkeypatch.setattr(f"lofistream.multiindex.{module}._limits", lambda *_: {})
+pytestmark = pytest.mark.usefixtures("_no_limits")
 
 
 @pytest.mark.parametrize(

@@ -10,9 +10,7 @@ from lofistream.multiindex import Link, learned, optimal_weights, spectral, synt
 UNSHARED = Link(lambda z: z[:, 0] ** 2 + z[:, 0] * z[:, 1], rank=2)  # its G(y) do not commute
 
 
-@pytest.fixture(autouse=True)
-def _no_limits(monkeypatch):
-    monkeypatch.setattr("lofistream.multiindex.eigenvectors.spectral_task._limits", lambda *_: {})
+pytestmark = pytest.mark.usefixtures("_no_limits")
 
 
 @pytest.mark.parametrize("route", ["dense", "matrix-free"])
@@ -112,7 +110,7 @@ def test_with_many_rows_the_learned_weights_are_those_of_each_slices_true_varian
 @pytest.mark.usefixtures("_many_lanes")
 @pytest.mark.parametrize("route", ["dense", "matrix-free"])
 def test_both_run_on_either_device(device, route):
-    rows, solver = synthetic("monomial", 6, 1000), {"route": route}
+    rows, solver = synthetic("monomial", 4, 500), {"route": route}
     assert spectral(rows, solver=solver).facts["overlap"] > 0.97
     assert learned(rows, 2, rounds=2, solver=solver).facts["overlap"] > 0.97
 

@@ -140,6 +140,7 @@ def test_a_sliced_link_settles_on_finer_nodes(monkeypatch):
     assert abs(settled - 0.608) < abs(coarse - 0.608) / 2
 
 
+@pytest.mark.usefixtures("_few_points")
 def test_the_grand_staircase_has_two_steps():
     first, second = grand_staircase("grand-staircase")
     assert first.alpha == pytest.approx(0.57517, abs=1e-4)
@@ -151,6 +152,7 @@ def test_the_grand_staircase_has_two_steps():
     assert grand_staircase(Link("parity", 3)) == ()
 
 
+@pytest.mark.usefixtures("_few_points")
 def test_a_committee_of_two_specialises_where_it_is_known_to():
     steps = grand_staircase(Link("committee", 2))
     assert [step.alpha for step in steps] == pytest.approx([0, 2.04], abs=0.02)
@@ -230,6 +232,7 @@ def test_bad_requests_are_refused(call, message):
         call()
 
 
+@pytest.mark.usefixtures("_few_points")
 def test_the_command_prints_a_summary_or_json(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "mine.py").write_text("def f(z):\n    return z[:, 0] ** 2\n")

@@ -72,6 +72,7 @@ def test_rows_that_moved_or_changed_are_not_used(tmp_path, drawn):
     assert set(drawn) == {"Layer 0: leading eigenvalues", "Time", "Peak memory"}
 
 
+@pytest.mark.usefixtures("_brief")
 def test_an_unfinished_run_reports_its_stages_and_a_resumed_one_keeps_their_times(
     tmp_path, drawn, monkeypatch
 ):
@@ -112,6 +113,7 @@ def test_a_folder_of_an_earlier_version_and_one_at_a_url(tmp_path, drawn):
     assert (str(page), "Not shown" in page.read_text()) == (f"{url}/report.html", False)
 
 
+@pytest.mark.usefixtures("_brief")
 def test_the_runs_own_code_is_imported_only_when_allowed(tmp_path, drawn):
     code = "import pathlib\npathlib.Path(__file__).with_name('ran').touch()\nweigh = lambda y: y\n"
     (tmp_path / "own.py").write_text(code)

@@ -73,6 +73,7 @@ def test_the_heat_map_shows_each_point_even_of_an_old_or_unfinished_sweep(tmp_pa
     assert "Only 3 of 4 points" in written(out)
 
 
+@pytest.mark.usefixtures("_brief")
 def test_a_sweep_over_n_draws_the_baselines_against_n(tmp_path, drawn):
     errors = swept(PLANTED + SIZES, tmp_path)["test.mse"].sortby("data.rows")
     ours, ridge = plots.baselines(tmp_path / "out", methods=["ridge"]).axes[0].lines
@@ -81,6 +82,7 @@ def test_a_sweep_over_n_draws_the_baselines_against_n(tmp_path, drawn):
 
 
 @pytest.mark.filterwarnings("ignore::lofistream.LofiWarning")
+@pytest.mark.usefixtures("_brief")
 def test_overlap_is_drawn_beside_its_theory_by_alpha_and_by_iteration(tmp_path, drawn):
     results = swept(AMP, tmp_path)
     assert "Not shown" not in written(tmp_path / "out")
