@@ -8,12 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from lofistream.arrays.device import on_gpu, to_device
+from lofistream.arrays.device import Array, on_gpu, to_device, to_host
 from lofistream.data.places import entries, remove
 from lofistream.data.stores import finished_mark
 from lofistream.data.trees import load_tree, save_tree
 from lofistream.errors import Damaged
 from lofistream.version import VERSION
+
+_SMALL_BYTES = 4096
 
 
 def save_snapshot(folder: Path, value: Any) -> None:
@@ -57,16 +59,25 @@ def _describe(value: Any) -> dict[str, Any] | None:
         return {"as": "dict", "of": tuple(value.items())}
     if isinstance(value, np.ndarray) or on_gpu(value):
         if not value.ndim:
-            return {"as": "point", "gpu": on_gpu(value), "of": value.reshape(1)}
+            return {"as": "point", "gpu": on_gpu(value), "of": _packed(value.reshape(1))}
         by_column = value.ndim == 2 and value.strides[0] < value.strides[1]
         how = {"as": "columns" if by_column else "rows", "gpu": on_gpu(value)}
-        return {**how, "of": value.T if by_column else value}
+        return {**how, "of": _packed(value.T if by_column else value)}
     return None
+
+
+def _packed(array: Array) -> Any:
+    """A small array goes in the JSON, since a Zarr array takes milliseconds to make or open."""
+    if array.nbytes > _SMALL_BYTES or array.dtype.kind not in "biufU":
+        return array
+    return {"bytes": to_host(array).tobytes().hex(), "dtype": array.dtype.str, "shape": array.shape}
 
 
 def _rebuild(node: dict[str, Any]) -> Any:
     if "scalar" in node:
         return np.frombuffer(bytes.fromhex(node["scalar"]), node["dtype"])[0]
+    if "bytes" in node:
+        return np.frombuffer(bytearray.fromhex(node["bytes"]), node["dtype"]).reshape(node["shape"])
     if "class" in node:
         return _our_dataclass(node["class"])(*node["of"])
     if container := {"list": list, "dict": dict}.get(node["as"]):
