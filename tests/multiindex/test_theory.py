@@ -140,7 +140,6 @@ def test_a_sliced_link_settles_on_finer_nodes(monkeypatch):
     assert abs(settled - 0.608) < abs(coarse - 0.608) / 2
 
 
-@pytest.mark.usefixtures("_few_points")
 def test_the_grand_staircase_has_two_steps():
     first, second = grand_staircase("grand-staircase")
     assert first.alpha == pytest.approx(0.57517, abs=1e-4)
