@@ -1,14 +1,16 @@
-"""Measure ingest against reading with pandas or Pillow and writing with Zarr."""
+"""Measure ingest against reading with pandas or Pillow and writing with Zarr.
 
-import argparse
-import compileall
+--gigabytes is the size of each table, and --data needs twice that. --images is the folder of
+CIFAR-10's training images, with a subfolder for each class.
+"""
+
 import shutil
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-from measure import PROGRAMS, ROOT, compare, measure, report, warm
+from measure import PROGRAMS, ROOT, choose, compare, measure, report, warm
 
 MOST_MEMORY = 10**9
 
@@ -51,8 +53,16 @@ def table(suffix, target, options, folder):
     path.unlink()
 
 
+def csv(options, folder):
+    table("csv", 2, options, folder)
+
+
+def parquet(options, folder):
+    table("parquet", 1, options, folder)
+
+
 def images(options, folder):
-    if not options.images:
+    if options.images == Path():
         print("Skipping the images: give their folder with --images.", file=sys.stderr)
         return
     baselines = {"images_loop": "Pillow", "images_pool": "Pillow on a process a core"}
@@ -60,23 +70,8 @@ def images(options, folder):
 
 
 if __name__ == "__main__":
-    benchmarks = {
-        "csv": lambda *given: table("csv", 2, *given),
-        "parquet": lambda *given: table("parquet", 1, *given),
-        "images": images,
-    }
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"from {', '.join(benchmarks)}; all by default")
-    parser.add_argument("--gigabytes", type=float, default=2, help="the size of each table")
-    parser.add_argument("--images", type=Path, help="CIFAR-10's training images, a folder a class")
-    parser.add_argument("--data", type=Path, default=ROOT / "data", help="needs twice that size")
-    parser.add_argument("--repeats", type=int, default=3)
-    options = parser.parse_args()
-    if unknown := set(options.names) - set(benchmarks):
-        parser.error(f"no benchmark named {unknown.pop()}")
-    options.data.mkdir(parents=True, exist_ok=True)
-    compileall.compile_dir(ROOT / "lofistream", quiet=1)  # as installing does for any library
-    print("| Work | Measured | Target | |\n|---|---|---|---|")
-    for name in options.names or benchmarks:
+    defaults = {"gigabytes": 2.0, "images": Path(), "data": ROOT / "data", "repeats": 3}
+    chosen, options = choose(__doc__, [csv, parquet, images], **defaults)
+    for benchmark in chosen:
         with tempfile.TemporaryDirectory(dir=options.data) as folder:
-            benchmarks[name](options, Path(folder).absolute())
+            benchmark(options, Path(folder))

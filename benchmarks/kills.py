@@ -13,6 +13,8 @@ from pathlib import Path
 import psutil
 from measure import PROGRAMS, ROOT
 
+from lofistream.engine.effort import Effort
+
 JOB = ROOT / "benchmarks/every-solver.toml"
 PLACES = {"threads": [], "workers": ["--cluster=local"]}
 
@@ -35,12 +37,13 @@ def ends(process, seconds=300):
 
 
 def outcome(process, out):
-    """Every byte of the model and of result.json, but for the time that it took."""
+    """Every byte of the model and of result.json, but for the time and work that it took."""
     if not ends(process) or process.returncode:
         process.kill()
         raise RuntimeError(f"the run failed:\n{Path(f'{out}.log').read_text()}")
     result = json.loads((out / "result.json").read_text())
-    del result["seconds"], result["lofistream"]
+    for key in ("seconds", "lofistream", *Effort._fields):  # a resumed run has less to do
+        del result[key]
     files = (f for f in out.rglob("*") if f.is_file() and f.parent != out)
     return result, {file.relative_to(out): file.read_bytes() for file in files}
 

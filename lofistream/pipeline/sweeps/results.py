@@ -56,11 +56,11 @@ def write_results(results: xarray.Dataset, folder: Path) -> None:
     with new_store(folder / "results.zarr", "sweep") as draft:
         zipped = {"coordinates": " ".join(str(c) for c in results.coords if c not in results.dims)}
         for name, each in results.variables.items():
-            values = each.values.astype(
+            array = each.values.astype(
                 np.dtypes.StringDType() if each.dtype == object else each.dtype
             )
             attributes = zipped if name == "converged" else {}
-            draft.add(str(name), values, dimension_names=each.dims, attributes=attributes)
+            draft.add(str(name), array, dimension_names=each.dims, attributes=attributes)
     table = results.drop_dims(["direction", "iteration"], errors="ignore")
     for name, values in results.items():
         if str(name).endswith(".eigenvalues"):
