@@ -88,6 +88,7 @@ FORMS = {
         xarray.DataArray(x.T, dims=("feature", "sample")),
         xarray.DataArray(y, dims="sample"),
     ),
+    "a store's text": lambda x, y, _: (x, y.astype(np.dtypes.StringDType())),
     "dask": lambda x, y, _: (da.from_array(x, (130, 5)), da.from_array(y, 300)),
     "chunked xarray": lambda x, y, _: (xarray.DataArray(x).chunk(200), list(y)),
     "Dataset": lambda x, y, _: (xarray.Dataset({"x": (("i", "j"), x), "y": ("i", y)}), None),
@@ -106,7 +107,7 @@ def test_every_form_of_input_gives_the_same_model(form, expected, tmp_path):
     estimator = LoFiClassifier(width=40, readout="ridge").fit(x, y)
     np.testing.assert_allclose(estimator.decision_function(x), expected, atol=1e-8)
     assert estimator.n_features_in_ == 12
-    assert np.mean(estimator.predict(x) == NAMES) > 0.7
+    assert estimator.score(x, NAMES.astype(np.dtypes.StringDType())) > 0.7
     assert not hasattr(estimator, "predict_proba")
 
 

@@ -55,6 +55,7 @@ class Estimator(BaseEstimator):
 
     def _training_rows(self, X: Any, y: Any, **checks: Any) -> tuple[Source, Any]:
         """Checked as scikit-learn does, unless that would read them all into memory. Also y."""
+        y = y if _stays_put(y) else readable_labels(y)
         if _holds_labels(X):
             if y is not None:
                 raise InputError("A store or a Dataset holds its own labels, as y. Give no other.")
@@ -104,6 +105,12 @@ class Transformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
     def transform(self, X: Any) -> np.ndarray:
         rows = self._rows(X)
         return self.model_.transform(rows, **self._where())
+
+
+def readable_labels(y: Any) -> Any:
+    """scikit-learn cannot read NumPy's text of variable length, which is what stores hold."""
+    text = isinstance(getattr(y, "dtype", None), np.dtypes.StringDType)
+    return np.asarray(y).astype(object) if text else y
 
 
 def _library(data: Any) -> str:

@@ -16,7 +16,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from lofistream.data.source import Source
 from lofistream.engine.execution import Execution
 from lofistream.errors import InputError, LofiWarning, suggest
-from lofistream.estimators.base import Estimator, Transformer
+from lofistream.estimators.base import Estimator, Transformer, readable_labels
 from lofistream.estimators.choosing import best_pipeline, open_networks, suited_resources
 from lofistream.features.base import trace_maps
 from lofistream.pipeline.fitting.unsaved import UNSTORED, fit_arrays
@@ -118,6 +118,10 @@ class LoFiClassifier(ClassifierMixin, _LoFi):
     def predict(self, X: Any) -> np.ndarray:
         scores = self.decision_function(X)
         return self.classes_[scores.argmax(axis=1) if scores.ndim > 1 else 1 * (scores > 0)]
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The share of rows whose class is predicted."""
+        return super().score(X, readable_labels(y), sample_weight)
 
     @available_if(lambda self: self.readout == "logistic")
     def predict_proba(self, X: Any) -> np.ndarray:

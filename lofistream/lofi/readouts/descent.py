@@ -30,7 +30,7 @@ from lofistream.sums.spread import Columns, Spread
 _GRID = np.logspace(-6, 6, 25)  # times tr G / n
 _HELD_SHARE, _MOST_HELD, _LEAST_ROWS = 0.2, 20_000, 50
 _FAR = 30  # deviations from zero, beyond which a feature's mean costs float32 too many digits
-_CHOOSING_PASSES, _FITTING_PASSES = 20, 15  # typically; a softmax takes twice as many to fit
+_CHOOSING_PASSES, _FITTING_PASSES = 10, 5  # typically; a softmax takes twice as many
 
 
 @dataclass(frozen=True)
@@ -43,9 +43,8 @@ class Descending(Method):
 
     def plan(self, features: Features, resources: Resources) -> Plan:
         x, outputs = features.fields["x"], self.labels.outputs
-        steps = _FITTING_PASSES * (1 + (self.logistic and outputs > 1))
-        steps += _CHOOSING_PASSES * self.chooses
-        steps = min(steps, self._most_steps)
+        steps = _FITTING_PASSES + _CHOOSING_PASSES * self.chooses
+        steps = min(steps * (1 + (self.logistic and outputs > 1)), self._most_steps)
         block = placeholder(x.width, outputs, dtype=x.dtype)
         centring = _centring(placeholder(x.width), x)
         preconditioning = self.preconditioning(features, resources.device)
