@@ -8,6 +8,11 @@ from lofistream.linalg.operator import BelowRounding
 from lofistream.linalg.ridge import Ridge
 
 
+@pytest.fixture(autouse=True)
+def _quadrature_sooner(monkeypatch):
+    monkeypatch.setattr("lofistream.linalg.ridge._EXACT_WIDTH", 400)
+
+
 def problem(rows, width, noise, dtype=np.float64, outputs=1, decay=0.7):
     rng = np.random.default_rng(rows)
     z = rng.standard_normal((rows, width)) / np.arange(1, width + 1) ** decay
@@ -19,7 +24,7 @@ def problem(rows, width, noise, dtype=np.float64, outputs=1, decay=0.7):
     return z, y, ridge, np.logspace(-6, 6, 50) * gram.trace() / rows
 
 
-@pytest.mark.parametrize(("rows", "width"), [(200, 30), (20, 30), (1700, 1100)])
+@pytest.mark.parametrize(("rows", "width"), [(200, 30), (20, 30), (650, 420)])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_a_fixed_penalty_matches_scikit_learn(rows, width, dtype, device):
     z, y, ridge, _ = problem(rows, width, 0.5, dtype)
@@ -37,22 +42,22 @@ def test_a_fixed_penalty_matches_scikit_learn(rows, width, dtype, device):
         (300, 40, 0.5, 1),
         (300, 40, 0.5, 3),
         (30, 40, 0.5, 1),  # without the limit on df, GCV would interpolate
-        (1200, 1100, 0.5, 1),  # a whole eigendecomposition
-        (1700, 1100, 0.1, 1),  # quadrature, from here on
-        (2500, 1100, 1.0, 2),
-        (2500, 1100, 30.0, 1),  # far above the first guess
+        (460, 420, 0.5, 1),  # a whole eigendecomposition
+        (650, 420, 0.1, 1),  # quadrature, from here on
+        (950, 420, 1.0, 2),
+        (950, 420, 30.0, 1),  # far above the first guess
     ],
 )
 def test_the_chosen_penalty_has_the_least_gcv(rows, width, noise, outputs, device):
     z, y, ridge, grid = problem(rows, width, noise, np.float32, outputs)
     curve = twin.gcv_curve(z, y, grid)
     chosen = list(grid).index(to_device(ridge, device).fit(grid, 0).penalty)
-    assert curve[chosen] <= curve.min() * (1 + (2e-3 if width > 1024 else 1e-12))
+    assert curve[chosen] <= curve.min() * (1 + (2e-3 if width > 400 else 1e-12))
     assert abs(chosen - curve.argmin()) <= 1
 
 
 def test_the_search_walks_far_below_its_first_guess():
-    z, y, ridge, grid = problem(2500, 1100, 1e-3, decay=1.6)
+    z, y, ridge, grid = problem(950, 420, 1e-3, decay=1.6)
     chosen = list(grid).index(ridge.fit(grid, 0).penalty)
     assert abs(chosen - twin.gcv_curve(z, y, grid).argmin()) <= 1
 

@@ -219,7 +219,6 @@ def test_a_round_never_holds_the_wide_maps_of_a_tile(tmp_path, monkeypatch):
             tracemalloc.stop()
 
     monkeypatch.setattr(Swapping, "run", measured)
-    monkeypatch.setattr("lofistream.engine.rates.TASK_SECONDS", {"threads": 1e6})  # one lane
     job = {"correction": {"rounds": 1, "guard": False}, "readout": {"penalty": 1.0}}
     layers = [wide, {**wide, "rank": 3, "pool": 256}]
     fit(tmp_path, (x, y), None, layers, **job)

@@ -11,7 +11,6 @@ from sklearn.metrics import log_loss
 
 import lofistream
 from lofistream import Execution, InputError
-from lofistream.arrays.blas_threads import blas_threads
 from lofistream.arrays.tile import Tile
 from lofistream.data.labels import Encoded, Labels
 from lofistream.engine.inputs import open_data
@@ -22,13 +21,6 @@ from lofistream.lofi.readouts.task import ReadoutTask
 from lofistream.lofi.settings import ReadoutSettings
 
 ROUTES = ["dense", "matrix-free"]
-
-
-@pytest.fixture(autouse=True, scope="module")
-def _one_blas_thread():
-    """More would only spin, between scikit-learn's small products."""
-    with blas_threads(1):
-        yield
 
 
 def problem(rows, width, classes, sharpness=2.0, seed=0):
@@ -171,7 +163,8 @@ def test_ridge_without_the_gram_matrix_matches_the_twin(rank, monkeypatch):
 @pytest.mark.usefixtures("device")
 @pytest.mark.parametrize("penalty", ["gcv", 0.3, 0])
 def test_ridge_on_fewer_rows_than_features_needs_no_gram_matrix(penalty):
-    z, _ = problem(40, 1500, 2)
+    z, _ = problem(40, 30, 2)
+    z = z @ np.random.default_rng(1).standard_normal((30, 1500))
     z[1], y = z[0], np.column_stack([np.sin(3 * z[:, 0]), 5 + z[:, 1] * z[:, 2]])
     task = ReadoutTask(ReadoutSettings(penalty=penalty), Labels((2,)), 0)
     with Execution().runner() as runner:

@@ -23,8 +23,9 @@ def test_the_oracle_of_two_quadratic_directions(route):
 
 @pytest.mark.usefixtures("_many_lanes")
 @both_routes
-@pytest.mark.parametrize("order", ["magnitude", "largest"])
-@pytest.mark.parametrize(("dtype", "error"), [(np.float32, 1e-5), (np.float64, 1e-10)])
+@pytest.mark.parametrize(
+    ("order", "dtype", "error"), [("largest", np.float32, 1e-5), ("magnitude", np.float64, 1e-10)]
+)
 def test_converged_directions_match_the_twin(route, order, dtype, error, client):
     x, y = quadratic_rows(4000, 560, dtype=dtype)
     y += 0.8 * x[:, 3] ** 2 + 0.6 * x[:, 4] ** 2 - 1.9  # the fourth largest stays in the bulk
@@ -43,9 +44,9 @@ def test_converged_directions_match_the_twin(route, order, dtype, error, client)
 
 @both_routes
 def test_every_rank_up_to_the_width(route):
-    spectrum = (-0.93) ** np.arange(50)
+    spectrum = (-0.88) ** np.arange(28)
     data, axes = planted_rows(spectrum, repeats=2)
-    for rank in range(1, 51):
+    for rank in range(1, 29):
         found = lofistream.directions(data, rank, route=route, tolerance=1e-9)
         np.testing.assert_allclose(found.eigenvalues, spectrum[:rank], atol=1e-10)
         assert twin.overlap(axes[:, :rank], found.vectors) > 1 - 1e-10

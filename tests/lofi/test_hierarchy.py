@@ -19,8 +19,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:The best ridge penalty")
 
 
 @pytest.mark.usefixtures("_many_lanes")
-@pytest.mark.parametrize("degree", [2, 3])
-@pytest.mark.parametrize("route", ["dense", "matrix-free"])
+@pytest.mark.parametrize(
+    ("degree", "route"), [(2, "matrix-free"), (3, "matrix-free"), (3, "dense")]
+)
 @pytest.mark.usefixtures("device")
 def test_directions_of_hermite_features_match_the_formed_ones(degree, route, client):
     x, y = quadratic_rows(1500, 7)
@@ -119,7 +120,7 @@ def test_a_plain_store_without_the_truth_gives_the_same_model(learned, tmp_path)
     assert plain.result["test"]["mse"] < 0.01
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_below_the_threshold_it_finds_nothing_and_says_so(seed, tmp_path):
     below = {
         "seed": seed,

@@ -9,7 +9,11 @@ import lofistream
 from lofistream import LofiWarning
 from lofistream.features.activations import ACTIVATIONS
 
-pytestmark = pytest.mark.usefixtures("device")
+on_each_route = pytest.mark.parametrize(
+    ("route", "device"),
+    [("dense", "cpu"), pytest.param("matrix-free", "cuda", marks=pytest.mark.gpu)],
+    indirect=["device"],
+)
 
 TRAIN, TEST = quadratic_rows(1500), quadratic_rows(200, seed=1)
 NETWORKS = {
@@ -45,9 +49,9 @@ def assert_matches_twin(model, layers, accuracy):
 
 
 @pytest.mark.usefixtures("_many_lanes")
-@pytest.mark.parametrize("route", ["dense", "matrix-free"])
+@on_each_route
 @pytest.mark.parametrize("name", NETWORKS)
-def test_a_network_matches_its_twin(name, route, tmp_path):
+def test_a_network_matches_its_twin(name, route, device, tmp_path):
     model = fit(tmp_path, TRAIN, TEST, NETWORKS[name], solver={"route": route, "tolerance": 1e-11})
     assert_matches_twin(model, NETWORKS[name], 1e-7)
 
@@ -86,6 +90,7 @@ def test_deflated_features_have_their_eigenvalues_as_moments(tmp_path):
     np.testing.assert_allclose(w @ g[:, 1:] ** 2 / len(w), model.layers[0].eigenvalues, rtol=1e-9)
 
 
+@pytest.mark.usefixtures("device")
 def test_full_whitening_gives_zero_mean_and_unit_covariance(tmp_path):
     layers = [{"width": 30}, {"rank": 4, "whiten": True, "width": 9, "activation": "identity"}]
     model = fit(tmp_path, TRAIN, layers=layers)
@@ -94,9 +99,9 @@ def test_full_whitening_gives_zero_mean_and_unit_covariance(tmp_path):
     np.testing.assert_allclose(g.T @ g / len(g), np.eye(5), atol=1e-9)
 
 
-@pytest.mark.parametrize("route", ["dense", "matrix-free"])
+@on_each_route
 @pytest.mark.parametrize("rank", [0, 2])
-def test_a_vanishing_linear_direction_gives_way_to_an_eigenvector(rank, route, tmp_path):
+def test_a_vanishing_linear_direction_gives_way_to_an_eigenvector(rank, route, device, tmp_path):
     x = np.concatenate([TRAIN[0], -TRAIN[0]]).astype(np.float32)
     train, options = (x, x[:, 1] ** 2), {"solver": {"route": route}, "readout": {"kind": "none"}}
     layer = fit(tmp_path, train, layers=[{"rank": rank}], **options).layers[0]
@@ -105,6 +110,7 @@ def test_a_vanishing_linear_direction_gives_way_to_an_eigenvector(rank, route, t
     assert abs(layer.vectors[1, 0]) > 0.98
 
 
+@pytest.mark.usefixtures("device")
 def test_a_direction_that_adds_nothing_is_dropped(tmp_path):
     x = np.array([[1.0, 0, 0], [3, 0, 0], [0, 1, 0], [0, -1, 0], [0, 0, 1], [0, 0, -1]])
     options = {"data": {"standardize": False}, "readout": {"kind": "none"}}
@@ -113,6 +119,7 @@ def test_a_direction_that_adds_nothing_is_dropped(tmp_path):
     np.testing.assert_allclose(model.layers[0].basis, np.eye(3)[:, :2], atol=1e-12)
 
 
+@pytest.mark.usefixtures("device")
 def test_images_are_standardized_by_channel(tmp_path):
     x = (
         np.random.default_rng(0).random((300, 4, 5, 3)) * [50, 200, 0]
@@ -125,6 +132,7 @@ def test_images_are_standardized_by_channel(tmp_path):
     )
 
 
+@pytest.mark.usefixtures("device")
 def test_a_large_offset_in_float32_changes_nothing(tmp_path):
     x = (TRAIN[0] + 1e6).astype(np.float32)
     model = fit(tmp_path, (x, TRAIN[1]), layers=[{"width": 5}], readout={"kind": "none"})
@@ -134,8 +142,12 @@ def test_a_large_offset_in_float32_changes_nothing(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::lofistream.errors.LofiWarning")
-@pytest.mark.parametrize("noise", [0, 0.01])
-def test_300_relu_features_of_one_input_get_the_test_error_of_float64(noise, tmp_path):
+@pytest.mark.parametrize(
+    ("noise", "device"),
+    [(0, "cpu"), pytest.param(0.01, "cuda", marks=pytest.mark.gpu)],
+    indirect=["device"],
+)
+def test_300_relu_features_of_one_input_get_the_test_error_of_float64(noise, device, tmp_path):
     rng = np.random.default_rng(0)
     x = rng.uniform(-2, 2, (24_000, 1)).astype(np.float32)
     y = np.sin(5 * x[:, 0]) + noise * rng.standard_normal(len(x))

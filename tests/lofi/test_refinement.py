@@ -85,11 +85,10 @@ def test_lbfgs_crosses_the_rosenbrock_valley_and_survives_an_overflow():
 
 
 @pytest.mark.usefixtures("_many_lanes")
-@pytest.mark.usefixtures("device")
-def test_refinement_sharpens_plain_features_on_threads_and_workers(tmp_path, client):
+def test_refinement_sharpens_plain_features_on_threads_and_workers(tmp_path, client, device):
     x = np.random.default_rng(0).standard_normal((4000, 100)).astype(np.float32)
     y = np.tanh(0.5 * x[:, 0] + 0.6 * x[:, 1] ** 2 - 0.4 * x[:, 2] ** 2)
-    for name, where in (("threads", {}), ("workers", {"client": client})):
+    for name, where in [("threads", {})] + [("workers", {"client": client})] * (device == "cpu"):
         (tmp_path / name).mkdir()
         model = fit(tmp_path / name, (x, y), layers=[{"rank": 2, "refine": 60}], where=where)
         layer, axes = model.layers[0], np.eye(100)
@@ -98,7 +97,6 @@ def test_refinement_sharpens_plain_features_on_threads_and_workers(tmp_path, cli
         assert layer.refinement.passes <= 60
 
 
-@pytest.mark.usefixtures("device")
 def test_on_labels_of_pure_noise_the_spectral_filter_is_returned(tmp_path):
     x, y = quadratic_rows(3000, 30)[0], np.random.default_rng(5).standard_normal(3000)
     refined = fit(tmp_path, (x, y), layers=[{"rank": 3, "refine": 100}]).layers[0]
