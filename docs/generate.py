@@ -168,7 +168,8 @@ def _api(owner_name: str, *names: str) -> str:
     entries = []
     for name in names or public_names(owner):
         member = getattr(owner, name)
-        entries += [f"### `{name}`", *_signature(member, name), *_paragraphs(member.__doc__ or "")]
+        assert member.__doc__, f"{owner_name}.{name} is public, and needs a docstring"
+        entries += [f"### `{name}`", *_signature(member, name), *_paragraphs(member.__doc__)]
     return "\n\n".join(entries)
 
 
