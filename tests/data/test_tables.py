@@ -359,6 +359,8 @@ def test_a_frame_is_encoded_as_its_file_would_be_and_its_dates_are_no_numbers(tm
         open_data((dated, y))
     with pytest.raises(InputError, match=r"'count' must hold numbers .it holds dates"):
         open_like(dated, paired.schema, (5,), "x", "error", None).reader()(0, 4)
+    with pytest.raises(InputError, match="'count' holds lists"):
+        open_data((x.assign(count=[[1]] * 400), y))
     with pytest.raises(InputError, match=r"lacks values in 'colour'.*impute"):
         open_data((x.assign(colour=x.colour[1:]), y))
 

@@ -180,7 +180,7 @@ def unusable(where: str, held: dict[str, str]) -> InputError:
     """`held` says what each of these columns holds."""
     crowded = {kind.endswith(_DISTINCT) for kind in held.values()}
     others = ["raise --most-values"] * (True in crowded)
-    others += ["make numbers or, with --text, categories of such values"] * (False in crowded)
+    others += ["turn such values into numbers, or into categories with --text"] * (False in crowded)
     found = some_of((f"{name!r} holds {kind}" for name, kind in held.items()), 20)
     return InputError(
         f"{where} has columns that cannot be used as they are: {found}. Leave them out with "

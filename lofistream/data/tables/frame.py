@@ -5,7 +5,7 @@ import uuid
 from typing import Any
 
 import numpy as np
-from pandas.api.types import infer_dtype
+from pandas.api.types import infer_dtype, is_hashable
 
 from lofistream.data.source import ReadCost
 from lofistream.data.tables.table import DATES, Cells, Table, Text, section_rows
@@ -72,4 +72,6 @@ class Frame(Table):
 def _kind(column: Any) -> str:
     if str(column.dtype).lower() in ("float16", "float32"):
         return "single"
-    return _KINDS.get(infer_dtype(column), f"values of the type {column.dtype}")
+    if (inferred := infer_dtype(column)).startswith("mixed") and not all(map(is_hashable, column)):
+        return "lists or other collections"
+    return _KINDS.get(inferred, f"values of the type {column.dtype}")
