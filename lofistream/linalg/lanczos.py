@@ -80,7 +80,8 @@ class Lanczos:
     def step_work(self, steps: int) -> float:
         """The float64 algebra of the last of `steps`, counted as float32 operations."""
         basis = min(self.capacity, steps * self.block)
-        return 2 * (8 * self.dimension * basis * self.block + 6 * basis**3)
+        columns = max(self.block, 32)  # a thinner block waits for memory
+        return 2 * (8 * self.dimension * basis * columns + 6 * basis**3)
 
     def start(self, device: Device = "cpu") -> State:
         """A random block."""

@@ -38,7 +38,11 @@ from lofistream.pipeline.settings import Pipeline
 def plan(
     pipeline: str | Path | Pipeline, *, set: Mapping[str, Any] | None = None, **where: Any
 ) -> Forecast:
-    """What `run` would do and use. Labels may be read, but x is not, and no worker is started."""
+    """What `run` would do and use. Labels may be read, but x is not, and no worker is started.
+
+    Returns a table that prints itself. Its `total`, and each of its `estimates` by step, has
+    `passes`, `operations`, `seconds`, `memory`, `disk` and `files`. Keywords are those of `run`.
+    """
     started, execution = time.monotonic(), Execution(**where)
     draft = read_pipeline(pipeline)
     settings = draft.settings(set or {})

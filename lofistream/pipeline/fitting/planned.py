@@ -33,12 +33,18 @@ WRITE_BACK, WRITE_LABELS = Pass(writes=("x", "y")), Pass(writes=("y",))
 _WIDEST_STORED = 2**14  # unless it is asked for
 _MODEL_RATE = 1e8  # bytes a second at which parameters are drawn, hashed, saved and read back
 _THEORY_SECONDS = 0.3  # for an estimator's limits
+_SOLVERS_BYTES = 40 * 10**6  # SciPy's optimisers and special functions, and a link's tables
 _CACHE_MARGIN = 1.02  # for parameters that are a little larger than their placeholders
 
 
 def forecast(job: Job, resources: Resources) -> Forecast:
     """Raises if a rank is too high or a step cannot fit, before any of x is read."""
-    return _Planning(job, replace(resources, ceilings={}, libraries=job.library_bytes)).forecast()
+    return _Planning(job, replace(resources, ceilings={}, libraries=_library_bytes(job))).forecast()
+
+
+def _library_bytes(job: Job) -> int:
+    learns = job.pipeline.estimator or any(task.weights == "learned" for task in job.layers)
+    return job.library_bytes + _SOLVERS_BYTES * bool(learns)
 
 
 class _Planning:
@@ -90,6 +96,7 @@ class _Planning:
             scores = planned_scores(features.fields["x"], job.labels)
             work = scoring(job.labels, logistic=job.pipeline.readout.kind == "logistic")
             self._pass("test", Features(test, (*maps, scores)), work)
+        self._add_label_scan()
         planned = Forecast(self._steps, tuple(lifted), resources, self._other_seconds())
         ceilings = {pool: int(_CACHE_MARGIN * peak) for pool, peak in planned.total.peaks.items()}
         return replace(planned, resources=replace(resources, ceilings=ceilings))
@@ -101,6 +108,17 @@ class _Planning:
             held += (4 if task.settings.refine else 2) * array_bytes(layer.projection)
         held *= 1 + any(map(self._vetting.rehearses, job.layers))
         return held + (job.correction.held_bytes(self._layers) if job.correction else 0)
+
+    def _add_label_scan(self) -> None:
+        """It is no step of its own. A generator has to draw its rows for it."""
+        if self._steps and not self._job.costly_labels:
+            labels, work = Features(self._job.train().only("y")), Pass((Spread("y"),))
+            with _naming("labels"):
+                scan = plan_passes(labels, [(work, 1)], self._resources).estimate
+            name, (route, plan) = next(iter(self._steps.items()))
+            drawing = scan.seconds * isinstance(self._job.sources["train"], Generated)
+            estimate = plan.estimate + Estimate(seconds=drawing, **scan.peaks)
+            self._steps[name] = route, replace(plan, estimate=estimate)
 
     def _other_seconds(self) -> float:
         theory = self._estimator and isinstance(self._job.sources["train"], Generated)
