@@ -52,7 +52,7 @@ class Solving(Method):
 
     def fit(self, features: Features, plan: Plan, runner: Runner) -> Readout:
         pilot = self._pilot(features, plan.device)
-        method = replace(self, split=pilot and pilot.split(plan.estimate.seconds, runner))
+        method = replace(self, split=pilot.split(plan.estimate.seconds, runner)) if pilot else self
         with Stream(features, plan, runner) as stream:
             readout, predicted = method._sum_and_solve(stream, runner)
             if not self.tensor_cores:
