@@ -11,6 +11,7 @@ from sklearn.utils.estimator_checks import check_estimator
 from lofistream import PHD, SAVE, SIR, InputError, LofiWarning, Pipeline, multiindex, plan
 from lofistream.data.labels import Labels
 from lofistream.multiindex import Link, sir, synthetic
+from lofistream.multiindex.classical import task
 from lofistream.multiindex.slices import slice_edges, slice_shares
 
 KINDS = ["sir", "save", "phd"]
@@ -54,8 +55,18 @@ def test_both_routes_find_one_noise_edge_and_wide_rows_the_same_directions(kind)
 def test_save_needs_no_matrix_for_each_slice_where_those_do_not_fit():
     recipe = {"generator": "multi-index", "link": "norm", "dimension": 4000, "rows": 10**5}
     asked = Pipeline(data={"train": recipe}, estimator={"kind": "save", "whiten": False})
-    routes = [plan(asked, memory=size).steps["estimator"][0] for size in ("500MB", "20GB")]
-    assert routes == ["matrix-free", "dense"]
+    steps = [plan(asked, memory=size).steps["estimator"] for size in ("500MB", "4GB", "20GB")]
+    assert [route for route, _ in steps] == ["matrix-free", "dense", "dense"]
+    assert [each.estimate.passes for _, each in steps[1:]] == [2, 1]
+
+
+def test_save_is_the_same_in_two_passes(monkeypatch):
+    together = multiindex.save((X, Y), 2).facts
+    monkeypatch.setattr(task, "first_fitting", lambda ways, plan: plan(ways[1]))
+    apart = multiindex.save((X, Y), 2).facts
+    assert (together["passes"], apart["passes"]) == (1, 2)
+    for key in ("eigenvalues", "noise_edge"):
+        np.testing.assert_allclose(apart[key], together[key])
 
 
 @pytest.mark.parametrize("kind", KINDS)

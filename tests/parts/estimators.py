@@ -4,7 +4,7 @@ import numpy as np
 
 from lofistream.data.generators.link import Link
 from lofistream.multiindex.assumed_link import Decoded
-from lofistream.multiindex.classical.matrices import Affine, Gram
+from lofistream.multiindex.classical.matrices import Affine, Gram, HalfQuadratic, SliceQuadratics
 from lofistream.multiindex.eigenvectors.bulk import Pulls
 from lofistream.multiindex.eigenvectors.held_out import Fold, HeldProfile
 from lofistream.multiindex.eigenvectors.outliers import OptimalWeigh
@@ -46,4 +46,6 @@ STATISTICS = [
     Pulls(UNITS, doubles(3, 2, 2)),
     HeldProfile(EDGES),
     Gram(),
+    HalfQuadratic(1),
+    SliceQuadratics(6, 5, SliceNumbers(np.arange(1.0, 5))),
 ]

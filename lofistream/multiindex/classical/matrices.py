@@ -1,7 +1,8 @@
 """The matrices of SIR, SAVE and pHd: their sums, and what is made of them between passes."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from scipy.linalg import eigh
@@ -17,7 +18,7 @@ from lofistream.features.fluctuations import row_choices
 from lofistream.linalg.lanczos import Eigenpairs
 from lofistream.linalg.orthogonal import fix_signs
 from lofistream.multiindex.whitening import Whitening
-from lofistream.sums.classes import ClassFanIn, ClassFanOut, ClassMoments
+from lofistream.sums.classes import ClassFanIn, ClassFanOut, ClassMoments, ClassQuadratics
 from lofistream.sums.moments import Quadratic
 
 
@@ -69,6 +70,28 @@ class Gram(Quadratic):
         accumulator = accumulator or GramSum(tile.flat())
         accumulator.add(tile.flat())
         return accumulator
+
+
+@dataclass(frozen=True)
+class HalfQuadratic(Quadratic):
+    """For a column of `RandomHalves`. Rows of weight zero cost a CPU nothing."""
+
+    def cost(self, fields: Fields) -> Cost:
+        whole = super().cost(fields)
+        return replace(whole, operations=whole.operations / 2, work=whole.work / 2)
+
+
+@dataclass(frozen=True)
+class SliceQuadratics(ClassQuadratics):
+    """With its own `slicing` of y, so that several can share a pass."""
+
+    slicing: FeatureMap
+
+    def add(self, accumulator: Any, tile: Tile) -> Any:
+        return super().add(accumulator, self.slicing(tile))
+
+    def cost(self, fields: Fields) -> Cost:
+        return super().cost(fields) + self.slicing.cost(fields)
 
 
 def about_the_mean(affine: np.ndarray, step: np.ndarray) -> np.ndarray:

@@ -24,6 +24,8 @@ from lofistream.lofi.settings import SolverSettings
 from lofistream.multiindex.classical.matrices import (
     Affine,
     Gram,
+    HalfQuadratic,
+    SliceQuadratics,
     StreamedVarianceSpread,
     about_the_mean,
     exact_pairs,
@@ -34,7 +36,7 @@ from lofistream.multiindex.classical.matrices import (
 from lofistream.multiindex.eigenvectors.search import SCALAR, Problem, Search
 from lofistream.multiindex.estimator import Steps
 from lofistream.multiindex.whitening import ROOT_WORK, Whitening, find_whitening, plan_whitening
-from lofistream.sums.classes import ClassFanIn, ClassFanOut, ClassMoments, ClassQuadratics
+from lofistream.sums.classes import ClassFanIn, ClassFanOut
 from lofistream.sums.moments import Linear, Quadratic
 from lofistream.sums.spread import Covariance, Spread
 
@@ -138,33 +140,39 @@ class Formed(Route):
         return ((1 + bool(self.null)) * each + ROOT_WORK * self.whiten) * len(origin) ** 3
 
 
+@dataclass(frozen=True)
 class FormedVariances(Formed):
-    """SAVE: a pass for the labels' slices, and one for the null labels'."""
+    """SAVE, with a sum for each slice of the labels and of the null labels."""
+
+    apart: bool = False  # whether those take a pass each, in half the memory
 
     def passes(self, origin: np.ndarray) -> list[Pass]:
-        sums = (ClassQuadratics(len(origin) + 1, self.slices),)
-        return [Pass(sums, (each, Affine(origin))) for each in (self.labelling, self.null) if each]
+        slicings = filter(None, (self.labelling, self.null))
+        sums = tuple(SliceQuadratics(len(origin) + 1, self.slices, each) for each in slicings)
+        groups = [(each,) for each in sums] if self.apart else [sums]
+        return [Pass(group, (Affine(origin),)) for group in groups]
 
     def from_sums(self, stream: Stream, origin: np.ndarray) -> Solved:
-        def matrix(moments: ClassMoments, whitening: Whitening) -> np.ndarray:
-            return _white(
-                variance_spread(moments, whitening, origin.dtype), whitening, origin.dtype
-            )
-
-        def real() -> Solved:
-            (moments,) = stream.run(passes[0])
-            whitening = self._whitening(moments.pooled(), origin)
-            with client_threads(self._work(origin)):
-                pairs = leading_pairs(matrix(moments, whitening), self.rank, signed=False)
-            return Solved(whitening, pairs, 1)
-
-        passes = self.passes(origin)
-        solved = stream.once("labels", real)
-        if not self.null:
+        def further(solved: Solved | None, work: Pass) -> Solved:
+            for moments in stream.run(work):
+                whitening = (
+                    solved.whitening if solved else self._whitening(moments.pooled(), origin)
+                )
+                with client_threads(self._work(origin)):
+                    spread = variance_spread(moments, whitening, origin.dtype)
+                    spread = _white(spread, whitening, origin.dtype)
+                    if solved:
+                        solved = replace(solved, passes=stream.passes, null=_largest(spread))
+                    else:
+                        solved = Solved(
+                            whitening, leading_pairs(spread, self.rank, signed=False), 1
+                        )
+            assert solved
             return solved
-        (moments,) = stream.run(passes[1])
-        with client_threads(self._work(origin)):
-            return replace(solved, passes=2, null=_largest(matrix(moments, solved.whitening)))
+
+        first, *later = self.passes(origin)
+        solved = stream.once("labels", partial(further, None, first))
+        return further(solved, *later) if later else solved
 
 
 class FormedHessian(Formed):
@@ -172,7 +180,8 @@ class FormedHessian(Formed):
 
     def passes(self, origin: np.ndarray) -> list[Pass]:
         maps = (self.labelling, self.null) if self.null else (self.labelling,)
-        sums = (Gram() if self.whiten else Spread(), *map(Quadratic, range(len(maps))))
+        weighted = (HalfQuadratic(0), HalfQuadratic(1)) if self.null else (Quadratic(),)
+        sums = (Gram() if self.whiten else Spread(), *weighted)
         return [Pass(sums, (*maps, Affine(origin)))]
 
     def from_sums(self, stream: Stream, origin: np.ndarray) -> Solved:

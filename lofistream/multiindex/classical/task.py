@@ -160,8 +160,10 @@ class ClassicalTask(EstimatorTask):
         dense, matrix_free, labelling, null = kinds[settings.kind]
         null = null if settings.null_labels else None
         how = (settings.kind, settings.rank, settings.whiten, slices, labelling, null, solver, seed)
-        routes = {"dense": dense(*how), "matrix-free": matrix_free(*how)}
-        ways = [routes[name] for name in route_names(solver.route)]
+        routes = {"dense": [dense(*how)], "matrix-free": [matrix_free(*how)]}
+        if dense is FormedVariances:
+            routes["dense"].append(dense(*how, apart=True))
+        ways = [route for name in route_names(solver.route) for route in routes[name]]
         return first_fitting(ways, lambda route: (route, route.plan(features, resources)))
 
 

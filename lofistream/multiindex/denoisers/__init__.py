@@ -14,7 +14,7 @@ from lofistream.multiindex.denoisers.methods import method_for
 from lofistream.multiindex.denoisers.posterior import NEVER
 from lofistream.multiindex.theory.nodes import normal_points
 
-_NODE_WORK = 1500  # float32 operations that take as long as one node does
+_USERS_WORK = 6000  # float32 operations for a row, as a guess
 _UNRESOLVED = 0.6  # a roughness at which the nodes are about as far apart as the likelihood is wide
 _PREDICTION_POINTS = 1024
 
@@ -65,7 +65,7 @@ def denoiser_cost(link: Link | str, device: Device = "cpu") -> Cost:
     values = link.rank * (link.rank + 1)  # of a posterior
     return Cost(
         operations=30 * nodes,
-        work=_NODE_WORK * nodes,
+        work=method.node_work * nodes if method else _USERS_WORK,
         scratch=8 * (6 * values + 12),
         accumulator=8 * held * (min(values, 20) + 16),
     )

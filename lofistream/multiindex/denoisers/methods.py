@@ -18,6 +18,7 @@ from lofistream.multiindex.theory.nodes import check_rank
 
 MOST_GRID_RANK = 3
 MOST_NESTED_RANK = 4
+_GRID_WORK = 1500
 _LAST_COUNTS = (1, 1024, 256, 72)  # by the number of nested axes
 
 
@@ -27,6 +28,7 @@ class Method:
     solve: Callable[[Array, Array, np.ndarray, int, Array], Posterior]
     ladder: Ladder
     nodes: int  # that a usual row takes in all
+    node_work: int = 9000  # float32 operations that take as long as one, with its refinements
 
     def posterior(self, y: Array, omega: Array, covariance: np.ndarray) -> Posterior:
         def solve(rows: Array, count: int, reach: Array) -> Posterior:
@@ -88,7 +90,9 @@ def _grid_method(link: Link) -> Method:
         )
     first, last, roughness = ((48, 4096, 0.005), (32, 546, 0.05), (24, 81, 0.15))[link.rank - 1]
     ladder = Ladder(first, last, link.rank, roughness, first**link.rank)
-    return Method(lambda *given: on_grid(link, *given), ladder, (2 * first) ** link.rank)
+    return Method(
+        lambda *given: on_grid(link, *given), ladder, (2 * first) ** link.rank, _GRID_WORK
+    )
 
 
 def _of_rank_one(

@@ -140,8 +140,9 @@ class OptimalSearch:
     def _find(self, stream: Stream, search: Search, runner: Runner) -> Outliers:
         problem, alpha = self.problem, stream.features.rows / search.width
         runner.progress.step(f"estimator: finding eigenvectors, {search.name} route")
-        pairs = search.solve(stream, problem, "optimal")
+        # First, so that its buffers do not come on top of the stream's caches.
         labels = sorted_labels(stream.features.source, self.setup.seed("rows", "labels"), runner)
+        pairs = search.solve(stream, problem, "optimal")
         nodes = labels[((np.arange(_NODES) + 0.5) * len(labels) / _NODES).astype(int)]
         w = apply_maps(problem.weighing, Tile(0, {"y": nodes}))["w"]
         shares = np.full(_NODES, 1 / _NODES)
