@@ -22,7 +22,7 @@ from lofistream.features.base import trace_maps
 from lofistream.sums.rows import Collect
 
 STATE = "state"
-MOST_HELD_BYTES = 2**18  # below this, making a store takes longer than the pass
+MOST_HELD_BYTES = 2**22  # below this, making a store takes longer than sending the state
 
 
 @dataclass(frozen=True)

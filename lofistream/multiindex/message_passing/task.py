@@ -39,6 +39,7 @@ from lofistream.multiindex.estimator import (
 from lofistream.multiindex.message_passing.iteration import Iterate, Update
 from lofistream.multiindex.message_passing.maps import CavityScores, Denoise, Mean
 from lofistream.multiindex.message_passing.row_state import (
+    MOST_HELD_BYTES,
     StatePasses,
     keeping_state,
     temporary_folder,
@@ -184,7 +185,8 @@ class AmpTask(EstimatorTask):
             for baseline in (True, False)
         )
         passes = [(first, 1), (later, min(self.settings.max_passes, _TYPICAL_PASSES) - 1)]
-        client = Client(held=100 * x.width * rank + whitening.nbytes)
+        states = 3 * min(16 * rank * features.rows, MOST_HELD_BYTES)
+        client = Client(held=100 * x.width * rank + whitening.nbytes + states)
         return plan_passes(features, passes, resources, client)
 
     def _iterate(
