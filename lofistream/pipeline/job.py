@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +38,7 @@ from lofistream.pipeline.splitting import held_out_whole, split_rows, training_s
 from lofistream.user_code import named_function
 
 _LONGEST_SKETCH_SCAN, _FEW_CLASSES, _AUTO_TERMS = 10**7, 10, 4096
+_MANY_VALUES = 5 * 10**7  # of generated x: a few tenths of a second
 _ARROW_BYTES = 80 * 10**6
 
 
@@ -141,8 +142,14 @@ class Job:
 
     @property
     def costly_labels(self) -> bool:
+        """Whether they are stored. A filter sums them several times, and each draws x again."""
         source = self.sources["train"]
-        return isinstance(source, Generated) and source.costly_labels
+        if not isinstance(source, Generated):
+            return False
+        pipeline = self.pipeline
+        filters = not pipeline.estimator and any(each.rank is not None for each in pipeline.layers)
+        many = source.rows * source.fields["x"].width >= _MANY_VALUES
+        return source.costly_labels or (filters and many)
 
     def truth(self) -> Any:
         """What the training labels were made from, if they were generated."""
@@ -153,7 +160,11 @@ class Job:
         return truth(data.train) if known else None
 
     def train(self) -> Source:
-        """The training rows, with encoded labels."""
+        """The training rows, with encoded labels: always one source, whose label sums are kept."""
+        return self._train
+
+    @cached_property
+    def _train(self) -> Source:
         source, wanted = self.sources["train"], self.pipeline.data.rows
         if wanted and wanted > source.rows:
             raise InputError(

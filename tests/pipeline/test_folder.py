@@ -238,3 +238,13 @@ def test_an_interrupted_test_of_significance_resumes(tmp_path, monkeypatch):
     monkeypatch.setattr(Quotients, "finish", None)  # the first pass must not be made again
     assert lofistream.diagnostics.significance(tmp_path / "out").identical(unbroken)
     assert not (tmp_path / "out" / CHECKPOINTS).exists()
+
+
+def test_many_generated_labels_are_stored_once_and_change_no_result(tmp_path, monkeypatch):
+    recipe = {"generator": "planted", "dimension": 30, "rows": 2000, "strengths": [0.5, -0.4]}
+    pipeline = lofistream.Pipeline(data={"train": recipe}, layers=[{"rank": 2}], keep_features=True)
+    drawn = lofistream.run(pipeline, tmp_path / "drawn")
+    monkeypatch.setattr("lofistream.pipeline.job._MANY_VALUES", 30 * 2000)
+    stored = lofistream.run(pipeline, tmp_path / "stored")
+    assert [path.parts[-3] for path in tmp_path.glob("*/features/*-labels.zarr")] == ["stored"]
+    np.testing.assert_allclose(stored.layers[0].eigenvalues, drawn.layers[0].eigenvalues, 1e-5)

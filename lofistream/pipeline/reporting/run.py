@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from itertools import takewhile
 from typing import Any
@@ -205,7 +205,7 @@ class ReportedRun:
             if not (small and runner.resources.in_process):
                 return job
             rows = self.held.enter_context(gathered(Features(train), runner))
-            return _HeldJob(**vars(job), held=rows)
+            return _HeldJob(**{f.name: getattr(job, f.name) for f in fields(Job)}, held=rows)
 
         return self._once("rows", hold)
 
