@@ -39,7 +39,7 @@ def animals(rows=300):
         }
     )
     heavy = frame.mass + 80 * (frame.colour == "red") > 930
-    return frame.assign(kind=np.where(heavy, "=big()", "small")).sort_values("kind")
+    return frame.assign(kind=np.where(heavy, "=big()", "small")).sort_values("kind", kind="stable")
 
 
 @pytest.fixture(scope="module")

@@ -45,7 +45,9 @@ def test_parameters_that_are_relayed_reach_every_lane_and_outlive_a_holder(round
 
 
 def test_the_short_form_of_the_kill_harness():
-    victims, same = kills.trial("threads", 3, 0, "--set=data.train.rows=8000")
+    victims, same = kills.trial(
+        "threads", 3, 0, "--set=data.train.rows=4000", "--set=data.test_rows=2000"
+    )
     assert (victims["client"], set(same)) == (3, {True})
 
 
