@@ -5,7 +5,7 @@ import operator
 import os
 import struct
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from io import FileIO
 from pathlib import Path
@@ -14,7 +14,9 @@ from typing import Any
 import numcodecs
 import numpy as np
 import zarr
+from zarr.abc.codec import BytesBytesCodec
 from zarr.abc.store import ByteRequest
+from zarr.codecs import ShardingCodec
 from zarr.core.buffer import Buffer, BufferPrototype
 from zarr.storage import LocalStore, WrapperStore
 
@@ -50,9 +52,47 @@ class StrictStore(WrapperStore[Any]):
         return value
 
 
+@dataclass(frozen=True)
+class _BloscCheck(BytesBytesCodec):
+    """Sees each chunk before blosc does, in Zarr's format 3."""
+
+    is_fixed_size = False
+
+    async def _decode_single(self, chunk_data: Buffer, chunk_spec: Any) -> Buffer:
+        _blosc_size(chunk_data.as_numpy_array())
+        return chunk_data
+
+    def compute_encoded_size(self, input_byte_length: int, chunk_spec: Any) -> int:
+        return input_byte_length
+
+
+class _CheckedBlosc(numcodecs.Blosc):
+    """The same for format 2, which has room for only one compressor."""
+
+    def decode(self, buf: Any, out: Any = None) -> Any:
+        _blosc_size(np.frombuffer(buf, np.uint8))
+        return super().decode(buf, out)
+
+
 def strict(array: zarr.Array, *, fill: bool) -> zarr.Array:
+    """The same array, for Zarr to read. Absent, empty and cut chunks raise."""
+    metadata: Any = array.metadata
+    if metadata.zarr_format == 3:
+        metadata = _checking_blosc(metadata)
+    elif isinstance(metadata.compressor, numcodecs.Blosc):
+        metadata = replace(metadata, compressor=_CheckedBlosc())
     path = zarr.storage.StorePath(StrictStore(array.store, fill), array.path)
-    return zarr.Array(zarr.AsyncArray(array.metadata, path))
+    return zarr.Array(zarr.AsyncArray(metadata, path))
+
+
+def _checking_blosc(owner: Any) -> Any:
+    """`owner` is an array's metadata, or the codec of its shards."""
+    codecs = []
+    for codec in owner.codecs:
+        codecs.append(_checking_blosc(codec) if isinstance(codec, ShardingCodec) else codec)
+        if type(codec).__name__.startswith("Blosc"):  # Zarr's own, or its wrapper of numcodecs'
+            codecs.append(_BloscCheck())
+    return replace(owner, codecs=codecs)
 
 
 def codec_names(array: zarr.Array) -> list[str]:
@@ -164,8 +204,8 @@ class PlainChunks:
         if not self.compressor:
             return
         # Decoding into an array that is too large is silent, so the header must give the size.
-        codec, header = _CODECS[self.compressor], content[:18].tobytes().ljust(18, b"\0")
-        stated = _zstd_size(header) if self.compressor == "zstd" else _blosc_size(header, size)
+        codec = _CODECS[self.compressor]
+        stated = _zstd_size(content) if self.compressor == "zstd" else _blosc_size(content)
         if stated == len(out):
             codec.decode(content, out=out)
         elif len(decoded := codec.decode(content)) == len(out):
@@ -201,16 +241,21 @@ def _wrong_size(size: int, out: np.ndarray) -> ValueError:
     return ValueError(f"it holds {size:,} bytes in place of {len(out):,}")
 
 
-def _blosc_size(header: bytes, stored: int) -> int:
+def _header(content: np.ndarray) -> bytes:
+    return content[:18].tobytes().ljust(18, b"\0")
+
+
+def _blosc_size(content: np.ndarray) -> int:
     """The decoded size. Blosc trusts its header, and would read past a chunk that is cut short."""
-    decoded, _, encoded = struct.unpack_from("<III", header, 4)
-    if encoded != stored:
+    decoded, _, encoded = struct.unpack_from("<III", _header(content), 4)
+    if len(content) < max(encoded, 16):
         raise ValueError("it is cut short")
     return decoded
 
 
-def _zstd_size(header: bytes) -> int | None:
+def _zstd_size(content: np.ndarray) -> int | None:
     """The decoded size, if the frame states it (RFC 8878)."""
+    header = _header(content)
     flag, single_segment = header[4] >> 6, header[4] >> 5 & 1
     length = (single_segment, 2, 4, 8)[flag]
     start = 6 - single_segment + (0, 1, 2, 4)[header[4] & 3]

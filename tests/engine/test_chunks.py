@@ -1,9 +1,10 @@
 """Chunks that are coded without Zarr, against Zarr's own coding."""
 
+import numcodecs
 import numpy as np
 import pytest
 import zarr
-from zarr.codecs import BloscCodec, Crc32cCodec, ZstdCodec
+from zarr.codecs import BloscCodec, Crc32cCodec, TransposeCodec, ZstdCodec
 
 from lofistream import InputError
 from lofistream.data.chunks import PlainChunks, codec_names
@@ -57,10 +58,21 @@ def test_a_flipped_bit_in_a_shard_is_named(place, tmp_path):
         read(0, 45)
 
 
-@pytest.mark.parametrize("kept", [3, 20, -1])
-def test_a_cut_blosc_chunk_is_named(kept, tmp_path):
-    read = stored(tmp_path, chunks=(20, 6, 2), shards=None, compressors=BloscCodec())[1]
-    file = tmp_path / "c/1/0/0"
-    file.write_bytes(file.read_bytes()[:kept])
-    with pytest.raises(InputError, match="damaged chunk, c/1/0/0: it is cut short"):
-        read(0, 45)
+BLOSC_LAYOUTS = {
+    "plain": {},
+    "transposed": {"filters": TransposeCodec(order=(2, 1, 0))},
+    "index first": {"shards": {"shape": (20, 6, 2), "index_location": "start"}},
+    "format 2": {"zarr_format": 2, "order": "F", "compressors": numcodecs.Blosc()},
+}
+
+
+@pytest.mark.parametrize("layout", BLOSC_LAYOUTS)
+def test_a_cut_blosc_chunk_is_named_whoever_decodes_it(layout, tmp_path):
+    how = {"shards": None, "compressors": BloscCodec()} | BLOSC_LAYOUTS[layout]
+    array, read = stored(tmp_path, chunks=(20, 6, 2), **how)
+    np.testing.assert_array_equal(read(0, 45), X)
+    key = array.metadata.encode_chunk_key((1, 0, 0))
+    for kept in (-1, 30, 23) if array.shards else (-1, 20, 3):
+        (tmp_path / key).write_bytes((tmp_path / key).read_bytes()[:kept])
+        with pytest.raises(InputError, match=f"damaged chunk, {key}: it is cut short"):
+            read(0, 45)
