@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+_BLUR = 10  # a Ritz value is trusted to within this many residuals
+
 
 @dataclass(frozen=True)
 class Ritz:
@@ -84,8 +86,10 @@ class Goal:
         if self.patience is not None:
             in_bulk = ritz.gaps(upper) < 2 * residuals
             calm = bool((in_bulk & (ritz.gains(upper) <= self.patience * scale))[pending].all())
-        # More copies of an eigenvalue matter only if they would displace a weaker one.
-        ahead = np.sort(wanted[resolved[wanted] & (strength[wanted] > bar)])
+        # More copies of an eigenvalue matter only if they would displace a weaker one. Equal values
+        # pass for a bulk, so those that are nearly resolved must count too.
+        least = np.where(resolved, strength, strength - _BLUR * residuals)
+        ahead = np.sort(wanted[least[wanted] > bar])
         cluster = _largest_cluster(values[ahead], residuals[ahead], self.noise(values))
         return Verdict(int(resolved[wanted].sum()), not len(pending), calm, cluster)
 
@@ -105,7 +109,7 @@ def _largest_cluster(values: np.ndarray, residuals: np.ndarray, noise: float) ->
     squares = np.append(0, np.cumsum(residuals**2))
     longest = 0
     for first in range(len(values)):
-        blur = 10 * np.sqrt(squares[first + 1 :] - squares[first]) + noise
+        blur = _BLUR * np.sqrt(squares[first + 1 :] - squares[first]) + noise
         inside = np.flatnonzero(values[first:] - values[first] <= blur)
         longest = max(longest, int(inside[-1]) + 1)
     return longest

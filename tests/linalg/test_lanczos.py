@@ -7,7 +7,7 @@ from scipy.sparse.linalg import eigsh
 from twin import overlap, top_pairs
 
 from lofistream.arrays.device import to_device
-from lofistream.linalg.convergence import Goal
+from lofistream.linalg.convergence import Goal, Ritz
 from lofistream.linalg.lanczos import Lanczos
 
 
@@ -99,6 +99,13 @@ def test_eight_equal_eigenvalues_with_block_six(seed, spread, tolerance, device)
     matrix, axes = planted_matrix(spectrum, seed)
     pairs = solve(matrix, 9, 6, tolerance=tolerance, tight=True, seed=seed, device=device)
     assert overlap(axes[:, :9], pairs.vectors) > 0.999
+
+
+def test_equal_eigenvalues_count_as_a_cluster_before_all_are_resolved():
+    values = np.r_[np.linspace(-1, 1, 20), 1.04, [1.05] * 4]
+    residuals = np.r_[[1e-2] * 20, [1e-6] * 4, 2e-5]
+    verdict = Goal(5, "magnitude", 1e-5, 1e-4, 1e-13).judge(Ritz(values, residuals, values))
+    assert (verdict.resolved, verdict.calm, verdict.cluster) == (4, True, 4)
 
 
 def test_a_rank_below_the_one_asked_for_is_reported(device):
