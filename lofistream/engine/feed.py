@@ -2,9 +2,9 @@
 
 import threading
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
+from contextlib import closing
 from functools import partial
-from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -19,15 +19,19 @@ READS_AHEAD = 2
 
 
 def feed(source: Source, ranges: Ranges, plan: Plan) -> Generator[dict[str, Array], None, None]:
-    """The arrays of each of `ranges`, on the plan's device and in their stored types."""
+    """The arrays of each of `ranges`, on the plan's device and in their stored types.
+
+    Close it: left to the garbage collector, it would wait for its threads from within whatever was
+    running then, which can deadlock a worker.
+    """
     fetched, direct = sides(source, plan.device)
     read = direct.reader() if direct else lambda *_: {}
-    uploads = _uploads(fetched, ranges, plan) if fetched else repeat({})
-    for rows in ranges:
-        yield {**to_device(read(*rows), plan.device), **next(uploads)}
+    with closing(_uploads(fetched, ranges, plan) if fetched else ({} for _ in ranges)) as uploads:
+        for rows in ranges:
+            yield {**to_device(read(*rows), plan.device), **next(uploads)}
 
 
-def _uploads(source: Zip, ranges: Ranges, plan: Plan) -> Iterator[dict[str, Array]]:
+def _uploads(source: Zip, ranges: Ranges, plan: Plan) -> Generator[dict[str, Array], None, None]:
     """Host threads read, decode and copy the pieces of later ranges while this one is used."""
     cupy, own = library("cuda"), threading.local()
 

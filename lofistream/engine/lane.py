@@ -92,25 +92,25 @@ class Lane:
             return [tiles[f] for f in firsts] if all(f in tiles for f in firsts) else []
 
         unread = [r for r in ranges if r[0] not in self._decoded.tiles and not mapped(*r)]
-        reads = feed(self._source, unread, self._plan)
-        for start, stop in ranges:
-            if on_read:
-                on_read((start, stop))
-            if cached := mapped(start, stop):
-                yield from cached
-                continue
-            decoded = self._decoded.tiles.get(start) or Tile(start, next(reads))
-            if check and start not in self._checked:
-                self._check(decoded)
-            for piece in decoded.split(most):
-                if (tile := self._mapped.tiles.get(piece.start)) is None:
-                    tile = apply_maps(maps, piece)
-                    self._mapped.offer(tile)
-                yield tile
-                del tile, piece  # so that two of them are never alive at once
-            if start not in self._decoded.tiles and not mapped(start, stop):
-                self._decoded.offer(decoded)
-            del decoded
+        with closing(feed(self._source, unread, self._plan)) as reads:
+            for start, stop in ranges:
+                if on_read:
+                    on_read((start, stop))
+                if cached := mapped(start, stop):
+                    yield from cached
+                    continue
+                decoded = self._decoded.tiles.get(start) or Tile(start, next(reads))
+                if check and start not in self._checked:
+                    self._check(decoded)
+                for piece in decoded.split(most):
+                    if (tile := self._mapped.tiles.get(piece.start)) is None:
+                        tile = apply_maps(maps, piece)
+                        self._mapped.offer(tile)
+                    yield tile
+                    del tile, piece  # so that two of them are never alive at once
+                if start not in self._decoded.tiles and not mapped(start, stop):
+                    self._decoded.offer(decoded)
+                del decoded
         if on_read:
             on_read(None)
 

@@ -1,5 +1,7 @@
 """What crosses the bus, and what the card holds."""
 
+import threading
+
 import numpy as np
 import pytest
 import twin
@@ -100,8 +102,10 @@ def test_a_lost_chunk_and_a_bad_value_are_named_from_the_feeding_threads(tmp_pat
     x, y = quadratic_rows()
     x[2100, 3] = np.inf
     store = write_store(tmp_path / "a.zarr", x, y, (500, 12))
-    with pytest.raises(lofistream.InputError, match="x, row 2100"):
+    with pytest.raises(lofistream.InputError, match="x, row 2100") as caught:
         lofistream.moments(store, device="cuda")
+    assert caught.traceback  # which keeps the lane's frames alive, but not its threads
+    assert not [thread for thread in threading.enumerate() if "lofistream-bus" in thread.name]
     (tmp_path / "a.zarr/x/c/1/0").unlink()
     with pytest.raises(lofistream.InputError, match="absent chunks: c/1/0"):
         lofistream.moments(store, device="cuda")
