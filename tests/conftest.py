@@ -52,12 +52,12 @@ def device(request, monkeypatch):
 def client():
     """Four real threads in two worker processes, listening on loopback only."""
     from distributed import Client, LocalCluster
+    from forking import forked_workers
 
     options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "memory_limit": "3GB"}
-    with (
-        LocalCluster(n_workers=2, threads_per_worker=2, **options) as cluster,
-        Client(cluster, set_as_default=False) as connected,
-    ):
+    with forked_workers():
+        cluster = LocalCluster(n_workers=2, threads_per_worker=2, **options)
+    with cluster, Client(cluster, set_as_default=False) as connected:
         yield connected
 
 

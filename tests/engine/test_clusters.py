@@ -1,16 +1,15 @@
 import ipaddress
 import json
-import multiprocessing.forkserver
 import os
 import socket
 from dataclasses import dataclass, replace
 
-import dask
 import numpy as np
 import psutil
 import pytest
 import twin
 from distributed import Client, LocalCluster, Security
+from forking import forked_workers
 from samples import python, quadratic_rows
 from threadpoolctl import threadpool_info, threadpool_limits
 
@@ -102,7 +101,7 @@ print(binds, unwanted & set(sys.modules))
 
 def test_our_own_workers_need_the_key_and_listen_on_loopback_only():
     environment, before = dict(os.environ), listeners(psutil.Process())
-    with connect("local", None) as own:
+    with forked_workers(), connect("local", None) as own:
         opened = listeners(psutil.Process()) - before
         assert opened
         assert all(ipaddress.ip_address(address.ip).is_loopback for address in opened)
@@ -127,11 +126,8 @@ def test_a_killed_worker_costs_a_round_and_a_deadly_tile_gets_limited_retries(tm
         return len(tile)
 
     options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs": 50}
-    # Workers that are forked come back at once, with no imports to repeat.
-    multiprocessing.set_forkserver_preload(["distributed", "lofistream.engine.stream"])
-    multiprocessing.forkserver.ensure_running()
     with (
-        dask.config.set({"distributed.worker.multiprocessing-method": "forkserver"}),
+        forked_workers(),
         LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster,
         Client(cluster, set_as_default=False) as own,
         Execution(client=own).runner() as runner,

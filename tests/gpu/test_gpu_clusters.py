@@ -5,7 +5,7 @@ import logging
 import os
 import threading
 import time
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import dask.array
@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import twin
 from distributed import Client, LocalCluster
+from forking import forked_workers
 from samples import fit, python, quadratic_rows
 
 import lofistream
@@ -23,7 +24,7 @@ from lofistream.engine.workers import gpu_workers
 from lofistream.features.weights import Weigh
 from lofistream.sums.moments import Quadratic
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("gpus")]  # one cluster serves them all
 DEMO = Path(__file__).parents[2] / "pipelines/demo.toml"
 LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "threads_per_worker": 1}
 LAYERS = [
@@ -54,7 +55,8 @@ def gpu_cluster(real):
 
 @pytest.fixture(scope="module")
 def gpus(request):
-    with gpu_cluster(request.config.getoption("gpu")) as client:
+    real = request.config.getoption("gpu")
+    with nullcontext() if real else forked_workers(), gpu_cluster(real) as client:
         yield client
 
 

@@ -9,7 +9,7 @@ import parts
 import pytest
 
 import lofistream
-from lofistream.arrays.device import map_arrays, on_gpu, to_device, to_host
+from lofistream.arrays.device import arrays_in, on_gpu, to_device, to_host
 from lofistream.data.generators.base import Draw
 from lofistream.data.generators.recipes import RECIPES, parse_recipe
 from lofistream.data.trees import content_digest
@@ -35,12 +35,6 @@ def tile_for(part):
     for area in AREAS:
         if any(part is own for own in getattr(area, "MAPS", []) + getattr(area, "STATISTICS", [])):
             return area.TILE
-
-
-def arrays_in(value):
-    found = []
-    map_arrays(lambda array: found.append(array) or array, value)
-    return found
 
 
 def assert_same(on_device, on_host):
@@ -89,7 +83,7 @@ def test_a_statistic_agrees_with_the_host(statistic):
     with np.errstate(all="ignore"):
         found, expected = total(*to_device(given, "cuda")), total(*given)
     assert_same(found, expected)
-    assert arrays_in(expected) or found == expected
+    assert list(arrays_in(expected)) or found == expected
 
 
 @pytest.mark.parametrize("statistic", STATISTICS, ids=name_of)

@@ -6,6 +6,7 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 
 import pytest
+from forking import forked_workers
 from samples import python, quadratic_rows
 
 import lofistream
@@ -65,5 +66,5 @@ def test_options_that_cannot_work_are_refused(where, message):
 
 
 def test_our_own_workers_run_on_a_named_interface():
-    with lofistream.Execution(cluster="local", interface="lo").runner() as runner:
+    with forked_workers(), lofistream.Execution(cluster="local", interface="lo").runner() as runner:
         assert all(address.startswith("tls://127.0.0.1:") for address in runner._addresses)
