@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from lofistream.arrays.device import Array
 
 History = tuple[tuple[Array, Array], ...]  # steps, and their changes of the gradient
+# A rough inverse of the Hessian. It takes a few vectors, which cost little more than one.
+Precondition = Callable[[list[Array]], list[Array]]
 HISTORY = 8
 _SUFFICIENT = 1e-4  # Armijo's share of the predicted decrease
 
@@ -20,17 +22,19 @@ class Descent:
     history: History = ()
     length: float = 1.0  # of the next trial, as a share of the quasi-Newton step
 
-    def trial(self, precondition: Callable[[Array], Array]) -> Array:
-        """The next point to evaluate. `precondition` is a rough inverse of the Hessian."""
+    def trial(self, precondition: Precondition) -> Array:
+        """The next point to evaluate."""
         direction, shares = self.gradient.copy(), []
         curvatures = [step @ change for step, change in self.history]
         for (step, change), curvature in zip(self.history[::-1], curvatures[::-1], strict=True):
             shares.append(step @ direction / curvature)
             direction -= shares[-1] * change
-        direction = precondition(direction)
         if self.history:
             change = self.history[-1][1]
-            direction *= curvatures[-1] / (change @ precondition(change))
+            direction, answer = precondition([direction, change])
+            direction *= curvatures[-1] / (change @ answer)
+        else:
+            (direction,) = precondition([direction])
         for (step, change), curvature in zip(self.history, curvatures, strict=True):
             direction += (shares.pop() - change @ direction / curvature) * step
         return self.position - self.length * direction

@@ -152,14 +152,18 @@ class PenaltyPath:
             gram.mean, (axes, 1 / (values / h).clip(_FLATTEST), rows * values)
         )
 
-        def precondition(vector: Array) -> Array:
-            block = vector.reshape(-1, self.outputs) @ axes
+        def precondition(vectors: list[Array]) -> list[Array]:
+            xp, outputs = namespace(vectors[0]), self.outputs
+            block = xp.concatenate([each.reshape(-1, outputs) @ axes for each in vectors], axis=1)
+            gain, total = (xp.concatenate([each] * len(vectors)) for each in (gains, totals))
             a = inverse(block[:-1] - gram.mean[:, None] * block[-1])
             if uneven:
                 # Each axis of W needs its own shift. This is exact where G or α dominates.
-                a = gains * a + (1 - gains) * shift * inverse(a)
-            b = block[-1] / totals - gram.mean @ a / h
-            return (namespace(a).concatenate([a / h, b[None]]) @ axes.T).ravel()
+                a = gain * a + (1 - gain) * shift * inverse(a)
+            block[-1] = block[-1] / total - gram.mean @ a / h
+            block[:-1] = a / h
+            lefts = range(0, block.shape[1], outputs)
+            return [(block[:, left : left + outputs] @ axes.T).ravel() for left in lefts]
 
         trial = descent.trial(precondition)
         gain = float(descent.gradient @ (descent.position - trial)) / (2 * descent.length)

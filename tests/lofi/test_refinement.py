@@ -78,7 +78,7 @@ def test_lbfgs_crosses_the_rosenbrock_valley_and_survives_an_overflow():
     descent = Descent(start := np.array([-1.2, 1.0]), *evaluate(start))
     assert descent.advance(start + 1, np.nan, start) == replace(descent, length=0.1)
     for _ in range(100):
-        before, trial = descent.value, descent.trial(lambda vector: 1.0 * vector)
+        before, trial = descent.value, descent.trial(list)
         descent = descent.advance(trial, *evaluate(trial))
         assert descent.value <= before
     np.testing.assert_allclose(descent.position, 1, atol=1e-5)

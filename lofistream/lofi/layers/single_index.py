@@ -1,7 +1,6 @@
 """The objective of refinement: y ≈ φ(s), for a score s of a few directions and a learned link φ."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,6 +8,7 @@ import numpy as np
 from lofistream.arrays.device import Array, beside, namespace, to_host
 from lofistream.engine.passes import Pass
 from lofistream.features.link import LearnedLink, best_coefficients, mean_square_error
+from lofistream.linalg.lbfgs import Precondition
 from lofistream.linalg.orthogonal import fix_signs
 from lofistream.sums.operators import StreamedMoment
 from lofistream.sums.residuals import Residuals, ResidualSums
@@ -65,15 +65,14 @@ class SingleIndex:
         gradient = _joined(sums.gradient / rows + block * beside(block, shrinking), -mean_weight)
         return (error + self.penalty * float(position[:-1] @ position[:-1])) / 2, gradient
 
-    def preconditioner(self, sums: ResidualSums) -> Callable[[Array], Array]:
+    def preconditioner(self, sums: ResidualSums) -> Precondition:
         """Gauss–Newton across the columns, so that weak directions move as fast as strong ones."""
         curvature = sums.curvature / sums.fitted[0, 0]
         columns = self.feature_square * curvature[:-1, :-1]
         damping = self.penalty + _DAMPING * columns.diagonal().max() or 1.0
         inverse = beside(sums.gradient, np.linalg.inv(columns + damping * np.eye(len(columns))))
-        return lambda vector: _joined(
-            self._block(vector) @ inverse, vector[-1] / (curvature[-1, -1] or 1.0)
-        )
+        last = curvature[-1, -1] or 1.0
+        return lambda vectors: [_joined(self._block(v) @ inverse, v[-1] / last) for v in vectors]
 
     def directions(self, position: Array, rank: int) -> tuple[Array, Array, np.ndarray]:
         """The linear direction, and the leading eigenvectors and values of V diag(signs) Vᵀ."""

@@ -55,9 +55,9 @@ class Descending(Method):
             (self.gradient(block, block[0], 0), steps),
             (self.gradient(block, block[0], 0, centring), 0),  # room for it, though few need it
         ]
-        client = preconditioning.client(x, 4 * steps, outputs, resources.device)
+        client = preconditioning.client(x, 2 * steps, 2 * outputs, resources.device)
         # Two histories while the penalty changes or G is summed again, and the vectors of a step.
-        walk = 8 * block.size * (4 * HISTORY + 16) + 48 * outputs**2
+        walk = 8 * block.size * (4 * HISTORY + 22) + 48 * outputs**2
         return plan_passes(features, passes, resources, replace(client, held=client.held + walk))
 
     def fit(self, features: Features, plan: Plan, runner: Runner) -> Readout:
