@@ -67,9 +67,10 @@ class Pilot:
         penalties = method.penalties(float(space.values.sum()) / _ROWS)
         penalty = space.ridge(method.labels.targets(y)).fit(penalties, _ROWS).penalty
         sizes = 4 * np.finfo(z.dtype).eps * features.rows / _ROWS * space.values
-        if np.linalg.norm(sizes) * (_MARGIN if method.chooses else 1) <= penalty:
+        bearable = penalty / (_MARGIN if method.chooses else 1)
+        if np.linalg.norm(sizes) <= bearable:
             return None
-        if not self.planned_split() or np.linalg.norm(sizes[:-_STRONG]) * 2 >= penalty:
+        if not self.planned_split() or np.linalg.norm(sizes[:-_STRONG]) >= bearable:
             raise BelowRounding
         strong = space.widened(np.eye(len(sizes))[:, -_STRONG:])
         return SplitOff(space.mean.astype(z.dtype), strong.astype(z.dtype))
