@@ -167,8 +167,8 @@ def _stacked(matrices: list[np.ndarray]) -> np.ndarray:
 def _parsed(options: dict[str, Any], caller: str) -> tuple[Execution, _Options]:
     known = {*_WHERE, *_Options.model_fields}
     for key in options.keys() - known:
-        near = {*known, *SolverSettings.model_fields, "order", "null_draws"} - {key}
-        raise InputError(f"{caller} has no keyword {key!r}. {suggest(key, near)}")
+        near = {*known, *SolverSettings.model_fields, "rank", "order", "null_draws"} - {key}
+        raise InputError(f"{caller} has no keyword {key!r}. {suggest(key, sorted(near))}")
     execution = Execution(**{key: options.pop(key) for key in _WHERE if key in options})
     asked = _Options.parse(options, caller)
     if asked.weights == "auto":

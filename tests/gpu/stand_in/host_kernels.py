@@ -61,7 +61,8 @@ def _compiled(source):
     library = folder / f"{hashlib.sha256(source.encode()).hexdigest()[:24]}.so"
     if not library.exists():
         draft = folder / uuid.uuid4().hex
-        command = ["c++", "-O2", "-shared", "-fPIC", "-xc++", "-", "-o", draft]
+        # Later standards put far more into math.h, which doubles the time.
+        command = ["c++", "-std=c++14", "-O2", "-shared", "-fPIC", "-xc++", "-", "-o", draft]
         subprocess.run(command, input=source, text=True, check=True)
         draft.replace(library)
     return ctypes.CDLL(library)
