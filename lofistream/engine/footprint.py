@@ -16,6 +16,8 @@ CUPY_BYTES = 195 * 10**6 * ("cupy_backends" in sys.modules)
 PROCESS_BYTES = 130 * 10**6 + CUPY_BYTES  # Python, the libraries, and the client's BLAS buffers
 CLIENT_BYTES = 40 * 10**6  # more, for a cluster's client and any scheduler in its process
 CUDA_BYTES = 10**9  # of host memory, for a context and the libraries' code
+# A thread's heap keeps some of what an earlier stream freed, and a cache cannot reuse that.
+_UNTRIMMED_BYTES = 16 * 10**6
 LANE_BYTES = 12 * 10**6  # a thread's stack, heap and BLAS buffers
 
 
@@ -48,6 +50,16 @@ class Pool:
     def spare(self) -> int:
         return self.budget - self.used
 
+    def cache_room(self, ceiling: int) -> int:
+        room = max(min(self.budget, ceiling) - self.used, 0) // self.caches
+        return room - self._beside((room + 1) // 2)
+
+    def peak(self, cache: int) -> int:
+        return self.used + self.caches * (cache + self._beside(cache))
+
+    def _beside(self, cache: int) -> int:
+        return 0 if self.key == "device_memory" else min(cache, _UNTRIMMED_BYTES)
+
 
 @dataclass(frozen=True)
 class Footprint:
@@ -59,14 +71,11 @@ class Footprint:
 
     def cache_room(self, ceilings: Mapping[str, int]) -> int:
         """Bytes for each lane's caches."""
-        return min(
-            max(min(pool.budget, ceilings.get(pool.key, pool.budget)) - pool.used, 0) // pool.caches
-            for pool in self.pools
-            if pool.caches
-        )
+        caching = (pool for pool in self.pools if pool.caches)
+        return min(pool.cache_room(ceilings.get(pool.key, pool.budget)) for pool in caching)
 
     def peaks(self, cache: int) -> dict[str, int]:
-        return {pool.key: pool.used + pool.caches * cache for pool in self.pools}
+        return {pool.key: pool.peak(cache) for pool in self.pools}
 
 
 def slack(resources: Resources) -> int:
