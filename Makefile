@@ -3,6 +3,7 @@ BIN := .venv/bin
 
 CUDA ?= cuda13
 DATA ?= data
+BENCH := $(BIN)/python benchmarks
 PYTEST := pytest --numprocesses 2 --dist loadgroup
 
 .PHONY: demo test test-pinned test-gpu lint docs bench bench-gpu
@@ -33,8 +34,17 @@ lint: .venv/installed-dev
 docs: .venv/installed
 	$(BIN)/python docs/generate.py
 
-bench: .venv/installed
-	$(BIN)/python benchmarks/run.py
+# All of docs/performance.md.
+bench: .venv/installed-bench
+	$(BENCH)/run.py --data $(DATA)
+	$(BENCH)/ingest.py --data $(DATA)
+	$(BENCH)/multiindex.py reduction --data $(DATA)
+	$(BENCH)/report.py --data $(DATA)
+	$(BENCH)/faults.py overhead
+	$(BENCH)/gradient.py throughput
+	$(BENCH)/networks.py speed
+	$(BENCH)/theory.py denoisers denoisers_of_rank_3
+	$(BENCH)/wide.py --data $(DATA)
 
 bench-gpu: .venv-$(CUDA)/installed
 	.venv-$(CUDA)/bin/python benchmarks/gpu.py
@@ -49,6 +59,10 @@ $(BIN)/python:
 .venv/installed-dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
 	touch $@ .venv/installed
+
+.venv/installed-bench: .venv/installed
+	$(BIN)/python -m pip install --quiet statsmodels
+	touch $@
 
 .venv-cuda%/installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)

@@ -1,5 +1,6 @@
 """The targets of the multi-index estimators. `reduction` needs statsmodels, and 17 GB of memory."""
 
+import itertools
 import statistics
 
 import numpy as np
@@ -55,9 +56,9 @@ def staircase(options):
 
 def reduction(options):
     """About two minutes for each repeat. The store is 2 GB."""
-    changes = {"link": "staircase", "rank": 2, "dimension": 500, "rows": options.rows}
-    store = stored(options.data / f"staircase-{options.rows}.zarr", "monomial", **changes)
-    for kind in ("sir", "save"):
+    for rows, kind in itertools.product((20_000, options.rows), ("sir", "save")):
+        changes = {"link": "staircase", "rank": 2, "dimension": 500, "rows": rows}
+        store = stored(options.data / f"staircase-{rows}.zarr", "monomial", **changes)
         ways = [
             program("reduction", store, kind, way) for way in ("statsmodels", "memory", "store")
         ]
@@ -73,7 +74,7 @@ def reduction(options):
             for s, c, runs in zip(seconds, cpu, turns, strict=True)
         ]
         report(
-            f"{kind.upper()} on {options.rows:,} × 500",
+            f"{kind.upper()} on {rows:,} × 500",
             f"in memory {each[1]}, from a store {each[2]}; statsmodels {each[0]}: "
             f"{seconds[0] / seconds[1]:.1f}x and {seconds[0] / seconds[2]:.1f}x; "
             f"overlap {same:.6f}",
