@@ -1,4 +1,4 @@
-"""Which rows train the first layer, and which are left fresh."""
+"""Splitting rows into those that a fit sees, and those that are left fresh."""
 
 from dataclasses import dataclass
 from functools import partial

@@ -75,6 +75,15 @@ def test_float32_rows_far_from_zero_in_any_units_lose_little_on_workers(kind, cl
     assert_matches_twin(kind, x, atol=1e-4, client=client)
 
 
+@pytest.mark.parametrize("route", ["dense", "matrix-free"])
+@pytest.mark.parametrize("kind", ["save", "phd"])
+def test_whitening_the_sums_loses_little_on_correlated_float32_rows(kind, route):
+    turn = np.linalg.qr(np.random.default_rng(2).standard_normal((12, 12)))[0]
+    x = X @ turn * np.geomspace(1, 0.01, 12) @ turn  # its covariance has the condition 10⁴
+    solver = {"route": route, "tolerance": 1e-4}
+    assert_matches_twin(kind, x.astype(np.float32), atol=1e-3, solver=solver)
+
+
 @pytest.mark.filterwarnings("ignore:Not recovered")
 @pytest.mark.parametrize(
     ("link", "leading"),

@@ -213,4 +213,4 @@ def test_bad_arguments_are_refused(name, y, omega, covariance, message):
 def test_a_likelihood_too_sharp_for_the_grid_is_reported():
     link = Link(lambda z: z[:, 0] * z[:, 1], 2, 1e-4)
     with pytest.warns(LofiWarning, match="too sharp"):
-        denoise(link, *rows_of(link, 5))
+        denoise(link, *rows_of(link, 4))

@@ -10,6 +10,7 @@ from lofistream.engine.stopping import WARNED
 from lofistream.engine.stream import Stream
 from lofistream.errors import Stopped
 from lofistream.multiindex import synthetic
+from lofistream.multiindex.message_passing.row_state import StatePasses
 from lofistream.pipeline.folders.status import status
 
 RECIPE = {"generator": "multi-index", "link": "perceptron", "dimension": 100, "rows": 300}
@@ -73,7 +74,7 @@ def test_a_generated_store_brings_its_link_and_its_truth(tmp_path):
     assert "theory" not in lofistream.multiindex.amp(store, "perceptron", noise=0.01).result
 
 
-@pytest.mark.usefixtures("_few_points")
+@pytest.mark.usefixtures("_no_limits")
 def test_stopped_amp_goes_on_from_its_stores_to_the_same_bits(tmp_path, monkeypatch):
     monkeypatch.setattr("lofistream.multiindex.message_passing.row_state.MOST_HELD_BYTES", 0)
     asked, written, write = pipeline("amp", tolerance=0.05), [], Stream.write
@@ -97,6 +98,25 @@ def test_stopped_amp_goes_on_from_its_stores_to_the_same_bits(tmp_path, monkeypa
     assert [int(path.stem) for path in written[:7]] == [1, 2, 3, 4, 2, 3, 1]
     assert without_times(resumed) == without_times(unbroken)
     assert not (tmp_path / "out/features").exists()
+
+
+@pytest.mark.usefixtures("_no_limits", "device")
+def test_stopped_amp_goes_on_from_the_row_state_in_its_checkpoint(tmp_path, monkeypatch):
+    asked, done, run = pipeline("amp", tolerance=0.05), [], StatePasses.run
+    unbroken = lofistream.run(asked, tmp_path / "unbroken").result
+
+    def stopping(passes, work, number):
+        done.append(number)
+        if len(done) == 3:
+            passes._checkpoints.save()
+            raise Stopped("killed")
+        return run(passes, work, number)
+
+    monkeypatch.setattr(StatePasses, "run", stopping)
+    with pytest.raises(Stopped):
+        lofistream.run(asked, tmp_path / "out")
+    assert without_times(lofistream.run(asked, tmp_path / "out").result) == without_times(unbroken)
+    assert done[:4] == [0, 1, 2, 2]
 
 
 def test_learning_resumes_between_its_rounds(tmp_path, monkeypatch):

@@ -24,8 +24,8 @@ from lofistream.multiindex import (
     synthetic,
     threshold,
 )
-from lofistream.multiindex.theory import evolution
-from lofistream.multiindex.theory.channel import Slicing
+from lofistream.multiindex.theory import evolution, staircase
+from lofistream.multiindex.theory.channel import Denoising, Slicing
 
 FEW = 2**12  # points, where the usual number would take too long
 
@@ -140,7 +140,8 @@ def test_a_sliced_link_settles_on_finer_nodes(monkeypatch):
     assert abs(settled - 0.608) < abs(coarse - 0.608) / 2
 
 
-def test_the_grand_staircase_has_two_steps():
+def test_the_grand_staircase_has_two_steps(monkeypatch):
+    monkeypatch.setattr(staircase, "channel_for", lambda link: Denoising(link, 2**12))
     first, second = grand_staircase("grand-staircase")
     assert first.alpha == pytest.approx(0.57517, abs=1e-4)
     assert second.alpha == pytest.approx(math.pi**2 / 4, rel=0.005)

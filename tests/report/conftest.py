@@ -15,7 +15,12 @@ def drawn(monkeypatch):
 
 
 @pytest.fixture
-def _brief(monkeypatch):
-    """Leaves out what is the same for every run: the plots of its usage, and keeping results."""
+def _no_usage(monkeypatch):
+    """Leaves out the plots of time and memory, which are the same for every run."""
     monkeypatch.setattr(run_page, "usage_section", lambda *_, **__: Section("Time"))
+
+
+@pytest.fixture
+def _brief(monkeypatch, _no_usage):
+    """Nor are results kept."""
     monkeypatch.setattr(run, "save_snapshot", lambda *_: None)

@@ -163,6 +163,7 @@ def test_the_runs_own_code_is_imported_only_when_allowed(tmp_path, drawn):
     ],
     ids=["convolution", "corrected", "hermite and kernel"],
 )
+@pytest.mark.usefixtures("_no_usage")
 def test_each_kind_of_model_gets_its_plots(shape, classes, settings, titles, tmp_path, drawn):
     rng = np.random.default_rng(0)
     y = np.arange(240) % classes
@@ -172,6 +173,7 @@ def test_each_kind_of_model_gets_its_plots(shape, classes, settings, titles, tmp
     assert titles <= set(drawn)
 
 
+@pytest.mark.usefixtures("_no_usage")
 def test_baselines_refits_and_alignment_are_added_on_request(tmp_path, drawn, monkeypatch):
     fit(tmp_path, ROWS, TEST, LAYERS)
     quick = {"sgd": {"steps": 8, "rate": 0.05}, "methods": ["ridge", "SGD"]}

@@ -11,6 +11,8 @@ from samples import write_store
 
 import lofistream
 from lofistream import plots
+from lofistream.multiindex.theory import evolution
+from lofistream.multiindex.theory.channel import Denoising
 from lofistream.pipeline.drafts import read_pipeline
 from lofistream.pipeline.figures.canvas import Plot
 from lofistream.pipeline.folders.folder import existing_folder
@@ -83,7 +85,8 @@ def test_a_sweep_over_n_draws_the_baselines_against_n(tmp_path, drawn):
 
 @pytest.mark.filterwarnings("ignore::lofistream.LofiWarning")
 @pytest.mark.usefixtures("_brief")
-def test_overlap_is_drawn_beside_its_theory_by_alpha_and_by_iteration(tmp_path, drawn):
+def test_overlap_is_drawn_beside_its_theory_by_alpha_and_by_iteration(tmp_path, drawn, monkeypatch):
+    monkeypatch.setattr(evolution, "channel_for", lambda link, _: Denoising(link, 2**10))
     results = swept(AMP, tmp_path)
     assert "Not shown" not in written(tmp_path / "out")
     lines = drawn["Overlap"].axes[0].lines

@@ -86,19 +86,18 @@ class Spiked:
         present = (gains > 0) / rows
         drawn = np.concatenate([self.noise, -self.noise]) * np.sqrt(present)[..., None, None]
         drawn += np.sqrt(gains)[..., None, None] * self.moments  # each C_a on these rows
-        beyond = self.matrix - (self.moments @ self.moments).sum(
-            axis=0
-        )  # C_a's columns in the tail
+        # What M has in the head from the parts of C_a that lead into the tail.
+        beyond = self.matrix - (self.moments @ self.moments).sum(axis=0)
         beyond = beyond + np.tensordot(present, self.coupling, 1)
         stacked = drawn.reshape(len(drawn), -1, len(self.matrix))
         values, vectors = np.linalg.eigh(stacked.transpose(0, 2, 1) @ stacked + beyond)
-        mean = self.bulk * present.mean(axis=1, keepdims=True)
+        mean = self.bulk * present.mean(axis=1, keepdims=True)  # μ
         coupled = (self.coupling @ drawn * present[..., None, None]).reshape(stacked.shape)
-        ratio = self.freedom * self.dimension / rows
+        ratio = self.freedom * self.dimension / rows  # γ
         spread = mean * (1 + ratio) / self.freedom  # κ₂/μ
         leak = stacked.transpose(0, 2, 1) @ coupled + beyond * spread[..., None]
         toward_tail = ((leak @ vectors) * vectors).sum(axis=1).clip(0)
-        middle = mean + spread * (1 + 4 * ratio / (1 + ratio) ** 2)
+        middle = mean + spread * (1 + 4 * ratio / (1 + ratio) ** 2)  # μ + κ₃/κ₂
         theta, share = against_bulk(values - middle, toward_tail, mean * spread, 1)
         return theta, share * (theta > 0), vectors
 

@@ -36,7 +36,7 @@ from lofistream.multiindex.classical.matrices import (
 from lofistream.multiindex.eigenvectors.search import SCALAR, Problem, Search
 from lofistream.multiindex.estimator import Steps
 from lofistream.multiindex.whitening import ROOT_WORK, Whitening, find_whitening, plan_whitening
-from lofistream.sums.classes import ClassFanIn, ClassFanOut
+from lofistream.sums.classes import ClassFanIn, ClassFanOut, ClassMoments
 from lofistream.sums.moments import Linear, Quadratic
 from lofistream.sums.spread import Covariance, Spread
 
@@ -153,26 +153,25 @@ class FormedVariances(Formed):
         return [Pass(group, (Affine(origin),)) for group in groups]
 
     def from_sums(self, stream: Stream, origin: np.ndarray) -> Solved:
-        def further(solved: Solved | None, work: Pass) -> Solved:
-            for moments in stream.run(work):
-                whitening = (
-                    solved.whitening if solved else self._whitening(moments.pooled(), origin)
-                )
-                with client_threads(self._work(origin)):
-                    spread = variance_spread(moments, whitening, origin.dtype)
-                    spread = _white(spread, whitening, origin.dtype)
-                    if solved:
-                        solved = replace(solved, passes=stream.passes, null=_largest(spread))
-                    else:
-                        solved = Solved(
-                            whitening, leading_pairs(spread, self.rank, signed=False), 1
-                        )
-            assert solved
-            return solved
+        def spread(moments: ClassMoments, whitening: Whitening) -> np.ndarray:
+            return _white(variance_spread(moments, whitening, dtype), whitening, dtype)
 
-        first, *later = self.passes(origin)
-        solved = stream.once("labels", partial(further, None, first))
-        return further(solved, *later) if later else solved
+        def with_null(solved: Solved, moments: ClassMoments) -> Solved:
+            with client_threads(self._work(origin)):
+                null = _largest(spread(moments, solved.whitening))
+            return replace(solved, passes=stream.passes, null=null)
+
+        def first_pass() -> Solved:
+            real, *null = stream.run(first)
+            whitening = self._whitening(real.pooled(), origin)
+            with client_threads(self._work(origin)):
+                pairs = leading_pairs(spread(real, whitening), self.rank, signed=False)
+            solved = Solved(whitening, pairs, 1)
+            return with_null(solved, *null) if null else solved
+
+        (first, *later), dtype = self.passes(origin), origin.dtype
+        solved = stream.once("labels", first_pass)
+        return with_null(solved, *stream.run(*later)) if later else solved
 
 
 class FormedHessian(Formed):

@@ -1,4 +1,4 @@
-"""Their settings, and the verdict on their eigenvalues."""
+"""SIR, SAVE and pHd: their settings, and the verdict on their eigenvalues."""
 
 import math
 from dataclasses import dataclass

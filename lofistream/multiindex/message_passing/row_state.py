@@ -1,4 +1,4 @@
-"""Per-row state that one pass writes to a store and the next reads, beside cached features."""
+"""Per-row state from one pass to the next: in a store, or with the solver if it is small."""
 
 import threading
 import uuid
