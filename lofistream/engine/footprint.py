@@ -99,12 +99,13 @@ def footprint(demand: Demand, lanes: int, rounds: int, resources: Resources) -> 
         used = client + lanes * buffers + max(lanes * summing + earlier_rounds, finishing)
         return Footprint((_local(resources, used, lanes),))
     client += CLIENT_BYTES
-    worker = process + 2 * demand.parameters + per_worker * buffers
+    idle = process + 2 * demand.parameters
     receiving = earlier_rounds + 2 * min(lanes, 2) * sums.partial
     if resources.worker_memory is None:
-        used = client + resources.workers * worker + max(lanes * summing + receiving, finishing)
+        workers = resources.workers * idle + lanes * buffers
+        used = client + workers + max(lanes * summing + receiving, finishing)
         return Footprint((_local(resources, used, lanes),))
-    each = worker + per_worker * summing
+    each = idle + per_worker * (buffers + summing)
     return Footprint(_apart(resources, client + max(receiving, finishing), each, per_worker))
 
 
