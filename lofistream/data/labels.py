@@ -1,5 +1,6 @@
 """What labels mean, and their encoding as numbers."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -13,6 +14,7 @@ from lofistream.data.wrappers import Converted
 from lofistream.errors import InputError
 
 Label: TypeAlias = str | bool | int | float
+_FEW_CLASSES = 10
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,13 @@ class Labels:
             # A side made of several classes has no value of its own.
             answers = [*rest, *self.positive] if len(self.classes) == 2 else [False, True]
         return np.array(answers, np.dtypes.StringDType() if isinstance(answers[0], str) else None)
+
+
+def may_be_amounts(classes: Sequence[Label]) -> bool:
+    """Sorted classes that are numbered run from 0 or 1 without a gap; ages and prices do not."""
+    if (count := len(classes)) <= _FEW_CLASSES or isinstance(classes[0], str):
+        return False
+    return classes[-1] not in (count - 1, count)
 
 
 def python_values(values: np.ndarray) -> list[Label]:

@@ -116,6 +116,10 @@ class Named(Converted):
         field = Field(base.fields["y"].shape, np.dtypes.StringDType())
         super().__init__(base, "y", field, self._names)
 
+    def over_fewer(self, base: Source) -> "Named":
+        """The same names, for some of the rows."""
+        return Named(base, self._names, self._origin)
+
     def convert(self, rows: np.ndarray) -> np.ndarray:
         if len(odd := rows[~np.isin(rows, range(len(self._names)))]):
             raise InputError(

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from dataclasses import replace
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -54,11 +55,14 @@ def _encoded_frame(frame: Any) -> Source:
     except InputError as error:
         cause = str(error).partition(" Leave ")[0]
         raise InputError(f"{cause} Remove them, or {fix.format('drop=[...]')}.") from None
-    if gapped := [repr(name) for name, gaps in frame.isna().any().items() if gaps]:
+    lacking = (frame.isna() | frame.isin([np.inf, -np.inf])).any()
+    if gapped := [repr(name) for name, gaps in lacking.items() if gaps]:
         options = fix.format('missing="impute"')
         raise InputError(
-            f"The frame lacks values in {some_of(gapped)}. Fill them in, or {options}."
+            f"The frame lacks values in {some_of(gapped)}, or has infinite ones. Fill them in, or "
+            f"{options}."
         )
+    table.schema = replace(table.schema, imputes=False)  # nobody asked to fill later frames
     return table
 
 

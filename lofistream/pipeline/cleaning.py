@@ -5,6 +5,7 @@ from lofistream.data.labels import WholeLabels
 from lofistream.data.selection import Without
 from lofistream.data.source import Source
 from lofistream.data.tables.rows import TableRows
+from lofistream.data.wrappers import Named
 from lofistream.engine.passes import Features, Pass
 from lofistream.engine.runner import Runner
 from lofistream.engine.stream import run_once
@@ -29,5 +30,7 @@ def drop_bad_rows(source: Source, name: str, runner: Runner) -> Source:
 
 def clean_labels(source: Source, runner: Runner, *, drop: bool) -> Source:
     """With its labels in the type that they were stored as, and with `drop`, none missing."""
+    if isinstance(source, Named) and source.base.fields["y"].dtype.kind == "f":
+        return source.over_fewer(clean_labels(source.base, runner, drop=drop))
     kept = drop_bad_rows(source, "y", runner) if drop else source
     return WholeLabels(kept) if source.whole_labels else kept

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from lofistream.arrays.tile import Fields
-from lofistream.data.labels import Label
+from lofistream.data.labels import Label, may_be_amounts
 from lofistream.data.places import remove
 from lofistream.data.reading import Files
 from lofistream.data.schema import Schema, lookalikes, row_numbers
@@ -99,7 +99,9 @@ def ingest(
             if test_fraction:
                 classes = _classes(rows, schema, runner)
                 seed = split_seed(seed, "rows", "test fraction")
-                parts = split = split_rows(rows, test_fraction, seed, classes, runner)
+                # Split as classes, amounts would lose every rare value from the test rows.
+                strata = [] if schema.task == "auto" and may_be_amounts(classes) else classes
+                parts = split = split_rows(rows, test_fraction, seed, strata, runner)
                 schema = training_schema(schema, split["train"])
         for role, part in parts.items():
             facts = {"split": part.fingerprint()} if test_fraction else {}

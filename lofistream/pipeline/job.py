@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from lofistream.data.generators.base import Generated, Recipe
-from lofistream.data.labels import Encoded, Labels
+from lofistream.data.labels import Encoded, Labels, may_be_amounts
 from lofistream.data.reading import Files
 from lofistream.data.schema import Schema, lookalikes, row_numbers
 from lofistream.data.selection import Mirrored, Subset
@@ -37,7 +37,7 @@ from lofistream.pipeline.settings import Pipeline
 from lofistream.pipeline.splitting import held_out_whole, split_rows, training_schema
 from lofistream.user_code import named_function
 
-_LONGEST_SKETCH_SCAN, _FEW_CLASSES, _AUTO_TERMS = 10**7, 10, 4096
+_LONGEST_SKETCH_SCAN, _AUTO_TERMS = 10**7, 4096
 _MANY_VALUES = 5 * 10**7  # of generated x: a few tenths of a second
 _ARROW_BYTES = 80 * 10**6
 
@@ -297,9 +297,8 @@ def make_job(
 
 
 def _amounts_as_classes(labels: Labels) -> list[str]:
-    """Classes that are numbered run from 0 or 1 without a gap; ages and prices do not."""
     values, count = labels.classes, len(labels.classes)
-    if count <= _FEW_CLASSES or isinstance(values[0], str) or values[-1] in (count - 1, count):
+    if not may_be_amounts(values):
         return []
     return [
         f"The labels are whole numbers from {values[0]} to {values[-1]}, and were taken as {count} "

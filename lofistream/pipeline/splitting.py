@@ -9,6 +9,7 @@ from lofistream.arrays.cost import Cost
 from lofistream.arrays.device import to_host
 from lofistream.arrays.tile import Fields, Tile
 from lofistream.data.labels import Encoded, Label, Labels
+from lofistream.data.reading import option
 from lofistream.data.schema import Schema
 from lofistream.data.selection import Subset, row_keys
 from lofistream.data.source import Source
@@ -67,7 +68,10 @@ def held_out_whole(classes: Sequence[Label], train: Source, runner: Runner) -> l
 def _quotas(sizes: np.ndarray, held: int) -> np.ndarray:
     """Shares of `held` by largest remainder, as far as each class keeps a training row."""
     if not (room := np.maximum(sizes - 1, 0)).any():
-        raise InputError("No class has two rows, so none can be held out. Check the label.")
+        raise InputError(
+            "No class has two rows, so none can be held out. Check the label, or if it holds "
+            f"amounts, give {option('task', 'regression')}."
+        )
     exact = sizes * (held / sizes.sum())
     quotas = np.minimum(exact.astype(np.int64), room)
     for _ in range(min(held, room.sum()) - quotas.sum()):

@@ -211,6 +211,8 @@ def test_integer_labels_with_a_fill_value_stay_classes(name, tmp_path):
         lofistream.ingest(path, tmp_path / "b.zarr")
     done = lofistream.ingest(path, tmp_path / "b.zarr", missing="drop")
     assert (repr(done.classes), *done.stores.values()) == ("[0, 1, 2]", 5)
+    lofistream.ingest(path, tmp_path / "c.zarr", missing="drop", class_names=["a", "b", "c"])
+    assert read(tmp_path / "c.zarr")[2].tolist() == list("abcac")
 
 
 def test_arrays_in_memory_are_ingested_and_split_like_files(tmp_path):

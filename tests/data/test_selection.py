@@ -4,15 +4,21 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from samples import fit
 from scipy import stats
 
+import lofistream
 from lofistream import Execution, InputError
 from lofistream.data.generators.base import Draw
 from lofistream.data.generators.planted import PlantedRecipe
 from lofistream.data.memory import MemoryArray
 from lofistream.data.selection import Subset, Without, row_keys
 from lofistream.data.source import Zip
+from lofistream.engine.inputs import open_data
+from lofistream.naming import split_seed
+from lofistream.pipeline.folders.folder import existing_folder
 from lofistream.pipeline.splitting import split_rows
+from lofistream.pipeline.studies.reopened_job import reopen_job
 
 
 def numbers(count):
@@ -70,6 +76,29 @@ def test_a_split_never_takes_the_only_row_of_a_class():
     assert (train[:4].tolist(), len(test)) == ([0, 1, 2, 3], 1)
     with pytest.raises(InputError, match="No class has two rows"):
         split(np.arange(6), 0.5, 0, range(6))
+
+
+def test_whole_amounts_are_ingested_with_a_uniform_split(tmp_path):
+    prices = np.random.default_rng(0).lognormal(6, 1, 200).astype(int)
+    lofistream.ingest((np.arange(200.0), prices), tmp_path / "t.zarr", test_fraction=0.25)
+    _, uniform = split(prices, 0.25, split_seed(0, "rows", "test fraction"), ())
+    np.testing.assert_array_equal(everything(open_data(tmp_path / "t-test.zarr")), uniform)
+
+
+def test_a_run_that_records_no_stratify_reopens_with_its_uniform_split(tmp_path):
+    rows = np.arange(60.0)[:, None], np.arange(60) % 3
+    data = {"test_fraction": 0.3, "stratify": False}
+    fit(tmp_path, rows, layers=[], data=data, readout={"penalty": 1.0})
+    folder = existing_folder(tmp_path / "out")
+    for name in ("run.json", "result.json"):
+        values = folder.read(name)
+        del values["settings"]["data"]["stratify"]
+        folder.write(name, values)
+    with Execution(progress=False).runner() as runner:
+        job = reopen_job(folder, runner)
+    seed = job.pipeline.stream_seed("rows", "test fraction")
+    uniform, by_class = (list(split(rows[1], 0.3, seed, c))[1].tolist() for c in ((), (0, 1, 2)))
+    assert everything(job.sources["test"]).ravel().tolist() == uniform != by_class
 
 
 def test_a_subset_is_uniform_and_depends_on_its_seed():

@@ -363,6 +363,10 @@ def test_a_frame_is_encoded_as_its_file_would_be_and_its_dates_are_no_numbers(tm
         open_data((x.assign(count=[[1]] * 400), y))
     with pytest.raises(InputError, match=r"lacks values in 'colour'.*impute"):
         open_data((x.assign(colour=x.colour[1:]), y))
+    with pytest.raises(InputError, match="'count', or has infinite ones"):
+        open_data((x.assign(count=[np.inf, *range(399)]), y))
+    with pytest.raises(InputError, match="row 0, column 'count': the value is missing"):
+        open_like(x.assign(count=np.nan), paired.schema, (5,), "x", "error", None).reader()(0, 4)
 
 
 @pytest.mark.usefixtures("_small_sections")
