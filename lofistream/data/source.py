@@ -12,8 +12,8 @@ from lofistream.naming import digest
 
 # (start, stop) -> C-ordered arrays by name. A reader serves one thread, and may remember things.
 Reader: TypeAlias = Callable[[int, int], dict[str, Array]]
-# What loading pandas, pyarrow or xarray adds to a process, for the sources that do.
-LIBRARY_BYTES = 50 * 10**6
+# What a process keeps once it has read with xarray or h5py, and with Arrow.
+LIBRARY_BYTES, ARROW_BYTES = 50 * 10**6, 80 * 10**6
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class Source(ABC):
     chunk_rows: int = 1  # reads are cheapest when they start and stop at multiples of this
     device: Device = "cpu"  # where the rows that it returns live
     needs_task = False  # whether only a Dask task's own thread can read it
+    libraries = 0  # bytes that reading it adds to a process, however many lanes do
     # What opening the user's files found. Selections do not carry these on.
     schema = Schema()
     notes: tuple[str, ...] = ()
@@ -81,6 +82,7 @@ class Zip(Source):
         self._sources = sources
         self.rows, self.chunk_rows = sources[0].rows, sources[0].chunk_rows
         self.device, self.needs_task = sources[0].device, any(s.needs_task for s in sources)
+        self.libraries = max(source.libraries for source in sources)
         self.fields = {name: field for s in sources for name, field in s.fields.items()}
 
     def reader(self) -> Reader:

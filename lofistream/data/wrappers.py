@@ -20,6 +20,7 @@ class Wrapper(Source):
     def __init__(self, base: Source) -> None:
         self.base, self.rows, self.chunk_rows = base, base.rows, base.chunk_rows
         self.fields, self.device, self.needs_task = self._fields(base), base.device, base.needs_task
+        self.libraries = base.libraries
 
     def read_cost(self, rows: int) -> ReadCost:
         return self.base.read_cost(rows)

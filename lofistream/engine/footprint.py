@@ -125,7 +125,8 @@ def _on_gpus(demand: Demand, lanes: int, rounds: int, resources: Resources) -> F
 
     # A result comes to the host only if no solver takes it.
     client = resources.held + 2 * demand.parameters + (0 if demand.between else sums.result)
-    worker = PROCESS_BYTES + CUDA_BYTES + demand.fetching + 5 * threads * demand.written
+    worker = PROCESS_BYTES + CUDA_BYTES + resources.libraries
+    worker += demand.fetching + 5 * threads * demand.written
     if resources.in_process:
         return Footprint((_local(resources, client + worker, 0), card))
     worker += 4 * sums.partial

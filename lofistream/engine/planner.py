@@ -47,6 +47,7 @@ def plan_passes(
 
     Raises BudgetError if nothing fits. No row is read.
     """
+    resources = replace(resources, libraries=max(resources.libraries, features.source.libraries))
     job = _Job(features, passes, resources, client)
     best: Plan | None = None
     for lanes in job.lane_counts():

@@ -13,7 +13,6 @@ from lofistream.data.schema import Schema, lookalikes, row_numbers
 from lofistream.data.selection import Mirrored, Subset
 from lofistream.data.source import Source
 from lofistream.data.stores import origin_of
-from lofistream.data.tables.rows import TableRows
 from lofistream.engine.execution import Execution
 from lofistream.engine.inputs import check_like, open_path
 from lofistream.engine.passes import Features
@@ -39,7 +38,6 @@ from lofistream.user_code import named_function
 
 _LONGEST_SKETCH_SCAN, _AUTO_TERMS = 10**7, 4096
 _MANY_VALUES = 5 * 10**7  # of generated x: a few tenths of a second
-_ARROW_BYTES = 80 * 10**6
 
 
 @dataclass(frozen=True)
@@ -54,7 +52,6 @@ class Job:
     estimator_readout: ReadoutTask | None = None  # in its place, if the estimator fits it
     asked_precision: Precision = "auto"  # before it was resolved
     schema: Schema = field(default_factory=Schema)
-    library_bytes: int = 0  # that reading its files leaves in a process
     notes: tuple[str, ...] = ()  # on how the files were read
     doubts: tuple[str, ...] = ()  # about the data, to be given as warnings
 
@@ -263,7 +260,6 @@ def make_job(
     data, schema = pipeline.data, sources["train"].schema
     stored_rows = {role: source.rows + source.dropped for role, source in sources.items()}
     notes = tuple(f"{role}: {note}" for role, source in sources.items() for note in source.notes)
-    libraries = _ARROW_BYTES * any(isinstance(each, TableRows) for each in sources.values())
     generated, y = isinstance(data.train, Recipe), sources["train"].fields["y"]
     amounts = y.dtype.kind == "f" and not sources["train"].whole_labels
     scan = not (sketch and amounts and stored_rows["train"] > _LONGEST_SKETCH_SCAN)
@@ -293,7 +289,7 @@ def make_job(
         if labels.classes and not data.stratify:
             doubts += held_out_whole(labels.classes, parts["train"], runner)
     job = Job(pipeline, folder, sources, stored_rows, labels, schema=schema, notes=notes)
-    return replace(job, doubts=tuple(doubts), library_bytes=libraries).with_settings(pipeline)
+    return replace(job, doubts=tuple(doubts)).with_settings(pipeline)
 
 
 def _amounts_as_classes(labels: Labels) -> list[str]:

@@ -13,7 +13,7 @@ import numpy as np
 
 from lofistream.data.files.file_bytes import Bytes, not_text
 from lofistream.data.reading import Reading, Scanner, option
-from lofistream.data.source import LIBRARY_BYTES, ReadCost
+from lofistream.data.source import ReadCost
 from lofistream.data.tables.arrow import as_text
 from lofistream.data.tables.dialect import Dialect, Record, find_dialect, records
 from lofistream.data.tables.parsing import Parsed, parse_any, parse_plain, single_spaced
@@ -101,7 +101,7 @@ class DelimitedText(Table):
     def section_cost(self) -> ReadCost:
         size = int(np.diff(self._offsets).max())
         cells = min(int(np.diff(self._first_lines).max()) * len(self.names), size)
-        memory = LIBRARY_BYTES + 6 * size + 64 * cells
+        memory = 6 * size + 64 * cells
         return ReadCost(size / (2e8 if self._file.seekable else 8e7), memory)
 
     def fingerprint(self) -> Any:

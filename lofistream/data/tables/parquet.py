@@ -18,7 +18,7 @@ from pyarrow.parquet import ParquetFile, read_metadata
 from lofistream.data.files.file_bytes import Cursor, Cursors, damaged, file_path, stamp
 from lofistream.data.places import is_url
 from lofistream.data.reading import option
-from lofistream.data.source import LIBRARY_BYTES, ReadCost
+from lofistream.data.source import ReadCost
 from lofistream.data.tables.arrow import as_numbers, as_text
 from lofistream.data.tables.table import DATES, MOST_COLUMNS, Cells, Table, Text, section_rows
 from lofistream.errors import InputError, some_of
@@ -87,7 +87,7 @@ class ParquetFiles(Table):
     def section_cost(self) -> ReadCost:
         size = 8 * len(self.names) * max(filter(None, self.counts), default=0)
         pages = min(2 * self._group_bytes, _PAGES_BYTES * len(self._lengths or self.names))
-        return ReadCost(size / 5e8, LIBRARY_BYTES + 4 * size + pages)
+        return ReadCost(size / 5e8, 4 * size + pages)
 
     def fingerprint(self) -> Any:
         return [self._stamps, self._keys]

@@ -10,7 +10,7 @@ from lofistream.arrays.tile import Field, row_bytes
 from lofistream.data.reading import Request, Scanner, option
 from lofistream.data.schema import Column, Schema, lookalikes, names_rows
 from lofistream.data.selection import Subset
-from lofistream.data.source import ReadCost, Reader, Source
+from lofistream.data.source import ARROW_BYTES, ReadCost, Reader, Source
 from lofistream.data.tables.choice import Choice, Section, choose_columns
 from lofistream.data.tables.summary import SectionSummaries, Summary
 from lofistream.data.tables.table import Table, Text
@@ -32,6 +32,8 @@ class _Local(dict[int, Section]):
 
 
 class TableRows(Source):
+    libraries = ARROW_BYTES
+
     def __init__(
         self, table: Table, request: Request, *, labels_only: bool = False, named: bool = False
     ) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from lofistream.arrays.tile import Field
 from lofistream.data.selection import Subset
-from lofistream.data.source import ReadCost, Reader, Source
+from lofistream.data.source import ARROW_BYTES, ReadCost, Reader, Source
 from lofistream.data.tables.choice import Choice, many_values, unusable
 from lofistream.naming import digest
 
@@ -48,6 +48,8 @@ class SectionSummaries(Source):
 
     `among` has the usable rows that sums are to cover, if not all, and each section's first one.
     """
+
+    libraries = ARROW_BYTES
 
     def __init__(
         self,

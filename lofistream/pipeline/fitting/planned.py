@@ -44,7 +44,7 @@ def forecast(job: Job, resources: Resources) -> Forecast:
 
 def _library_bytes(job: Job) -> int:
     learns = job.pipeline.estimator or any(task.weights == "learned" for task in job.layers)
-    return job.library_bytes + _SOLVERS_BYTES * bool(learns)
+    return max(each.libraries for each in job.sources.values()) + _SOLVERS_BYTES * bool(learns)
 
 
 class _Planning:
