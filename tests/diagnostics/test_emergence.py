@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 import twin
@@ -286,3 +288,14 @@ def test_subsets_must_leave_rows_to_hold_out():
     x, y = uneven_rows(100, 5)
     with pytest.raises(InputError, match="only 75 are left"):
         diagnostics.measured_emergence(fitted(x, y, PLAIN), (x, y), sizes=[90])
+
+
+def test_the_curves_for_many_classes_take_less_room_than_their_noise():
+    noise = np.random.default_rng(0).standard_normal((128, 16, 12, 12))
+    eye, classes = np.eye(12), np.tile(np.eye(12), (16, 1, 1))
+    spiked = Spiked(16 * eye, noise, classes, 1.0, eye, 1.0, "magnitude", classes, 15)
+    tracemalloc.start()
+    spiked.agreement(100, 2)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < noise.nbytes

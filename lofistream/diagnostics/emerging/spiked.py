@@ -27,10 +27,13 @@ from typing import Any
 
 import numpy as np
 
+from lofistream.arrays.tile import even_ranges
+
 # A direction's squared overlap with its limit; the same for its feature's correlation; and the
 # share of the limit that lies in the span of all those found, which no swap of order changes.
 MEASURES = ("overlap", "correlation", "captured")
 FEWEST_ROWS = 8  # at which a curve starts
+_SLAB_MATRICES = 256  # of the noise at once, so that its copies stay within the planned memory
 
 
 @dataclass(frozen=True)
@@ -66,7 +69,7 @@ class Spiked:
         correlation = (share * spread[:, own, own] ** 2 / scale).clip(0, 1)
         return np.mean([overlaps[:, own, own], correlation, overlaps.sum(axis=2)], axis=1)
 
-    def _of_one_label(self, rows: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _of_one_label(self, rows: int) -> tuple[np.ndarray, ...]:
         """Strengths, shares and eigenvectors. Each draw's negative is used too, which halves the
         work for one accuracy."""
         noise = self.noise[:, 0] / np.sqrt(rows)
@@ -75,16 +78,23 @@ class Spiked:
         theta, share = against_bulk(values, toward_tail, self.bulk / rows, values)
         return abs(theta) if self.order == "magnitude" else theta, share, vectors
 
-    def _of_contrasts(self, rows: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        assert self.moments is not None
+    def _of_contrasts(self, rows: int) -> tuple[np.ndarray, ...]:
         gains = np.ones(self.noise.shape[:2])
         if self.shares is not None:
             # A class counts by its share of the rows at hand, and adds no noise if it has none.
             counts = np.random.default_rng(self.seed).multinomial(rows, self.shares, len(gains))
             gains = counts / (rows * np.where(self.shares, self.shares, 1))
-        gains = np.concatenate([gains, gains])
+        parts = [
+            self._of_draws(sign * self.noise[low:high], gains[low:high], rows)
+            for sign in (1, -1)
+            for low, high in even_ranges(len(gains), max(_SLAB_MATRICES // gains.shape[1], 1))
+        ]
+        return tuple(map(np.concatenate, zip(*parts, strict=True)))
+
+    def _of_draws(self, noise: np.ndarray, gains: np.ndarray, rows: int) -> tuple[np.ndarray, ...]:
+        assert self.moments is not None
         present = (gains > 0) / rows
-        drawn = np.concatenate([self.noise, -self.noise]) * np.sqrt(present)[..., None, None]
+        drawn = noise * np.sqrt(present)[..., None, None]
         drawn += np.sqrt(gains)[..., None, None] * self.moments  # each C_a on these rows
         # What M has in the head from the parts of C_a that lead into the tail.
         beyond = self.matrix - (self.moments @ self.moments).sum(axis=0)
