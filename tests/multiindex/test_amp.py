@@ -38,8 +38,8 @@ def test_it_matches_its_dense_twin():
     assert_matches_twin()
 
 
-def test_workers_share_its_stores(client, monkeypatch, tmp_path):
-    monkeypatch.setattr("lofistream.multiindex.message_passing.row_state.MOST_HELD_BYTES", 0)
+@pytest.mark.usefixtures("_row_state", "_many_lanes")
+def test_workers_share_its_row_state(client, tmp_path):
     assert_matches_twin(client=client, scratch=tmp_path)
     assert not list(tmp_path.iterdir())
 

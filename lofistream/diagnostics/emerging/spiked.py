@@ -84,10 +84,11 @@ class Spiked:
             # A class counts by its share of the rows at hand, and adds no noise if it has none.
             counts = np.random.default_rng(self.seed).multinomial(rows, self.shares, len(gains))
             gains = counts / (rows * np.where(self.shares, self.shares, 1))
+        slab = max(_SLAB_MATRICES // self.noise.shape[1], 1)
         parts = [
             self._of_draws(sign * self.noise[low:high], gains[low:high], rows)
             for sign in (1, -1)
-            for low, high in even_ranges(len(gains), max(_SLAB_MATRICES // gains.shape[1], 1))
+            for low, high in even_ranges(len(gains), slab)
         ]
         return tuple(map(np.concatenate, zip(*parts, strict=True)))
 
