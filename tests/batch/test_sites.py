@@ -5,7 +5,8 @@ import pytest
 
 import lofistream
 from lofistream import Execution, InputError
-from lofistream.engine.sites.node import own_devices
+from lofistream.engine.sites.meeting import Meeting
+from lofistream.engine.sites.node import own_devices, serve
 from lofistream.engine.sites.settings import read_site
 from lofistream.engine.sites.sizing import Sizing
 
@@ -116,3 +117,10 @@ def test_a_url_as_scratch_is_not_dasks_own_folder(project, monkeypatch):
     monkeypatch.setattr("lofistream.engine.clusters.allocated_cores", lambda: 1)
     with Execution(cluster="local", scratch="s3://bucket/scratch").runner():
         assert [path.name for path in project.iterdir()] == ["p.toml"]
+
+
+def test_a_node_leaves_quietly_when_its_run_has_ended(site, project, monkeypatch):
+    sizing = Sizing.of(read_site(site(cores=1)), with_client=True)
+    monkeypatch.setattr("os.environ", {})  # a node sets its thread limits
+    monkeypatch.setattr(Meeting, "sizing", lambda _: sizing)
+    serve(Meeting(project / "removed"), "n1")

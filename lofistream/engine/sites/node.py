@@ -44,7 +44,10 @@ def serve(meeting: Meeting, node: str) -> None:
         * bool(devices),
         flush=True,
     )
-    address, security = meeting.await_key(sizing.connect_wait)
+    try:
+        address, security = meeting.await_key(sizing.connect_wait)
+    except FileNotFoundError:  # the run has ended, and its reason should stay the log's last line
+        return
     with (
         tempfile.TemporaryDirectory(prefix="lofistream-", dir=_scratch(sizing, node)) as scratch,
         dask.config.set(OWN_CLUSTER),
