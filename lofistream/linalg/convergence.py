@@ -91,6 +91,10 @@ class Goal:
         least = np.where(resolved, strength, strength - _BLUR * residuals)
         ahead = np.sort(wanted[least[wanted] > bar])
         cluster = _largest_cluster(values[ahead], residuals[ahead], self.noise(values))
+        # Just outside the bulk, values meet long before their residuals fall.
+        above = np.sort(wanted[strength[wanted] > bar])
+        met = np.searchsorted(values[above], (values + limit)[above]) - np.arange(len(above))
+        cluster = max(cluster, int(met.max(initial=0)))
         return Verdict(int(resolved[wanted].sum()), not len(pending), calm, cluster)
 
     def _strength(self, values: np.ndarray) -> np.ndarray:

@@ -108,6 +108,12 @@ def test_equal_eigenvalues_count_as_a_cluster_before_all_are_resolved():
     assert (verdict.resolved, verdict.calm, verdict.cluster) == (4, True, 4)
 
 
+def test_a_tie_just_outside_the_bulk_keeps_all_its_copies():
+    spectrum = np.r_[[1.03] * 14, np.random.default_rng(0).uniform(-1, 1, 600)]
+    pairs = solve(np.diag(spectrum), 15, 8, tolerance=None)
+    assert (pairs.values > 1.02).sum() == 14
+
+
 def test_a_rank_below_the_one_asked_for_is_reported(device):
     pairs = solve(planted_matrix(np.r_[3, -2, np.zeros(98)])[0], 5, 4, device=device)
     assert (pairs.numerical_rank, pairs.converged) == (2, True)
