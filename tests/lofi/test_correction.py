@@ -223,3 +223,17 @@ def test_a_round_never_holds_the_wide_maps_of_a_tile(tmp_path, monkeypatch):
     layers = [wide, {**wide, "rank": 3, "pool": 256}]
     fit(tmp_path, (x, y), None, layers, **job)
     assert max(peaks) < x.nbytes * wide["width"] / 4
+
+
+def test_a_readout_in_float64_leaves_the_signals_in_float32(tmp_path, monkeypatch):
+    call, dtypes = Backward.__call__, set()
+
+    def noted(*arguments):
+        tile = call(*arguments)
+        dtypes.update(array.dtype.name for array in tile.arrays.values())
+        return tile
+
+    monkeypatch.setattr(Backward, "__call__", noted)
+    job = {"correction": {"rounds": 1, "guard": False}, "readout": {"penalty": 1e-9}}
+    model = fit(tmp_path, (TRAIN[0].astype(np.float32), TRAIN[1]), None, LAYERS, **job)
+    assert (model.readout.precision, dtypes) == ("float64", {"float32"})

@@ -173,7 +173,9 @@ class CorrectionTask:
             lifts.append(_reversible(layer, features.fields["x"]))
             features = features.then(*layer.maps)
         lowest = int(self.first == settings.first_layer)
-        backward = Backward(tuple(lifts), search.best, pull, search.scores.coefficients, lowest)
+        # A readout may need float64 where the features do not, and would make every signal so.
+        coefficients = search.scores.coefficients.astype(features.fields["x"].dtype, copy=False)
+        backward = Backward(tuple(lifts), search.best, pull, coefficients, lowest)
         seeds = split_seed(self.lift_seed, count), split_seed(self.solver_seed, count)
         return Swapping(backward, fitted, settings.fraction, search.step, self.solver, *seeds)
 
