@@ -114,8 +114,10 @@ def test_every_form_of_input_gives_the_same_model(form, expected, tmp_path):
 def test_a_frames_text_columns_are_encoded_and_matched_by_name():
     frame = pd.DataFrame({"a": X[:, 1], "kind": pd.Categorical(NAMES), "b": NAMES[::-1]})
     numbers, linear = pd.get_dummies(frame, dtype=float), LoFiRegressor(None, None, penalty=1.0)
+    fitted = pickle.loads(pickle.dumps(clone(linear).fit(frame, Y)))
+    assert fitted.feature_names_in_.tolist() == ["a", "kind", "b"]
     np.testing.assert_allclose(
-        clone(linear).fit(frame, Y).predict(frame[["b", "a", "kind"]]),
+        fitted.predict(frame[["b", "a", "kind"]]),
         linear.fit(numbers, Y).predict(numbers),
         atol=1e-5,
     )

@@ -16,7 +16,7 @@ from sklearn.utils import Tags, check_random_state, column_or_1d
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from lofistream.data.source import Source
-from lofistream.engine.inputs import check_names, named_columns, needs_encoding, open_data
+from lofistream.engine.inputs import check_names, is_frame, named_columns, needs_encoding, open_data
 from lofistream.errors import InputError
 
 _WHERE = ("client", "cluster", "device", "memory", "scratch")
@@ -63,8 +63,9 @@ class Estimator(BaseEstimator):
             self.__dict__.pop("feature_names_in_", None)
         elif needs_encoding(X):  # the model keeps the columns' names and values, and matches them
             y = validate_data(self, y=y, **checks)
-            self.n_features_in_ = X.shape[1]
-            return open_data((X, y)), y
+            source = open_data((X, y))
+            validate_data(self, X, y, skip_check_array=True)  # only notes the columns
+            return source, y
         else:
             X, y = _as_array(X), _as_array(y)
             schema = named_columns(X)
@@ -84,8 +85,8 @@ class Estimator(BaseEstimator):
             return X
         schema, X = self.model_.intake.schema, _as_array(X)
         # scikit-learn has seen no names in a file or an xarray; the model matches those itself.
-        unseen = schema.columns and not hasattr(self, "feature_names_in_")
-        if (unseen or needs_encoding(X)) and _library(X) == "pandas" and X.ndim == 2:
+        unnamed = schema.columns and not hasattr(self, "feature_names_in_")
+        if is_frame(X) and (unnamed or any(column.values for column in schema.columns)):
             return X
         if _stays_put(X):
             validate_data(self, _named(X), reset=False, skip_check_array=True)
