@@ -15,8 +15,12 @@ from lofistream.arrays.tile import Tile
 from lofistream.data.labels import Encoded, Labels
 from lofistream.engine.inputs import open_data
 from lofistream.engine.passes import Features
+from lofistream.errors import BudgetError
 from lofistream.features.draws import HoldOut
+from lofistream.linalg.operator import BelowRounding
 from lofistream.lofi.readouts.few_rows import FewRows
+from lofistream.lofi.readouts.pilot import Pilot
+from lofistream.lofi.readouts.solving import Solving
 from lofistream.lofi.readouts.task import ReadoutTask
 from lofistream.lofi.settings import ReadoutSettings
 
@@ -227,6 +231,23 @@ def test_a_penalty_under_float32s_rounding_is_foreseen(inputs, noise, precision,
     assert (found.precision, found.penalty) == (precision, pytest.approx(exact.penalty))
     ours, theirs = (z @ a + b for a, b in map(parameters, (found, exact)))
     assert ((ours - theirs) ** 2).mean() < 1e-5 * ((theirs[:, 0] - y) ** 2).mean()
+
+
+def test_a_wrong_guess_of_float64_does_not_cost_a_route_that_fits(monkeypatch):
+    def guess(*_):
+        raise BelowRounding
+
+    def plan(method, *arguments, planned=Solving.plan):
+        if method.dtype == np.float64:
+            raise BudgetError("The readout", "It needs more.", 1)
+        return planned(method, *arguments)
+
+    monkeypatch.setattr(Pilot, "split", guess)
+    z, y = problem(5000, 10, 2)
+    assert readout_of(z.astype("f4"), y, kind="ridge", penalty=1.0).precision == "float64"
+    monkeypatch.setattr(Solving, "plan", plan)
+    readout = readout_of(z.astype("f4"), y, kind="ridge", penalty=1.0)
+    assert (readout.route, readout.precision) == ("dense", "float32")
 
 
 def test_a_readout_too_wide_for_memory_is_planned_without_its_gram_matrix():

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from lofistream.arrays.tile import placeholder
-from lofistream.data.selection import Subset
+from lofistream.data.selection import Selection
+from lofistream.data.source import Source
 from lofistream.engine import rates
 from lofistream.engine.passes import Features, Pass
 from lofistream.engine.plan import Plan
@@ -16,11 +17,12 @@ from lofistream.engine.planner import Client, plan_passes
 from lofistream.engine.resources import Resources
 from lofistream.engine.runner import Runner
 from lofistream.engine.stream import Stream
+from lofistream.errors import BudgetError
 from lofistream.features.split import SplitOff
 from lofistream.linalg.operator import BelowRounding
 from lofistream.linalg.row_space import RowSpace
 from lofistream.lofi.readouts.method import Method
-from lofistream.naming import split_seed
+from lofistream.naming import digest, split_seed
 from lofistream.sums.rows import Collect
 
 _ROWS, _LEAST_ROWS = 384, 4096  # of the pilot, and of a fit that has one
@@ -28,6 +30,21 @@ _STRONG, _LEAST_WIDTH = 32, 256  # with fewer features, float64 costs no more th
 _MARGIN = 8  # by which the best penalty for all rows is seldom below the pilot's
 _MOST_SHARE = 0.25  # of the fit's own time
 _GATHERING = Pass((Collect("x"), Collect("y")))
+
+
+class _Spaced(Selection):
+    """A random row from each of equal stretches. A `Subset` would draw a key for every row."""
+
+    def __init__(self, base: Source, rows: int, seed: int) -> None:
+        super().__init__(base, rows)
+        bounds = np.arange(rows + 1) * base.rows // rows
+        self._origins = np.random.default_rng(seed).integers(bounds[:-1], bounds[1:])
+
+    def origins(self, start: int, stop: int) -> np.ndarray:
+        return self._origins[start:stop]
+
+    def fingerprint(self) -> str:
+        return digest(self.base.fingerprint(), "spaced", self._origins.tolist())
 
 
 @dataclass(frozen=True)
@@ -56,10 +73,10 @@ class Pilot:
         Raises BelowRounding if nothing but float64 will.
         """
         method, features = self.method, self.features
-        rows = Subset(features.source, _ROWS, split_seed(method.seed, "pilot"))
+        rows = _Spaced(features.source, _ROWS, split_seed(method.seed, "pilot"))
         sample = Features(rows, features.maps)
         plan = self._plan(sample, runner.resources)
-        if plan.estimate.seconds > _MOST_SHARE * seconds:
+        if not plan or plan.estimate.seconds > _MOST_SHARE * seconds:
             return None
         with Stream(sample, plan, runner) as stream:
             z, y = stream.run(_GATHERING)
@@ -72,11 +89,15 @@ class Pilot:
             return None
         if not self.planned_split() or np.linalg.norm(sizes[:-_STRONG]) >= bearable:
             raise BelowRounding
-        strong = space.widened(np.eye(len(sizes))[:, -_STRONG:])
+        # The weakest may be near the rounding of the rows' products, and so not orthonormal.
+        strong = np.linalg.qr(space.widened(np.eye(len(sizes))[:, : -_STRONG - 1 : -1]))[0]
         return SplitOff(space.mean.astype(z.dtype), strong.astype(z.dtype))
 
     @staticmethod
-    def _plan(sample: Features, resources: Resources) -> Plan:
+    def _plan(sample: Features, resources: Resources) -> Plan | None:
         x = sample.fields["x"]
         seconds = rates.solver_seconds(RowSpace.work(_ROWS, x), 1, "cpu")
-        return plan_passes(sample, [(_GATHERING, 1)], resources, Client(seconds=seconds))
+        try:
+            return plan_passes(sample, [(_GATHERING, 1)], resources, Client(seconds=seconds))
+        except BudgetError:
+            return None

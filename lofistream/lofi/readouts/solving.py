@@ -14,7 +14,9 @@ from lofistream.engine.planner import Client, plan_passes
 from lofistream.engine.resources import Resources, client_threads
 from lofistream.engine.runner import Runner
 from lofistream.engine.stream import Stream
+from lofistream.errors import BudgetError
 from lofistream.features.split import SplitOff
+from lofistream.linalg.operator import BelowRounding
 from lofistream.linalg.ridge import Ridge
 from lofistream.lofi.outputs import Scores, Targets, planned_scores, scoring
 from lofistream.lofi.readouts.method import Method, grid_end, scores_about
@@ -47,12 +49,11 @@ class Solving(Method):
         passes = [(self._summing(device), 1), *checking]
         if pilot := self._pilot(features, device):  # room for it, and for what it may ask for
             passes.append((replace(self, split=pilot.planned_split())._summing(device), 0))
-            client = replace(client, between=client.between + pilot.nbytes)
+            client = replace(client, between=max(client.between, pilot.nbytes))
         return plan_passes(features, passes, resources, client)
 
     def fit(self, features: Features, plan: Plan, runner: Runner) -> Readout:
-        pilot = self._pilot(features, plan.device)
-        method = replace(self, split=pilot.split(plan.estimate.seconds, runner)) if pilot else self
+        method = replace(self, split=self._foreseen_split(features, plan, runner))
         with Stream(features, plan, runner) as stream:
             readout, predicted = method._sum_and_solve(stream, runner)
             if not self.tensor_cores:
@@ -63,6 +64,17 @@ class Solving(Method):
                 return replace(readout, precision="tf32")
             runner.progress.note("readout: TF32 moved the fit; using float32.")
             return replace(self, tensor_cores=False)._sum_and_solve(stream, runner)[0]
+
+    def _foreseen_split(self, features: Features, plan: Plan, runner: Runner) -> SplitOff | None:
+        pilot = self._pilot(features, plan.device)
+        try:
+            return pilot.split(plan.estimate.seconds, runner) if pilot else None
+        except BelowRounding:
+            try:
+                replace(self, dtype=np.dtype(np.float64)).plan(features, runner.resources)
+            except BudgetError:  # a guess is no reason to give up a route that fits
+                return None
+            raise
 
     def _pilot(self, features: Features, device: Device) -> Pilot | None:
         pilot = Pilot(self, features)
