@@ -1,4 +1,5 @@
 """The versions of the program and of what it stores."""
 
-VERSION = "0.1.0"
+# Raise it when a solver's state or a partial sum changes meaning: it keeps old checkpoints out.
+VERSION = "0.2.0"
 FORMAT = 1

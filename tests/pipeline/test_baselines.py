@@ -212,3 +212,12 @@ def test_training_with_the_users_activation_resumes(tmp_path, monkeypatch):
 def test_bad_requests_name_their_fix(folder, call, message):
     with pytest.raises(InputError, match=message):
         call(folder)
+
+
+def test_a_model_from_before_splits_by_class_is_compared_on_its_own_split(tmp_path):
+    x, y = TRAIN
+    data = {"test_fraction": 0.3, "stratify": False}
+    model = fit(tmp_path, (x, y > 2), layers=LAYERS[:1], data=data)
+    del model.result["settings"]["data"]["stratify"]
+    table = lofistream.baselines(model, "LoFi")
+    assert table.mse.item() == pytest.approx(model.result["test"]["mse"], rel=1e-9)

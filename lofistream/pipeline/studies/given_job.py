@@ -18,7 +18,7 @@ from lofistream.pipeline.folders.folder import RunFolder, existing_folder, is_ru
 from lofistream.pipeline.job import Job, make_job, open_sources
 from lofistream.pipeline.run import checked_job
 from lofistream.pipeline.settings import DataSettings, Pipeline
-from lofistream.pipeline.studies.reopened_job import refuse_code, reopen_job
+from lofistream.pipeline.studies.reopened_job import refuse_code, reopen_job, stored_data
 
 
 def given_job(
@@ -58,7 +58,7 @@ def model_job(
     refuse_code(stored := settings_of(model), allow_code=allow_code)
     if "layers" not in stored:
         raise InputError("This model holds no pipeline. Give the one that it was trained from.")
-    data = dict(stored["data"])
+    data = stored_data(stored)
     if "test" in sources:
         data |= dict.fromkeys(("train", "test", "test_rows", "test_fraction", "rows"))
     data["train"] = data["train"] or {"source": "the given rows"}

@@ -30,8 +30,7 @@ def reopen_job(folder: RunFolder, runner: Runner, *, allow_code: bool = False) -
         raise InputError(
             f"{folder.path / 'run.json'} is missing or damaged. Run the command again."
         )
-    # A run that does not record it was split uniformly.
-    settings = {**settings, "data": {"stratify": False, **settings["data"]}}
+    settings = settings | {"data": stored_data(settings)}
     pipeline, home = Pipeline.parse(settings, str(folder.path)), code_folder(folder)
     # The stored task is resolved, but a table's fingerprint depends on whether it was given.
     for task in ("auto", pipeline.data.task):
@@ -47,6 +46,11 @@ def reopen_job(folder: RunFolder, runner: Runner, *, allow_code: bool = False) -
             "changed or been rewritten since the run. Run the pipeline again."
         )
     raise InputError(refusal)
+
+
+def stored_data(settings: dict[str, Any]) -> dict[str, Any]:
+    """The [data] of a run's `settings`. One that does not record `stratify` was split uniformly."""
+    return {"stratify": False, **settings["data"]}
 
 
 def refuse_code(settings: dict[str, Any], *, allow_code: bool) -> None:
