@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from lofistream.cli.importing import importing
 from lofistream.errors import InputError
 
 Command = Callable[..., None]
@@ -83,8 +84,9 @@ def ingest(
     **options: Any,
 ) -> None:
     """Turn a table, arrays, images or a recipe's files into a data set."""
-    from lofistream.pipeline.drafts import parse_assignment
-    from lofistream.pipeline.ingest import ingest as write
+    with importing():
+        from lofistream.pipeline.drafts import parse_assignment
+        from lofistream.pipeline.ingest import ingest as write
 
     given: dict[str, Any] = _given(options) | ({"download": True} if download else {})
     if label := given.pop("label", None):
@@ -111,8 +113,9 @@ def predict(
     folder: str, data: str, out: str, layer: int | None, allow_code: bool, **options: Any
 ) -> None:
     """Predict the rows of a store or file with the model in DIR."""
-    from lofistream.pipeline.drafts import load_files
-    from lofistream.pipeline.folders.loading import load
+    with importing():
+        from lofistream.pipeline.drafts import load_files
+        from lofistream.pipeline.folders.loading import load
 
     model, files = load(folder, allow_code=allow_code), load_files(data, _given(options))
     if layer is not None:

@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 
 import click
 
-import lofistream
 from lofistream.cli import batch, folders, reports, starting
 from lofistream.cli.files import ingest, predict
+from lofistream.cli.importing import importing
 from lofistream.cli.theory import theory
 from lofistream.data.places import reaching_stores
 from lofistream.engine.stopping import stop_on_signal
@@ -121,11 +121,13 @@ main.add_command(starting.init)
 @_execution_options
 def run(pipeline: str, assignments: tuple[str, ...], out: str, **where: Any) -> None:
     """Fit and evaluate a pipeline. Run again, it resumes."""
-    from lofistream.cli.summaries import summarize_result
-    from lofistream.pipeline.drafts import parse_assignment
+    with importing():
+        from lofistream.cli.summaries import summarize_result
+        from lofistream.pipeline.drafts import parse_assignment
+        from lofistream.pipeline.run import run as fit
 
     report = reports.asked_report(pipeline, typed := dict(map(parse_assignment, assignments)))
-    model = lofistream.run(pipeline, out, set=typed, **where)
+    model = fit(pipeline, out, set=typed, **where)
     click.echo(summarize_result(model.result, out))
     for text in model.result["warnings"]:
         click.echo(f"Warning: {text}", err=True)
@@ -143,13 +145,14 @@ def plan(
 ) -> None:
     """Show a run's passes, memory, disk and time, without reading x."""
     started = time.monotonic()
-    from lofistream.pipeline.drafts import parse_assignment, read_pipeline
-    from lofistream.pipeline.run import plan as planned
-    from lofistream.pipeline.sweeps.grid import asks_for_sweep, without_sweep
+    with importing():
+        from lofistream.pipeline.drafts import parse_assignment, read_pipeline
+        from lofistream.pipeline.run import plan as planned
+        from lofistream.pipeline.sweeps.grid import asks_for_sweep, without_sweep
 
-    importing = _PYTHON_SECONDS + time.monotonic() - started  # which a run does too
+    starting_up = _PYTHON_SECONDS + time.monotonic() - started  # which a run does too
     draft, typed = read_pipeline(pipeline), dict(map(parse_assignment, assignments))
-    forecast = planned(pipeline, set=without_sweep(typed), **where).after(importing)
+    forecast = planned(pipeline, set=without_sweep(typed), **where).after(starting_up)
     click.echo(json.dumps(forecast.as_json(), indent=2) if as_json else repr(forecast))
     if asks_for_sweep(draft.values, typed) and not as_json:
         from lofistream.pipeline.sweeps.schedule import describe_sweep_plan
@@ -166,9 +169,10 @@ def sweep(
     pipeline: str, assignments: tuple[str, ...], out: str, part: str | None, **where: Any
 ) -> None:
     """Run every point of a pipeline's [sweep]. Run again, it resumes."""
-    from lofistream.cli.summaries import summarize_sweep
-    from lofistream.pipeline.drafts import parse_assignment
-    from lofistream.pipeline.sweeps import running
+    with importing():
+        from lofistream.cli.summaries import summarize_sweep
+        from lofistream.pipeline.drafts import parse_assignment
+        from lofistream.pipeline.sweeps import running
 
     report = reports.asked_report(pipeline, typed := dict(map(parse_assignment, assignments)))
     if part is None:
@@ -191,8 +195,9 @@ def sweep(
 @_execution_options
 def generate(recipe: str, store: str, assignments: tuple[str, ...], **options: Any) -> None:
     """Write a recipe's rows, and their truth, to a data set."""
-    from lofistream.pipeline.drafts import parse_assignment
-    from lofistream.pipeline.generate import generate as write
+    with importing():
+        from lofistream.pipeline.drafts import parse_assignment
+        from lofistream.pipeline.generate import generate as write
 
     source = write(recipe, store, set=dict(map(parse_assignment, assignments)), **options)
     shape = "x".join(map(str, source.fields["x"].shape))

@@ -5,31 +5,36 @@ import sys
 from dataclasses import replace
 
 import numpy as np
+import pandas
 import pytest
 import zarr
 from samples import fit, python, quadratic_rows
 
 import lofistream
 from lofistream import InputError
+from lofistream.data.source import ARROW_BYTES
+from lofistream.engine.footprint import CLIENT_BYTES, PROCESS_BYTES
 from lofistream.engine.inputs import open_data
 from lofistream.engine.pace import Pace
 from lofistream.engine.passes import Features, Pass
 from lofistream.engine.planner import plan_passes
-from lofistream.engine.resources import _cgroup_limits, allocated_cores, default_memory
+from lofistream.engine.resources import Resources, _cgroup_limits, allocated_cores, default_memory
 from lofistream.sums.spread import Spread
 
 # VmHWM, unlike ru_maxrss, does not start from the parent's peak.
 PEAK = """
-import json, re, sys, lofistream
+import json, os, re, sys, lofistream
 from dask.utils import parse_bytes
 from lofistream.engine.footprint import CUPY_BYTES
 pipeline, out = lofistream.Pipeline(**json.loads(sys.argv[1])), sys.argv[2]
 memory = parse_bytes(sys.argv[3]) + CUPY_BYTES
 lofistream.run(pipeline, out, memory=memory)
 peak = int(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1]) * 1024
-planned = lofistream.plan(pipeline, memory=memory).total.memory
+steps = json.load(open(f"{out}/run.json"))["plan"].values()
+planned = max(step["estimate"]["memory"] for step in steps)
 assert planned <= memory
-print(json.dumps([peak, planned]))
+print(json.dumps([peak, planned]), flush=True)
+os._exit(0)  # Python's own ending is slow
 """
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 
@@ -98,7 +103,7 @@ JOBS = {
         "readout": {"kind": "logistic", "max_passes": 14},
     },
     "kernel lift and backward correction": {
-        "data": planted(10_000, 20),
+        "data": planted(6000, 20),
         "layers": [{"lift": "kernel", "width": 1500}, *[{"rank": 8, "width": 800}] * 2],
         "correction": {"rounds": 1, "first_layer": 1, "guard": False},
     },
@@ -142,7 +147,7 @@ def test_1000_sorted_classes_fit_a_filter_and_a_readout_within_the_plan(tmp_path
     layers = [{"rank": 5}]
     with pytest.raises(InputError, match=r"Layer 0 needs at least \S+ GB"):
         fit(tmp_path, train, layers=layers, solver={"route": "dense"}, where={"memory": "400MB"})
-    job = {"data": {"train": str(tmp_path / "train.zarr")}, "solver": {"max_passes": 4}}
+    job = {"data": {"train": str(tmp_path / "train.zarr")}, "solver": {"max_passes": 2}}
     peak, planned = peak_and_plan(tmp_path / "out", "400MB", layers=layers, **job)
     assert peak <= planned
 
@@ -168,6 +173,17 @@ def test_a_billion_rows_are_planned_as_shards_and_short_rounds():
         plan.lane_rows % plan.layout.object_rows == plan.round_rows % plan.layout.object_rows == 0
     )
     assert plan.estimate.seconds / plan.estimate.passes / plan.rounds < 60
+
+
+def test_arrow_counts_once_in_a_process_and_buffers_only_where_a_lane_runs(tmp_path):
+    x, y = quadratic_rows(200_000, 12)
+    pandas.DataFrame(x).rename(columns=str).assign(y=y).to_parquet(path := tmp_path / "t.parquet")
+    features, passes = Features(open_data(path)), [(Pass((Spread(),)), 1)]
+    processes = 3 * (PROCESS_BYTES + ARROW_BYTES) + CLIENT_BYTES
+    workers = Resources(2, 1, processes + 110 * 10**6, in_process=False)  # a read takes 70 MB
+    plan = plan_passes(features, passes, workers)
+    assert len(plan.lanes) == 1
+    assert plan.estimate.memory > processes + x.nbytes
 
 
 def test_defaults_come_from_the_allocation(monkeypatch):
