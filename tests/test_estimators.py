@@ -121,6 +121,8 @@ def test_a_frames_text_columns_are_encoded_and_matched_by_name():
         linear.fit(numbers, Y).predict(numbers),
         atol=1e-5,
     )
+    with pytest.raises(InputError, match="'b': the training data has no 'new'"):
+        fitted.predict(frame.assign(b="new"))
 
 
 def test_the_columns_of_a_dask_dataframe_are_compared_by_name():

@@ -26,12 +26,12 @@ def test_the_oracle_of_two_quadratic_directions(route):
 @pytest.mark.parametrize(
     ("order", "dtype", "error"), [("largest", np.float32, 1e-5), ("magnitude", np.float64, 1e-10)]
 )
-def test_converged_directions_match_the_twin(route, order, dtype, error, client):
+def test_converged_directions_match_the_twin(route, order, dtype, error, client, device):
     x, y = quadratic_rows(4000, 560, dtype=dtype)
     y += 0.8 * x[:, 3] ** 2 + 0.6 * x[:, 4] ** 2 - 1.9  # the fourth largest stays in the bulk
     matrix = twin.moments(x, y)[1]
     values, vectors = twin.top_pairs(matrix, 4, order)
-    where = {"client": client} if (order, dtype) == ("largest", np.float32) else {}
+    where = {"client": client} if (order, device) == ("largest", "cpu") else {}
     found = lofistream.directions((x, y), 4, route=route, order=order, tolerance=1e-8, **where)
     assert (found.converged, found.resolved, found.route) == (True, 4, route)
     np.testing.assert_allclose(found.eigenvalues, values, rtol=error)

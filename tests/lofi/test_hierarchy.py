@@ -58,9 +58,11 @@ def test_a_network_of_hermite_layers_matches_its_twin(route, tmp_path):
     np.testing.assert_allclose(model.predict(x_test), expected, atol=1e-5)
 
 
-@pytest.mark.parametrize(("lift", "width"), [("hermite", 200), ({"width": 50_000}, 10)])
-def test_wide_features_and_their_operator_are_never_formed(lift, width):
-    x, y = quadratic_rows(6000, width, dtype=np.float32)  # at least 480 MB of features
+@pytest.mark.parametrize(
+    ("lift", "rows", "width"), [("hermite", 6000, 200), ({"width": 50_000}, 2400, 10)]
+)
+def test_wide_features_and_their_operator_are_never_formed(lift, rows, width):
+    x, y = quadratic_rows(rows, width, dtype=np.float32)  # at least 480 MB of features
     tracemalloc.start()
     with pytest.warns(LofiWarning, match="did not converge"):
         found = lofistream.directions((x, y), 2, lift=lift, max_passes=2, memory="350MB")

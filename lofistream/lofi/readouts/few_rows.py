@@ -9,7 +9,7 @@ from lofistream.arrays.tile import placeholder
 from lofistream.data.trees import content_digest
 from lofistream.engine import rates
 from lofistream.engine.inputs import open_data
-from lofistream.engine.passes import Features, Pass
+from lofistream.engine.passes import Features
 from lofistream.engine.plan import Plan
 from lofistream.engine.planner import Client, plan_passes
 from lofistream.engine.resources import Resources, client_threads
@@ -17,11 +17,8 @@ from lofistream.engine.runner import Runner
 from lofistream.engine.stream import Stream
 from lofistream.linalg.row_space import RowSpace
 from lofistream.lofi.readouts.descent import Descending
-from lofistream.lofi.readouts.method import Method, grid_end, scores_about
+from lofistream.lofi.readouts.method import GATHERING, Method, grid_end, scores_about
 from lofistream.lofi.readouts.readout import Readout
-from lofistream.sums.rows import Collect
-
-_GATHERING = Pass((Collect("x"), Collect("y")))
 
 
 @dataclass(frozen=True)
@@ -31,7 +28,7 @@ class FewRows(Method):
         seconds = rates.solver_seconds(RowSpace.work(rows, x), 10, resources.device)
         # Collected rows are no part of a pass's own memory.
         held = RowSpace.nbytes(rows, x) + 24 * self.labels.outputs * (rows + x.width)
-        plan = plan_passes(features, [(_GATHERING, 1)], resources, Client(held, seconds=seconds))
+        plan = plan_passes(features, [(GATHERING, 1)], resources, Client(held, seconds=seconds))
         if not self.logistic:
             return plan
         narrow = Features(open_data((placeholder(rows, rows, dtype=x.dtype), placeholder(rows))))
@@ -42,7 +39,7 @@ class FewRows(Method):
         x = features.fields["x"]
         runner.progress.step(f"readout: solving in the span of {features.rows:,} rows")
         with Stream(features, plan, runner) as stream:
-            rows, y = stream.run(_GATHERING)
+            rows, y = stream.run(GATHERING)
         with client_threads(RowSpace.work(len(y), x)):
             space = RowSpace.of(to_device(rows.reshape(len(y), -1), runner.device))
         if self.logistic:
@@ -64,11 +61,10 @@ class FewRows(Method):
         # Another machine may find another basis, in which a saved walk would mean nothing.
         with runner.checkpoints.within(f"span-{content_digest(coordinates)}"):
             found = method.fit(narrow, method.plan(narrow, runner.resources), runner)
-        origin, along, intercept = to_device(tuple(vars(found.scores).values()), runner.device)
-        scores = scores_about(
-            space.mean, space.widened(along[:-1]), intercept - origin @ along, dtype
-        )
-        return replace(found, scores=scores)
+        along = to_device(found.scores, runner.device)
+        intercept = along.intercept - along.origin @ along.coefficients
+        coefficients = space.widened(along.coefficients[:-1])
+        return replace(found, scores=scores_about(space.mean, coefficients, intercept, dtype))
 
     @property
     def _descending(self) -> Descending:

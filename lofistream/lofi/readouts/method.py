@@ -7,15 +7,17 @@ import numpy as np
 
 from lofistream.arrays.device import Array, to_host
 from lofistream.data.labels import Labels
-from lofistream.engine.passes import Features
+from lofistream.engine.passes import Features, Pass
 from lofistream.engine.plan import Plan
 from lofistream.engine.resources import Resources
 from lofistream.engine.runner import Runner
 from lofistream.lofi.outputs import Scores
 from lofistream.lofi.readouts.readout import Readout
 from lofistream.lofi.settings import ReadoutSettings
+from lofistream.sums.rows import Collect
 
 GRID = np.logspace(-6, 6, 50)  # of GCV, times tr G / n
+GATHERING = Pass((Collect("x"), Collect("y")))
 
 
 @dataclass(frozen=True)

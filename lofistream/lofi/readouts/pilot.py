@@ -1,6 +1,7 @@
 """Foreseeing from a few rows whether ridge's best penalty will lie under float32's rounding.
 
-A wrong guess costs time and nothing else: the solve checks the sums that it is given.
+A wrong guess costs time and nothing else: the solve checks the sums that it is given. So it does
+no harm that the rows are numbered afresh, even to a map that reads state by row number.
 """
 
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from lofistream.arrays.tile import placeholder
 from lofistream.data.selection import Selection
 from lofistream.data.source import Source
 from lofistream.engine import rates
-from lofistream.engine.passes import Features, Pass
+from lofistream.engine.passes import Features
 from lofistream.engine.plan import Plan
 from lofistream.engine.planner import Client, plan_passes
 from lofistream.engine.resources import Resources
@@ -21,15 +22,13 @@ from lofistream.errors import BudgetError
 from lofistream.features.split import SplitOff
 from lofistream.linalg.operator import BelowRounding
 from lofistream.linalg.row_space import RowSpace
-from lofistream.lofi.readouts.method import Method
+from lofistream.lofi.readouts.method import GATHERING, Method
 from lofistream.naming import digest, split_seed
-from lofistream.sums.rows import Collect
 
 _ROWS, _LEAST_ROWS = 384, 4096  # of the pilot, and of a fit that has one
 _STRONG, _LEAST_WIDTH = 32, 256  # with fewer features, float64 costs no more than splitting
 _MARGIN = 8  # by which the best penalty for all rows is seldom below the pilot's
 _MOST_SHARE = 0.25  # of the fit's own time
-_GATHERING = Pass((Collect("x"), Collect("y")))
 
 
 class _Spaced(Selection):
@@ -79,7 +78,7 @@ class Pilot:
         if not plan or plan.estimate.seconds > _MOST_SHARE * seconds:
             return None
         with Stream(sample, plan, runner) as stream:
-            z, y = stream.run(_GATHERING)
+            z, y = stream.run(GATHERING)
         space = RowSpace.of(z.reshape(_ROWS, -1))
         penalties = method.penalties(float(space.values.sum()) / _ROWS)
         penalty = space.ridge(method.labels.targets(y)).fit(penalties, _ROWS).penalty
@@ -98,6 +97,6 @@ class Pilot:
         x = sample.fields["x"]
         seconds = rates.solver_seconds(RowSpace.work(_ROWS, x), 1, "cpu")
         try:
-            return plan_passes(sample, [(_GATHERING, 1)], resources, Client(seconds=seconds))
+            return plan_passes(sample, [(GATHERING, 1)], resources, Client(seconds=seconds))
         except BudgetError:
             return None
