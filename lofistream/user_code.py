@@ -42,7 +42,7 @@ class UserFunction:
             public = [key for key, value in vars(module).items() if callable(value)]
             raise InputError(f"{reference!r} names no function. {suggest(name, public)}")
         self._function: Any = function
-        self._pickled = cloudpickle.dumps(function)
+        self._pickled = _pickled(function, reference)
         self.source = digest(reference, code or _script_code(function))
 
     def __getstate__(self) -> dict[str, Any]:
@@ -53,13 +53,7 @@ class UserFunction:
         """A function that was passed as an object. What it has captured is part of its `source`."""
         self = cls.__new__(cls)
         self.reference, self.folder = getattr(function, "__name__", type(function).__name__), "."
-        try:
-            self._function, self._pickled = function, cloudpickle.dumps(function)
-        except Exception as error:
-            raise InputError(
-                f"{self.reference!r} cannot be pickled, so it cannot reach the workers: {error!r}. "
-                "Use a plain function."
-            ) from error
+        self._function, self._pickled = function, _pickled(function, self.reference)
         self.source = digest(self._pickled.hex(), _script_code(function))
         return self
 
@@ -90,6 +84,16 @@ class UserFunction:
 def named_function(name: str, folder: str | Path = ".") -> str | UserFunction:
     """One of our own names stays as it is."""
     return UserFunction(name, folder) if ":" in name else name
+
+
+def _pickled(function: Callable[..., Any], reference: str) -> bytes:
+    try:
+        return cloudpickle.dumps(function)
+    except Exception as error:
+        raise InputError(
+            f"{reference!r} cannot be pickled, so it cannot reach the workers: {error!r}. "
+            "Use a plain function."
+        ) from error
 
 
 def _load(name: str, folder: str) -> tuple[ModuleType, str]:

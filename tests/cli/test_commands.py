@@ -113,6 +113,15 @@ def test_bad_input_exits_with_2_and_one_message(project, arguments, message):
     assert not (project / "out").exists()
 
 
+def test_own_code_that_cannot_reach_the_workers_is_refused(project):
+    (project / "own.py").write_text(
+        "import _thread\nL = _thread.allocate_lock()\nf = lambda z: L\n"
+    )
+    refused = command("run", "p.toml", "--out", "out", "--set", "layers.0.activation=own:f")
+    assert refused.exit_code == 2
+    assert "'own:f' cannot be pickled" in refused.stderr
+
+
 def test_a_terminal_gets_a_bar_with_the_time_left(tmp_path):
     ours, theirs = pty.openpty()
     arguments = [
