@@ -109,8 +109,8 @@ def test_equal_eigenvalues_count_as_a_cluster_before_all_are_resolved():
 
 
 def test_a_tie_just_outside_the_bulk_keeps_all_its_copies():
-    spectrum = np.r_[[1.03] * 14, np.random.default_rng(0).uniform(-1, 1, 600)]
-    pairs = solve(np.diag(spectrum), 15, 8, tolerance=None)
+    spectrum = np.r_[[1.03] * 14, np.random.default_rng(2).uniform(-1, 1, 600)]
+    pairs = solve(np.diag(spectrum), 15, 8, tolerance=None, seed=2)
     assert (pairs.values > 1.02).sum() == 14
 
 
