@@ -75,7 +75,8 @@ class ClusterRunner(Runner):
                     return self._gather([future], first, stop)[0]
                 self.progress.note("The worker that ran the solvers was lost; starting again.")
         finally:
-            self._client.unsubscribe_topic(topic)
+            if not is_closed(self._client):
+                self._client.unsubscribe_topic(topic)
         raise _repeated_deaths()
 
     @property
@@ -186,6 +187,8 @@ class ClusterRunner(Runner):
                 ended.clear()
                 if stop and (self.checkpoints.warned.is_set() or self.checkpoints.lost):
                     stop(self.checkpoints.lost)
+            if is_closed(self._client):  # its loop is ending, and would never answer
+                raise CancelledError
             return self._client.gather(futures)
         finally:
             for future in futures:

@@ -103,7 +103,7 @@ JOBS = {
         "readout": {"kind": "logistic", "max_passes": 14},
     },
     "kernel lift and backward correction": {
-        "data": planted(6000, 20),
+        "data": planted(10_000, 20),
         "layers": [{"lift": "kernel", "width": 1500}, *[{"rank": 8, "width": 800}] * 2],
         "correction": {"rounds": 1, "first_layer": 1, "guard": False},
     },

@@ -5,7 +5,7 @@ import logging
 import os
 import threading
 import time
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import dask.array
@@ -21,6 +21,7 @@ from lofistream.engine.inputs import open_data
 from lofistream.engine.passes import Features, Pass
 from lofistream.engine.stream import single_pass
 from lofistream.engine.workers import gpu_workers
+from lofistream.errors import ClusterError
 from lofistream.features.weights import Weigh
 from lofistream.sums.moments import Quadratic
 
@@ -158,11 +159,11 @@ def test_a_driver_stops_when_its_client_has_gone(gpus, tmp_path):
 
     with (
         Client(gpus.scheduler.address, set_as_default=False) as leaving,
-        suppress(Exception),  # whatever a closed client raises
         lofistream.Execution(client=leaving).runner() as runner,
     ):
         threading.Thread(target=lambda: appears("started") and leaving.close()).start()
-        runner.drive(endless)
+        with pytest.raises(ClusterError, match="client was closed"):
+            runner.drive(endless)
     assert appears("stopped")
 
 
